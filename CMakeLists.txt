@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.25)
+project(overspill VERSION 0.1.0 LANGUAGES CXX)
+
+option(OVERSPILL_PYTHON "Build the Python module" "${SKBUILD}")
+option(OVERSPILL_TESTS "Build the C++ tests" OFF)
+set(OVERSPILL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+if(OVERSPILL_SANITIZE)
+  add_compile_options(-fsanitize=${OVERSPILL_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${OVERSPILL_SANITIZE})
+endif()
+
+include(cmake/dependencies.cmake)
+
+# One static library for a folder of src/. A folder links only folders above it.
+function(overspill_library folder)
+  file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cc)
+  add_library(overspill_${folder} STATIC ${sources})
+  target_include_directories(overspill_${folder} PUBLIC include src)
+  target_compile_options(overspill_${folder} PRIVATE -Wall -Wextra)
+  target_link_libraries(overspill_${folder} PUBLIC ${ARGN})
+endfunction()
+
+overspill_library(base fmt::fmt PkgConfig::xxhash Threads::Threads)
+overspill_library(io overspill_base ${URING_LIBRARY} ${AIO_LIBRARY})
+overspill_library(store overspill_io)
+overspill_library(optim overspill_base PkgConfig::hwy)
+overspill_library(config overspill_io overspill_optim nlohmann_json::nlohmann_json PkgConfig::yaml)
+overspill_library(engine overspill_store overspill_optim)
+if(HAVE_XXHASH_DISPATCH)
+  target_compile_definitions(overspill_base PRIVATE OVERSPILL_XXHASH_DISPATCH)
+endif()
+# The kernels say where they fuse a multiply and an add; the compiler must not add more.
+target_compile_options(overspill_optim PRIVATE -ffp-contract=off)
+
+add_subdirectory(src/cli)
+if(OVERSPILL_PYTHON)
+  add_subdirectory(src/bindings)
+endif()
+if(OVERSPILL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace overspill {
+
+// Direct I/O needs addresses, offsets and lengths that are multiples of this.
+inline constexpr uint64_t kIoAlignment = 4096;
+
+// An open file, with a second descriptor for O_DIRECT where the file system has it.
+// Every method is thread-safe. Failures throw StorageError with the path, the cause and the cure.
+class File {
+ public:
+  enum class Mode : uint8_t { kRead, kReadWrite };  // kReadWrite creates a missing file
+
+  static File open(const std::filesystem::path& path, Mode mode);
+
+  // A file with no name in `folder`, which must exist. No other job can find it, and the kernel
+  // frees it when the process ends, however it ends.
+  static File scratch(const std::filesystem::path& folder);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  // For messages: the path, or "a scratch file in FOLDER".
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] int buffered_descriptor() const { return buffered_; }
+  [[nodiscard]] int direct_descriptor() const { return direct_; }  // -1 without direct I/O
+  [[nodiscard]] bool direct() const { return direct_ >= 0; }
+
+  [[nodiscard]] uint64_t size_bytes() const;
+  [[nodiscard]] uint64_t free_bytes() const;  // on its file system, for this user
+  [[nodiscard]] uint64_t device_id() const;   // equal for files on one file system
+
+  // Grows the file to `size_bytes`, with real blocks where the file system can promise them.
+  void allocate(uint64_t size_bytes) const;
+
+ private:
+  File(std::string name, int buffered, int direct);
+
+  std::string name_;
+  int buffered_;
+  int direct_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace overspill {
+
+// XXH3, 64 bits.
+uint64_t checksum(std::span<const std::byte> data);
+
+}  // namespace overspill

@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+# One program for each folder of src/ that has tests.
+foreach(folder base io store optim config engine)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(${folder}_test ${sources})
+  target_include_directories(${folder}_test PRIVATE .)
+  target_link_libraries(${folder}_test PRIVATE overspill_${folder} GTest::gtest_main)
+  add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
+endforeach()

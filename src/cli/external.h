@@ -1,0 +1,19 @@
+// Subcommands that are programs of their own, named overspill-NAME.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string_view>
+
+namespace overspill::cli {
+
+// Looks beside this program and then on PATH, so that an installation uses its own subcommands
+// even when its virtual environment is not active.
+std::optional<std::filesystem::path> find_external(std::string_view name);
+
+// Replaces this process, so that signals and the exit status need no forwarding. Throws Error if
+// the program cannot start.
+[[noreturn]] void run_external(const std::filesystem::path& program, std::span<char*> arguments);
+
+}  // namespace overspill::cli

@@ -1,0 +1,96 @@
+// The `overspill` program: picks the subcommand, and turns errors into the exit status.
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cli/external.h"
+#include "cli/spelling.h"
+#include "overspill/error.h"
+
+namespace overspill::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+
+struct PythonCommand {
+  const char* name;
+  const char* summary;
+};
+
+// The Python package installs each of these as overspill-NAME.
+constexpr std::array kPythonCommands{
+    PythonCommand{"finetune", "Fine-tune a Hugging Face model on a text or JSONL file"},
+};
+
+std::vector<std::string> subcommand_names(const CLI::App& app) {
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+  return names;
+}
+
+// Returns only if `name` is built into this program. Any other subcommand gets its arguments
+// unparsed, --help included.
+void hand_over_unless_native(const CLI::App& app, const std::string& name,
+                             std::span<char*> arguments) {
+  const std::vector<std::string> names = subcommand_names(app);
+  const bool listed = std::ranges::count(names, name) > 0;
+  const bool python = std::ranges::count(kPythonCommands, name, &PythonCommand::name) > 0;
+  if (listed && !python) return;
+  if (const auto program = find_external(name)) run_external(*program, arguments);
+  if (python) {
+    throw Error(fmt::format(
+        "overspill-{} is neither beside this program nor on PATH. Install Overspill's Python "
+        "package.",
+        name));
+  }
+  throw ConfigError(
+      fmt::format(R"("{}" is not a subcommand. The nearest is "{}"; --help lists them all.)", name,
+                  nearest_name(name, names)));
+}
+
+int run(std::span<char*> argv) {
+  CLI::App app("Train PyTorch models that do not fit in memory, from SSDs.", "overspill");
+  app.set_version_flag("--version", "overspill " OVERSPILL_VERSION);
+  app.footer("Run `overspill SUBCOMMAND --help` for the flags of each.");
+  for (const auto& [name, summary] : kPythonCommands) {
+    app.add_subcommand(name, summary)->callback([] {
+      throw ConfigError("The subcommand must be the first argument.");
+    });
+  }
+
+  if (argv.size() > 1 && argv[1][0] != '-') hand_over_unless_native(app, argv[1], argv.subspan(2));
+  try {
+    app.parse(static_cast<int>(argv.size()), argv.data());
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kBadInput;
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  fmt::print(stderr, "{}", app.help());
+  return kBadInput;
+}
+
+int report(const std::exception& error, int status) {
+  fmt::print(stderr, "overspill: error: {}\n", error.what());
+  return status;
+}
+
+}  // namespace
+}  // namespace overspill::cli
+
+int main(int argc, char** argv) {
+  namespace cli = overspill::cli;
+  try {
+    return cli::run({argv, static_cast<size_t>(argc)});
+  } catch (const overspill::ConfigError& error) {
+    return cli::report(error, cli::kBadInput);
+  } catch (const std::exception& error) {
+    return cli::report(error, cli::kFailed);
+  }
+}

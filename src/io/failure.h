@@ -1,0 +1,20 @@
+// Turns an errno into a message that a user can act on.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace overspill {
+
+// The system's words for `error`, such as "Input/output error".
+std::string describe_errno(int error);
+
+// Throws StorageError: "Cannot ACTION: CAUSE. CURE". The action names the path.
+[[noreturn]] void throw_storage_error(std::string_view action, int error);
+
+// Whether a file may grow to `size_bytes`. Ask before growing one: the kernel answers a write past
+// the limit with SIGXFSZ, which ends a process that does not ignore it.
+bool within_file_size_limit(uint64_t size_bytes);
+
+}  // namespace overspill

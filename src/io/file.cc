@@ -1,0 +1,101 @@
+#include "overspill/file.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+
+#include <limits>
+#include <mutex>
+
+#include "io/descriptor.h"
+#include "io/failure.h"
+#include "overspill/size.h"
+
+namespace overspill {
+namespace {
+
+// More than any job needs, yet small enough to sum over drives.
+constexpr uint64_t kUnlimitedBytes = uint64_t{1} << 56;
+
+struct stat status_of(const File& file) {
+  struct stat status{};
+  if (fstat(file.buffered_descriptor(), &status) != 0) {
+    const int error = errno;
+    throw_storage_error("examine " + file.name(), error);
+  }
+  return status;
+}
+
+// Returns 0 or an errno. posix_fallocate would write to every block where fallocate is missing.
+int grow(int descriptor, off_t from_bytes, off_t to_bytes) {
+  const auto reserve = [&] { return fallocate(descriptor, 0, from_bytes, to_bytes - from_bytes); };
+  if (uninterrupted(reserve) == 0) return 0;
+  if (errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL) return errno;
+  return uninterrupted([&] { return ftruncate(descriptor, to_bytes); }) == 0 ? 0 : errno;
+}
+
+}  // namespace
+
+File::File(std::string name, int buffered, int direct)
+    : name_(std::move(name)), buffered_(buffered), direct_(direct) {}
+
+File::File(File&& other) noexcept
+    : name_(std::move(other.name_)),
+      buffered_(std::exchange(other.buffered_, -1)),
+      direct_(std::exchange(other.direct_, -1)) {}
+
+File& File::operator=(File&& other) noexcept {
+  File taken(std::move(other));
+  std::swap(name_, taken.name_);
+  std::swap(buffered_, taken.buffered_);
+  std::swap(direct_, taken.direct_);
+  return *this;
+}
+
+File::~File() {
+  if (direct_ >= 0) close(direct_);
+  if (buffered_ >= 0) close(buffered_);
+}
+
+uint64_t File::size_bytes() const { return status_of(*this).st_size; }
+
+uint64_t File::device_id() const { return status_of(*this).st_dev; }
+
+uint64_t File::free_bytes() const {
+  struct statvfs status{};
+  if (uninterrupted([&] { return fstatvfs(buffered_, &status); }) != 0) {
+    const int error = errno;
+    throw_storage_error("measure the free space for " + name_, error);
+  }
+  // ramfs and some FUSE file systems report no size at all.
+  if (status.f_blocks == 0) return kUnlimitedBytes;
+  return uint64_t{status.f_bavail} * status.f_frsize;
+}
+
+void File::allocate(uint64_t size_bytes) const {
+  // Undoing a failure must not cut off what another call has just added.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+
+  const uint64_t old_bytes = this->size_bytes();
+  if (size_bytes <= old_bytes) return;
+  const uint64_t available_bytes = free_bytes();
+  int error = 0;
+  if (size_bytes > std::numeric_limits<off_t>::max() || !within_file_size_limit(size_bytes)) {
+    error = EFBIG;
+  } else if (size_bytes - old_bytes > available_bytes) {
+    error = ENOSPC;  // trying would fill the drive, and other programs' writes would fail meanwhile
+  } else {
+    error = grow(buffered_, static_cast<off_t>(old_bytes), static_cast<off_t>(size_bytes));
+    if (error == 0) return;
+    // A failed fallocate keeps the blocks that it got. Its error is the one worth reporting.
+    uninterrupted([&] { return ftruncate(buffered_, static_cast<off_t>(old_bytes)); });
+  }
+  throw_storage_error(
+      fmt::format("grow {} from {} to {}, with {} free", name_, format_size(old_bytes),
+                  format_size(size_bytes), format_size(available_bytes)),
+      error);
+}
+
+}  // namespace overspill

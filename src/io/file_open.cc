@@ -1,0 +1,139 @@
+// File::open and File::scratch: getting both descriptors, and finding out if direct I/O works.
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <cstdlib>
+#include <optional>
+
+#include "io/descriptor.h"
+#include "io/failure.h"
+#include "overspill/error.h"
+#include "overspill/file.h"
+
+namespace overspill {
+namespace {
+
+struct Descriptors {
+  Descriptor buffered;
+  Descriptor direct;
+};
+
+struct alignas(kIoAlignment) Page {
+  std::array<std::byte, kIoAlignment> bytes{};
+};
+
+Descriptor open_descriptor(const std::string& path, int flags, mode_t permissions = 0) {
+  return Descriptor(
+      uninterrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, permissions); }));
+}
+
+bool refuses_direct(int error) { return error == EINVAL || error == EOPNOTSUPP; }
+
+// Some file systems accept O_DIRECT at open and refuse the first transfer.
+bool reads_direct(const Descriptor& direct, std::string_view action) {
+  Page page;
+  if (uninterrupted([&] { return pread(direct.get(), &page, sizeof(page), 0); }) >= 0) return true;
+  if (refuses_direct(errno)) return false;
+  throw_storage_error(action, errno);
+}
+
+// For an empty file that nobody else has, which it leaves empty.
+bool writes_direct(const Descriptor& direct, std::string_view action) {
+  const Page page;
+  if (!within_file_size_limit(sizeof(page))) throw_storage_error(action, EFBIG);
+  if (uninterrupted([&] { return pwrite(direct.get(), &page, sizeof(page), 0); }) < 0) {
+    if (refuses_direct(errno)) return false;
+    throw_storage_error(action, errno);
+  }
+  const bool reads = reads_direct(direct, action);
+  if (uninterrupted([&] { return ftruncate(direct.get(), 0); }) != 0) {
+    throw_storage_error(action, errno);
+  }
+  return reads;
+}
+
+// Reading an empty file proves nothing, and another process may be about to fill it, so a scratch
+// file beside it takes the test. If there can be none, the first transfer will tell.
+bool neighbour_is_direct(const std::filesystem::path& path) {
+  try {
+    return File::scratch(path.has_parent_path() ? path.parent_path() : ".").direct();
+  } catch (const StorageError&) {
+    return true;
+  }
+}
+
+// Needs O_TMPFILE and /proc. Any other obstacle will stop create_and_unlink too, which reports it.
+std::optional<Descriptors> create_unnamed(const std::filesystem::path& folder) {
+  Descriptor buffered = open_descriptor(folder, O_TMPFILE | O_RDWR | O_EXCL, S_IRUSR | S_IWUSR);
+  if (!buffered.valid()) return std::nullopt;
+  const std::string link = fmt::format("/proc/self/fd/{}", buffered.get());
+  Descriptor direct = open_descriptor(link, O_RDWR | O_DIRECT);
+  if (!direct.valid() && !refuses_direct(errno)) return std::nullopt;
+  return Descriptors{std::move(buffered), std::move(direct)};
+}
+
+Descriptors create_and_unlink(const std::filesystem::path& folder, std::string_view action) {
+  std::string path = folder / ".overspill-XXXXXX";
+  Descriptor buffered(mkostemp(path.data(), O_CLOEXEC));
+  if (!buffered.valid()) throw_storage_error(action, errno);
+  Descriptor direct = open_descriptor(path, O_RDWR | O_DIRECT);
+  const int direct_error = errno;
+  if (unlink(path.c_str()) != 0) throw_storage_error(action, errno);
+  if (!direct.valid() && !refuses_direct(direct_error)) throw_storage_error(action, direct_error);
+  return {std::move(buffered), std::move(direct)};
+}
+
+struct stat status_of(const Descriptor& descriptor, std::string_view action) {
+  struct stat status{};
+  if (fstat(descriptor.get(), &status) != 0) throw_storage_error(action, errno);
+  return status;
+}
+
+// Whether `direct`, which came from the same path as `buffered`, can be used.
+bool check_direct(const std::filesystem::path& path, File::Mode mode, const Descriptors& file,
+                  std::string_view action) {
+  const struct stat first = status_of(file.buffered, action);
+  const struct stat second = status_of(file.direct, action);
+  if (first.st_dev != second.st_dev || first.st_ino != second.st_ino) {
+    throw StorageError(
+        fmt::format("Cannot {}: another process replaced it meanwhile. Try again.", action));
+  }
+  if (mode == File::Mode::kReadWrite && first.st_size == 0) return neighbour_is_direct(path);
+  return reads_direct(file.direct, action);
+}
+
+}  // namespace
+
+File File::open(const std::filesystem::path& path, Mode mode) {
+  const std::string action = "open " + path.string();
+  // Checked first, because opening a pipe would wait for its other end.
+  std::error_code reported_by_open;
+  const auto status = std::filesystem::status(path, reported_by_open);
+  if (exists(status) && !is_regular_file(status)) {
+    throw StorageError(fmt::format("Cannot {}: it is {}. Name a regular file.", action,
+                                   is_directory(status) ? "a folder" : "a special file"));
+  }
+
+  const int access = mode == Mode::kRead ? O_RDONLY : O_RDWR;
+  Descriptors file;
+  file.buffered = open_descriptor(path, mode == Mode::kRead ? access : access | O_CREAT, 0666);
+  if (!file.buffered.valid()) throw_storage_error(action, errno);
+  file.direct = open_descriptor(path, access | O_DIRECT);
+  if (!file.direct.valid() && !refuses_direct(errno)) throw_storage_error(action, errno);
+  const bool direct = file.direct.valid() && check_direct(path, mode, file, action);
+  return {path.string(), file.buffered.release(), direct ? file.direct.release() : -1};
+}
+
+File File::scratch(const std::filesystem::path& folder) {
+  std::string name = "a scratch file in " + folder.string();
+  const std::string action = "create " + name;
+  if (folder.empty()) throw_storage_error("create a scratch file in a folder with no name", ENOENT);
+  std::optional<Descriptors> file = create_unnamed(folder);
+  if (!file) file = create_and_unlink(folder, action);
+  const bool direct = file->direct.valid() && writes_direct(file->direct, action);
+  return {std::move(name), file->buffered.release(), direct ? file->direct.release() : -1};
+}
+
+}  // namespace overspill

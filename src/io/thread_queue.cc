@@ -1,0 +1,117 @@
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <condition_variable>
+#include <csignal>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+#include "io/queues.h"
+
+namespace overspill {
+namespace {
+
+// A thread inherits its creator's mask. Signals such as Ctrl-C belong to the program's own threads.
+class BlockedSignals {
+ public:
+  BlockedSignals() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous_);
+  }
+  BlockedSignals(const BlockedSignals&) = delete;
+  BlockedSignals& operator=(const BlockedSignals&) = delete;
+  ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+ private:
+  sigset_t previous_{};
+};
+
+int64_t perform(const IoRequest& request) {
+  const auto offset = static_cast<off_t>(request.offset_bytes);
+  const ssize_t result = request.direction == Direction::kRead
+                             ? pread(request.descriptor, request.data, request.size_bytes, offset)
+                             : pwrite(request.descriptor, request.data, request.size_bytes, offset);
+  return result < 0 ? -errno : result;
+}
+
+// Has as many threads as it has ever had requests in flight.
+class ThreadQueue final : public BoundedQueue {
+ public:
+  explicit ThreadQueue(size_t depth) : BoundedQueue(depth), waiting_(depth) {
+    finished_.reserve(depth);
+    threads_.reserve(depth);
+  }
+
+  ~ThreadQueue() override {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    work_arrived_.notify_all();
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+ private:
+  void start(std::span<const IoRequest> requests) override {
+    try {
+      while (threads_.size() < started()) add_thread();
+    } catch (const std::system_error& error) {
+      // Any thread that exists will get to these requests in its turn.
+      if (threads_.empty()) return refuse(requests, error.code().value());
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      for (const IoRequest& request : requests) waiting_[added_++ % depth()] = request;
+    }
+    for (size_t i = 0; i < requests.size(); ++i) work_arrived_.notify_one();
+  }
+
+  void reap(std::vector<IoCompletion>& completions) override {
+    std::unique_lock lock(mutex_);
+    work_finished_.wait(lock, [&] { return !finished_.empty(); });
+    completions.insert(completions.end(), finished_.begin(), finished_.end());
+    finished_.clear();
+  }
+
+  void add_thread() {
+    const BlockedSignals blocked;
+    threads_.emplace_back([this] { serve(); });
+  }
+
+  void serve() {
+    pthread_setname_np(pthread_self(), "overspill-io");
+    std::unique_lock lock(mutex_);
+    while (true) {
+      work_arrived_.wait(lock, [&] { return taken_ < added_ || stopping_; });
+      if (taken_ == added_) return;
+      const IoRequest request = waiting_[taken_++ % depth()];
+      lock.unlock();
+      const int64_t result = perform(request);
+      lock.lock();
+      finished_.push_back({request.tag, result});
+      work_finished_.notify_one();
+    }
+  }
+
+  std::vector<std::thread> threads_;
+
+  std::mutex mutex_;  // guards everything below
+  std::condition_variable work_arrived_;
+  std::condition_variable work_finished_;
+  std::vector<IoRequest> waiting_;  // a ring, from taken_ to added_
+  uint64_t added_ = 0;
+  uint64_t taken_ = 0;
+  std::vector<IoCompletion> finished_;
+  bool stopping_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<IoQueue> make_thread_queue(size_t depth) {
+  return std::make_unique<ThreadQueue>(depth);
+}
+
+}  // namespace overspill

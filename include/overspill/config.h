@@ -1,0 +1,94 @@
+// A DeepSpeed config with its optional `overspill` section, checked and with defaults filled in.
+// Bad input throws ConfigError, which names the file, the line, the key and the cure.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "overspill/dtype.h"
+#include "overspill/io_queue.h"
+#include "overspill/loss_scaler.h"
+#include "overspill/optimizer.h"
+#include "overspill/schedule.h"
+
+namespace overspill {
+
+struct ConfigDocument;
+
+// total = micro * accumulation * ranks. The first two are unknown if the config gives neither.
+struct BatchSizes {
+  std::optional<int64_t> total;
+  std::optional<int64_t> micro;
+  int64_t accumulation = 1;
+};
+
+// The sizes as written. Those left out depend on the number of ranks.
+struct BatchConfig {
+  std::optional<int64_t> total;
+  std::optional<int64_t> micro;
+  std::optional<int64_t> accumulation;
+  std::string origin;  // where `total` was written, for errors
+
+  // Throws ConfigError if the sizes do not fit together.
+  [[nodiscard]] BatchSizes resolve(int64_t world_size) const;
+};
+
+struct OptimizerConfig {
+  UpdateRule rule;
+  bool lr_given = false;
+};
+
+struct Config {
+  std::optional<uint64_t> memory_bytes;
+  std::vector<std::string> paths;
+  std::optional<IoBackend> io;
+
+  std::optional<DType> precision;  // 16-bit weights over fp32 masters
+  bool fp16_auto_cast = false;
+  LossScaleConfig loss_scale;  // a fixed 1 unless something is computed in fp16
+  std::optional<DType> grad_accum_dtype;
+  std::optional<DType> buffer_dtype;
+  std::optional<DType> autocast_dtype;
+  std::optional<DType> communication_dtype;  // fp32 or the weights' type
+
+  BatchConfig batch;
+  double gradient_clipping = 1;  // 0 is off
+  bool managed_gradient_accumulation = true;
+  bool dataloader_drop_last = false;
+  std::optional<int64_t> steps_per_print;
+  std::optional<OptimizerConfig> optimizer;
+  std::optional<ScheduleConfig> schedule;
+
+  // For the caller to show: the reader prints nothing.
+  std::vector<std::string> warnings;
+  std::string needless_note;  // one line with the keys that have no effect; may be empty
+
+  // What it was read from. Each document overrides those before it.
+  std::vector<std::shared_ptr<const ConfigDocument>> documents;
+};
+
+// Reads JSON, Hjson or YAML.
+Config read_config(const std::filesystem::path& file);
+
+// For JSON that a program wrote: messages give no line numbers.
+Config config_from_json(std::string_view json);
+
+// Lays the keys of `json` over those that `base` was read from. A null or "auto" changes nothing.
+Config with_overrides(const Config& base, std::string_view json);
+
+// "fp32", "bf16" or "fp16", as in a config.
+std::string_view dtype_name(DType type);
+
+// Half of what the machine and every enclosing cgroup have left, counting file cache as free.
+// `root` is the folder that holds proc/ and sys/.
+uint64_t default_memory_bytes(const std::filesystem::path& root = "/");
+
+// A folder in the user's cache. It may not exist yet.
+std::filesystem::path default_path();
+
+}  // namespace overspill

@@ -1,0 +1,83 @@
+"""Reads a DeepSpeed config, with its optional ``overspill`` section."""
+
+import enum
+import json
+import logging
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from overspill import _core
+from overspill._core import Config, ConfigError, default_memory_bytes, default_path
+
+__all__ = ["Config", "ConfigSource", "default_memory_bytes", "default_path", "load_config"]
+
+ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+
+# Past the core's own limit. It only has to stop a dict that contains itself.
+_MAX_DEPTH = 64
+
+# The same config is often given twice: once to build the model and once to train it.
+_reported: set[str] = set()
+
+
+def load_config(
+    source: ConfigSource = None, *, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """Returns the checked config, or raises ``ConfigError``.
+
+    Args:
+        source: A mapping, the path of a JSON, Hjson or YAML file, a ``Config``, or None for the
+            defaults.
+        overrides: Nested keys that replace those of ``source``. A None among them changes nothing.
+    """
+    if isinstance(source, Config):
+        config = source
+    elif isinstance(source, str | os.PathLike):
+        config = _core.read_config(os.fspath(source))
+    elif source is None or isinstance(source, Mapping):
+        config = _core.config_from_json(_to_json(source or {}, "config"))
+    else:
+        raise ConfigError(
+            f"The config is of type {type(source).__name__}. "
+            "Give a dict, or the path of a JSON or YAML file."
+        )
+    if overrides:
+        config = _core.with_overrides(config, _to_json(overrides, "overrides"))
+
+    for text in config.warnings:
+        if text not in _reported:
+            warnings.warn(text, stacklevel=2)
+            _reported.add(text)
+    if config.needless_note and config.needless_note not in _reported:
+        logging.getLogger("overspill").warning("%s", config.needless_note)
+        _reported.add(config.needless_note)
+    return config
+
+
+def _to_json(mapping: Mapping[str, Any], name: str) -> str:
+    def plain(value: object, keys: tuple[str, ...]) -> object:
+        if len(keys) > _MAX_DEPTH:
+            raise ConfigError(f"{name}: {keys[0]} is nested without end. Remove the cycle.")
+        if isinstance(value, enum.Enum):
+            return plain(value.value, keys)
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, bytes | os.PathLike):
+            return os.fsdecode(value)
+        if isinstance(value, Mapping):
+            return {str(key): plain(item, (*keys, str(key))) for key, item in value.items()}
+        if isinstance(value, Sequence):
+            return [plain(item, (*keys, str(index))) for index, item in enumerate(value)]
+        # Known by their shape, so that reading a config imports neither NumPy nor PyTorch.
+        if type(value).__name__ == "dtype":
+            return str(value)
+        if hasattr(value, "tolist") and not isinstance(value, type):
+            return plain(value.tolist(), (*keys, "0"))
+        raise ConfigError(
+            f"{name}: {'.'.join(keys)} is of type {type(value).__name__}. "
+            "Give a number, a string, a list or a dict."
+        )
+
+    return json.dumps(plain(mapping, ()))

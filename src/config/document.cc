@@ -1,0 +1,126 @@
+#include "config/document.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cmath>
+#include <fstream>
+#include <system_error>
+#include <utility>
+
+#include "config/text.h"
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill {
+namespace {
+
+bool is_yaml(std::string_view name, std::string_view text) {
+  const std::string lower = folded(name);
+  if (lower.ends_with(".yaml") || lower.ends_with(".yml")) return true;
+  if (lower.ends_with("json")) return false;
+  while ((text = trimmed(text)).starts_with('#')) {
+    text.remove_prefix(std::min(text.find('\n'), text.size()));
+  }
+  return !text.starts_with('{') && !text.starts_with('/');
+}
+
+}  // namespace
+
+bool ConfigValue::is_auto() const { return folded(text) == "auto"; }
+
+bool ConfigValue::is_unset() const {
+  return kind == Kind::kNull || has_word("auto none null", folded(text));
+}
+
+std::optional<double> ConfigValue::number() const {
+  std::string digits(trimmed(text));
+  std::erase(digits, '_');
+  if (digits.starts_with('+')) digits.erase(0, 1);
+  if (folded(digits) == ".inf") digits = "inf";
+  double value = 0;
+  const char* last = digits.data() + digits.size();
+  const auto [end, error] = std::from_chars(digits.data(), last, value);
+  if (error != std::errc{} || end != last || std::isnan(value)) return std::nullopt;
+  return value;
+}
+
+std::optional<bool> ConfigValue::flag() const {
+  const std::string word = folded(text);
+  if (has_word("true yes on", word) || number() == 1.0) return true;
+  if (has_word("false no off", word) || number() == 0.0) return false;
+  return std::nullopt;
+}
+
+bool ConfigValue::means_same_as(const ConfigValue& other) const {
+  if (number()) return number() == other.number();
+  if (flag()) return flag() == other.flag();
+  return kind == other.kind && text == other.text &&
+         std::ranges::equal(children, other.children, [](const auto& left, const auto& right) {
+           return left.key == right.key && left.means_same_as(right);
+         });
+}
+
+std::string ConfigValue::describe() const {
+  if (kind == Kind::kNull) return "empty";
+  if (kind == Kind::kBlock) return "a block";
+  if (kind == Kind::kList) return fmt::format("a list of {}", children.size());
+  return number() || flag() ? excerpt(text) : fmt::format("\"{}\"", excerpt(text));
+}
+
+std::string ConfigDocument::where(int line) const {
+  return has_lines && line > 0 ? fmt::format("{}, line {}", name, line) : name;
+}
+
+void ConfigDocument::fail(int line, std::string_view problem) const {
+  throw ConfigError(fmt::format("{}: {}", where(line), problem));
+}
+
+void ConfigDocument::check_limits(int line, size_t depth, size_t values) const {
+  if (depth > kMaxConfigDepth) {
+    fail(line,
+         fmt::format("values are nested more than {} deep. Check the brackets.", kMaxConfigDepth));
+  }
+  if (values > kMaxConfigValues) {
+    fail(line, fmt::format("there are more than {} values. Check that this is a config.",
+                           kMaxConfigValues));
+  }
+}
+
+ConfigDocument parse_document(std::string_view bytes, std::string name, bool has_lines) {
+  ConfigDocument document{.name = std::move(name), .has_lines = has_lines, .root = {}};
+  if (bytes.size() > kMaxConfigBytes) {
+    document.fail(0, fmt::format("it is larger than {}. Check that this is a config.",
+                                 format_size(kMaxConfigBytes)));
+  }
+  const std::string text = decode(bytes);
+  if (text.find('\0') != std::string::npos) {
+    document.fail(0, "this is not text. Give a JSON or YAML file, saved as UTF-8.");
+  }
+  document.root =
+      is_yaml(document.name, text) ? parse_yaml(text, document) : parse_hjson(text, document);
+  if (!document.root.is_block()) {
+    document.fail(document.root.line,
+                  fmt::format("the config is {}. Write keys and values, or {{}} for the defaults.",
+                              document.root.describe()));
+  }
+  return document;
+}
+
+ConfigDocument read_document(const std::filesystem::path& file) {
+  std::string bytes(kMaxConfigBytes + 1, '\0');
+  std::ifstream stream(file, std::ios::binary);
+  stream.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  if (!stream.is_open() || stream.bad()) {
+    const std::string cause = std::generic_category().message(errno);
+    throw ConfigError(
+        fmt::format("Cannot read the config \"{}\": {}. Give the path of a JSON or YAML file.",
+                    valid_utf8(file.string()), cause));
+  }
+  bytes.resize(static_cast<size_t>(stream.gcount()));
+  return parse_document(bytes, valid_utf8(file.string()));
+}
+
+}  // namespace overspill

@@ -1,0 +1,103 @@
+// The memory that this process may still use.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <sstream>
+
+#include "config/text.h"
+#include "overspill/config.h"
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
+
+// File names and statistics of one cgroup version.
+struct Controller {
+  std::string_view mount;
+  std::string_view hard_limit;
+  std::string_view throttle_limit;
+  std::string_view usage;
+  std::string_view active_cache;
+  std::string_view inactive_cache;
+};
+
+constexpr Controller kVersion1{.mount = "sys/fs/cgroup/memory",
+                               .hard_limit = "memory.limit_in_bytes",
+                               .throttle_limit = "memory.limit_in_bytes",
+                               .usage = "memory.usage_in_bytes",
+                               .active_cache = "total_active_file",
+                               .inactive_cache = "total_inactive_file"};
+constexpr Controller kVersion2{.mount = "sys/fs/cgroup",
+                               .hard_limit = "memory.max",
+                               .throttle_limit = "memory.high",
+                               .usage = "memory.current",
+                               .active_cache = "active_file",
+                               .inactive_cache = "inactive_file"};
+
+// The number after `label` at the start of a line. Nothing for a missing file, or for "max".
+std::optional<uint64_t> read_number(const fs::path& file, std::string_view label = "") {
+  std::ifstream stream(file);
+  for (std::string line; std::getline(stream, line);) {
+    if (!line.starts_with(label)) continue;
+    uint64_t number = 0;
+    if (std::istringstream(line.substr(label.size())) >> number) return number;
+  }
+  return std::nullopt;
+}
+
+uint64_t room_in(const fs::path& folder, const Controller& controller) {
+  const uint64_t limit =
+      std::min(read_number(folder / controller.hard_limit).value_or(kUnlimited),
+               read_number(folder / controller.throttle_limit).value_or(kUnlimited));
+  const uint64_t usage = read_number(folder / controller.usage).value_or(0);
+  const uint64_t cache = read_number(folder / "memory.stat", controller.active_cache).value_or(0) +
+                         read_number(folder / "memory.stat", controller.inactive_cache).value_or(0);
+  return limit - std::min(limit, usage - std::min(usage, cache));
+}
+
+// A container may see its own group at the mount point, and none of the folders that `group` names.
+uint64_t room_along(const fs::path& root, const fs::path& group, const Controller& controller) {
+  fs::path folder = root / controller.mount;
+  uint64_t room = room_in(folder, controller);
+  for (const fs::path& part : group.relative_path()) {
+    folder /= part;
+    room = std::min(room, room_in(folder, controller));
+  }
+  return room;
+}
+
+uint64_t room_in_cgroups(const fs::path& root) {
+  uint64_t room = kUnlimited;
+  std::ifstream stream(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string group;
+  while (std::getline(stream, id, ':') && std::getline(stream, controllers, ':') &&
+         std::getline(stream, group)) {
+    std::ranges::replace(controllers, ',', ' ');
+    if (controllers.empty()) room = std::min(room, room_along(root, group, kVersion2));
+    if (has_word(controllers, "memory")) room = std::min(room, room_along(root, group, kVersion1));
+  }
+  return room;
+}
+
+}  // namespace
+
+uint64_t default_memory_bytes(const fs::path& root) {
+  const fs::path meminfo = root / "proc/meminfo";
+  const std::optional<uint64_t> available_kib = read_number(meminfo, "MemAvailable:");
+  if (!available_kib) {
+    throw ConfigError(fmt::format("Cannot find the available memory in {}. Set overspill.memory.",
+                                  meminfo.string()));
+  }
+  return std::min(*available_kib * kKiB, room_in_cgroups(root)) / 2;
+}
+
+}  // namespace overspill

@@ -1,0 +1,15 @@
+// Each reader takes one group of honoured keys, and fills its part of a Config.
+#pragma once
+
+#include "config/settings.h"
+#include "overspill/config.h"
+
+namespace overspill {
+
+void read_storage(Settings& settings, Config& config);
+void read_precision(Settings& settings, Config& config);
+BatchConfig read_batch(Settings& settings);
+std::optional<OptimizerConfig> read_optimizer(Settings& settings);
+std::optional<ScheduleConfig> read_schedule(Settings& settings);
+
+}  // namespace overspill

@@ -1,0 +1,116 @@
+// The `scheduler` block, with DeepSpeed's names and defaults.
+#include <fmt/format.h>
+
+#include <array>
+
+#include "config/readers.h"
+#include "config/text.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::string_view kParams = "scheduler.params.";
+constexpr double kDefaultRate = 1e-3;
+
+Setting param(Settings& settings, std::string_view name) {
+  return settings.take(fmt::format("{}{}", kParams, name));
+}
+
+std::vector<double> read_rates(const Setting& setting, std::vector<double> fallback) {
+  if (!setting.is_set()) return fallback;
+  std::vector<double> rates;
+  for (const Setting& item : setting.items()) {
+    const std::optional<double> rate = item.amount();
+    if (!rate) item.expected("a number");
+    rates.push_back(*rate);
+  }
+  if (rates.empty()) setting.expected("a rate, or one for each parameter group");
+  return rates;
+}
+
+void read_warmup(Settings& settings, ScheduleConfig& config) {
+  ScheduleConfig::Warmup& warmup = config.warmup;
+  warmup.steps = param(settings, "warmup_num_steps").integer(0).value_or(warmup.steps);
+  if (const Setting shape = param(settings, "warmup_type"); shape.is_set()) {
+    if (shape.value().text.empty()) shape.expected("log or linear");
+    warmup.linear = folded(shape.value().text) == "linear";
+    if (!warmup.linear && folded(shape.value().text) != "log") {
+      settings.warn(
+          shape.message(fmt::format("is {}, which means log, as in DeepSpeed. Write log or linear.",
+                                    shape.value().describe())));
+    }
+  }
+  if (config.type != ScheduleType::kWarmup) {
+    warmup.total_steps = param(settings, "total_num_steps").integer(1);
+  }
+  if (config.type == ScheduleType::kWarmupCosine) {
+    warmup.start_ratio = param(settings, "warmup_min_ratio").amount().value_or(warmup.start_ratio);
+    warmup.end_ratio = param(settings, "cos_min_ratio").amount().value_or(warmup.end_ratio);
+    return;
+  }
+  config.low = read_rates(param(settings, "warmup_min_lr"), config.low);
+  // WarmupDecayLR has a default peak of its own, but "auto" always asks for the optimizer's rate.
+  const Setting peak = param(settings, "warmup_max_lr");
+  if (config.type == ScheduleType::kWarmupDecay && !peak.is_auto()) config.high = {kDefaultRate};
+  config.high = read_rates(peak, config.high);
+}
+
+void read_range_test(Settings& settings, ScheduleConfig& config) {
+  ScheduleConfig::RangeTest& test = config.range_test;
+  config.low = read_rates(param(settings, "lr_range_test_min_lr"), {kDefaultRate});
+  test.step_size = param(settings, "lr_range_test_step_size").integer(1).value_or(test.step_size);
+  test.step_rate = param(settings, "lr_range_test_step_rate").amount().value_or(test.step_rate);
+  test.staircase = param(settings, "lr_range_test_staircase").flag().value_or(false);
+}
+
+void read_cycle(Settings& settings, ScheduleConfig& config) {
+  ScheduleConfig::Cycle& cycle = config.cycle;
+  config.low = read_rates(param(settings, "cycle_min_lr"), {});
+  config.high = read_rates(param(settings, "cycle_max_lr"), {});
+  cycle.up_steps = param(settings, "cycle_first_step_size").integer(1).value_or(cycle.up_steps);
+  cycle.down_steps = param(settings, "cycle_second_step_size").integer(0).value_or(cycle.up_steps);
+  cycle.up_stairs = param(settings, "cycle_first_stair_count").integer(0).value_or(0);
+  cycle.down_stairs =
+      param(settings, "cycle_second_stair_count").integer(0).value_or(cycle.up_stairs);
+  cycle.decay_steps = param(settings, "decay_step_size").integer(0).value_or(0);
+  cycle.rate_decay = param(settings, "decay_lr_rate").amount().value_or(0);
+  cycle.momentum = param(settings, "cycle_momentum").flag().value_or(true);
+  cycle.low_momentum = param(settings, "cycle_min_mom").amount().value_or(cycle.low_momentum);
+  cycle.high_momentum = param(settings, "cycle_max_mom").amount().value_or(cycle.high_momentum);
+  cycle.momentum_decay = param(settings, "decay_mom_rate").amount().value_or(0);
+}
+
+}  // namespace
+
+std::optional<ScheduleConfig> read_schedule(Settings& settings) {
+  using enum ScheduleType;
+  constexpr std::array kTypes{kWarmup, kWarmupDecay, kWarmupCosine, kRangeTest, kOneCycle};
+  const Setting type = settings.take("scheduler.type");
+  const std::optional<size_t> index =
+      type.choice({"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"});
+  if (!index) {
+    if (const std::vector<Setting> params = settings.untaken(kParams); !params.empty()) {
+      params.front().fail(R"(is for no schedule. Add scheduler.type, such as "WarmupLR".)");
+    }
+    return std::nullopt;
+  }
+  ScheduleConfig config;
+  config.type = kTypes.at(*index);
+  config.origin = type.where();
+  if (config.type == kRangeTest) {
+    read_range_test(settings, config);
+  } else if (config.type == kOneCycle) {
+    read_cycle(settings, config);
+    if (config.low.empty() || config.high.empty()) {
+      type.fail("needs bounds. Set cycle_min_lr and cycle_max_lr in scheduler.params.");
+    }
+  } else {
+    read_warmup(settings, config);
+  }
+  if (const std::vector<Setting> others = settings.untaken(kParams); !others.empty()) {
+    others.front().fail(fmt::format("is not a parameter of {}. Remove it.", type.value().text));
+  }
+  return config;
+}
+
+}  // namespace overspill

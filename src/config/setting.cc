@@ -1,0 +1,67 @@
+#include "config/setting.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "config/text.h"
+#include "overspill/error.h"
+
+namespace overspill {
+
+std::optional<bool> Setting::flag() const {
+  if (!is_set()) return std::nullopt;
+  if (!value_->flag()) expected("true or false");
+  return value_->flag();
+}
+
+std::optional<int64_t> Setting::integer(int64_t least, int64_t most) const {
+  if (!is_set()) return std::nullopt;
+  const std::optional<double> number = value_->number();
+  if (!number || *number != std::floor(*number) || *number < static_cast<double>(least)) {
+    expected(fmt::format("a whole number, {} or more", least));
+  }
+  if (*number > static_cast<double>(most)) expected(fmt::format("{} or less", most));
+  return static_cast<int64_t>(*number);
+}
+
+std::optional<double> Setting::amount() const {
+  if (!is_set()) return std::nullopt;
+  const std::optional<double> number = value_->number();
+  if (!number || !std::isfinite(*number) || *number < 0) expected("a number, 0 or more");
+  return number;
+}
+
+std::optional<size_t> Setting::choice(std::initializer_list<std::string_view> names) const {
+  if (!is_set()) return std::nullopt;
+  const auto* const found = std::ranges::find(names, folded(value_->text), folded);
+  if (found == names.end()) {
+    fail(fmt::format("is {}, which Overspill does not have. Use one of: {}.", value_->describe(),
+                     fmt::join(names, ", ")));
+  }
+  return found - names.begin();
+}
+
+std::vector<Setting> Setting::items() const {
+  if (!is_set()) return {};
+  if (value_->kind != ConfigValue::Kind::kList) return {*this};
+  std::vector<Setting> result;
+  for (const ConfigValue& item : value_->children) {
+    result.emplace_back(*document_, item, fmt::format("{}[{}]", path_, result.size()));
+  }
+  return result;
+}
+
+std::string Setting::message(std::string_view rest) const {
+  return fmt::format("{}: {} {}", where(), path_, rest);
+}
+
+void Setting::fail(std::string_view rest) const { throw ConfigError(message(rest)); }
+
+void Setting::expected(std::string_view what) const {
+  fail(fmt::format("is {}. Write {}.", value_->describe(), what));
+}
+
+}  // namespace overspill

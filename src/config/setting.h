@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "config/document.h"
+
+namespace overspill {
+
+// One key's value and where it was written. It points into its document. The typed readers give
+// nothing for a key that is not set, and throw ConfigError for a value that they cannot use.
+class Setting {
+ public:
+  Setting() = default;
+  Setting(const ConfigDocument& document, const ConfigValue& value, std::string path)
+      : document_(&document), value_(&value), path_(std::move(path)) {}
+
+  // A key that is written as null or "auto" is not set.
+  [[nodiscard]] bool written() const { return value_ != nullptr; }
+  [[nodiscard]] bool is_set() const { return written() && !value_->is_unset(); }
+  [[nodiscard]] bool is_auto() const { return written() && value_->is_auto(); }
+
+  [[nodiscard]] std::optional<bool> flag() const;
+  [[nodiscard]] std::optional<int64_t> integer(int64_t least, int64_t most = kLargestInteger) const;
+  [[nodiscard]] std::optional<double> amount() const;  // finite, and 0 or more
+  // The index in `names`, which are compared folded.
+  [[nodiscard]] std::optional<size_t> choice(std::initializer_list<std::string_view> names) const;
+  // A single value counts as a list of one.
+  [[nodiscard]] std::vector<Setting> items() const;
+
+  // These need a key that is written.
+  [[nodiscard]] const ConfigValue& value() const { return *value_; }
+  [[nodiscard]] const ConfigDocument& document() const { return *document_; }
+  [[nodiscard]] std::string where() const { return document_->where(value_->line); }
+  // "FILE, line N: KEY " and then `rest`.
+  [[nodiscard]] std::string message(std::string_view rest) const;
+  [[noreturn]] void fail(std::string_view rest) const;
+  [[noreturn]] void expected(std::string_view what) const;
+
+ private:
+  static constexpr int64_t kLargestInteger = int64_t{1} << 53;  // exact in a double
+
+  const ConfigDocument* document_ = nullptr;
+  const ConfigValue* value_ = nullptr;
+  std::string path_;
+};
+
+}  // namespace overspill

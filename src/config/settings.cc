@@ -1,0 +1,237 @@
+#include "config/settings.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "config/text.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+// More unknown keys than this are no slips of the finger.
+constexpr size_t kMostWarnings = 100;
+
+bool is_comment(std::string_view name) {
+  return name.find_first_of("_#/$") == 0 || name.starts_with("comment");
+}
+
+const ConfigValue* find_member(const ConfigValue& block, std::string_view name) {
+  for (const ConfigValue& member : block.children) {
+    if (folded(member.key) == name) return &member;
+  }
+  return nullptr;
+}
+
+// What cannot be read as false counts as true: a feature is never dropped on a guess.
+bool is_true(const ConfigValue& value) { return !value.is_unset() && value.flag() != false; }
+
+bool is_enabled(const ConfigValue& block) {
+  if (const ConfigValue* flag = find_member(block, "deepcompile")) return is_true(*flag);
+  if (const ConfigValue* flag = find_member(block, "enabled")) return is_true(*flag);
+  return std::ranges::any_of(block.children, is_enabled);
+}
+
+bool is_switched_on(const ConfigValue& value, std::string_view off) {
+  if (value.is_unset()) return false;
+  if (value.kind != ConfigValue::Kind::kScalar) {
+    const bool has_switch = off == kOffUnlessEnabled || find_member(value, "enabled") != nullptr;
+    return has_switch ? is_enabled(value) : !value.children.empty();
+  }
+  if (off.empty() || off == kOffUnlessEnabled) return is_true(value);
+  if (off == "true") return value.flag() != true;
+  const std::optional<double> number = value.number();
+  return !has_word(off, number ? fmt::format("{}", *number) : folded(value.text));
+}
+
+[[noreturn]] void refuse_feature(const Setting& setting, std::string_view off) {
+  if (setting.value().is_block()) {
+    setting.fail("switches on a feature that Overspill does not have. Remove the block.");
+  }
+  const bool flag = off.empty() || off == kOffUnlessEnabled;
+  setting.fail(fmt::format("is {}, which Overspill does not support yet. Remove it, or write {}.",
+                           setting.value().describe(),
+                           flag ? "false" : off.substr(0, off.find(' '))));
+}
+
+// A lost brace or a wrong indent puts a key into the block above, where it would be ignored.
+void refuse_misplaced(const Setting& setting) {
+  const std::string name = folded(setting.value().key);
+  const Key* key = find_key("", name);
+  const bool matters =
+      key != nullptr && key->kind != KeyKind::kTuning &&
+      !has_word("checkpoint pipeline steps_per_print", name) &&
+      (key->kind != KeyKind::kMissing || is_switched_on(setting.value(), key->detail));
+  if (matters && !setting.value().is_unset()) {
+    setting.fail("is in the wrong block. Move it to the top level.");
+  }
+}
+
+// Before any other complaint, which would only mislead.
+void refuse_other_files(const ConfigDocument& document) {
+  size_t unknown = 0;
+  for (const ConfigValue& member : document.root.children) {
+    const Setting setting(document, member, excerpt(member.key));
+    const std::string name = folded(member.key);
+    const Key* key = find_key("", name);
+    if (key != nullptr && key->kind == KeyKind::kForeign) {
+      setting.fail(fmt::format(
+          "shows that this file is for {}, whose settings Overspill does not read yet. Put the "
+          "DeepSpeed keys in a file of their own.",
+          key->detail));
+    }
+    if (key != nullptr || is_comment(name)) continue;
+    if (find_member(member, "zero_optimization") != nullptr) {
+      setting.fail("holds a DeepSpeed config. Move its keys to the top level.");
+    }
+    ++unknown;
+  }
+  if (unknown > 2 && unknown == document.root.children.size()) {
+    document.fail(0, "none of its keys is known. Check that this is a DeepSpeed config.");
+  }
+}
+
+}  // namespace
+
+void Settings::add(const ConfigDocument& document) {
+  if (first_ == nullptr) first_ = &document;
+  refuse_other_files(document);
+  add_members(Setting(document, document.root, ""), "", false);
+}
+
+void Settings::add_members(const Setting& block, const std::string& prefix, bool strict) {
+  std::map<const Key*, const ConfigValue*> seen;
+  for (const ConfigValue& member : block.value().children) {
+    const std::string name = folded(member.key);
+    if (is_comment(name)) continue;
+    const Setting setting(block.document(), member, prefix + excerpt(member.key));
+    const Key* key = find_key(prefix, name);
+    if (key == nullptr) {
+      add_unknown(setting, prefix, strict);
+      continue;
+    }
+    const ConfigValue& earlier = *seen.emplace(key, &member).first->second;
+    if (key->kind != KeyKind::kTuning && !earlier.means_same_as(member)) {
+      setting.fail(fmt::format("is given twice, with different values (first in {}). Keep one.",
+                               block.document().where(earlier.line)));
+    }
+    add_known(setting, *key, block.value());
+  }
+}
+
+void Settings::add_known(const Setting& setting, const Key& key, const ConfigValue& parent) {
+  const bool names_backend = key.path == "overspill.io" && setting.is_auto();
+  if (is_override(setting) && !setting.is_set() && !names_backend) return;
+  switch (key.kind) {
+    case KeyKind::kHonoured:
+      entries_[std::string(key.path)].setting = setting;
+      break;
+    case KeyKind::kTuning:
+      for (const ConfigValue& member : setting.value().children) {
+        refuse_misplaced(
+            {setting.document(), member, fmt::format("{}.{}", key.path, excerpt(member.key))});
+      }
+      add_needless(key.path);
+      break;
+    case KeyKind::kMissing:
+      if (is_switched_on(setting.value(), key.detail)) refuse_feature(setting, key.detail);
+      break;
+    case KeyKind::kBlock:
+    case KeyKind::kStrictBlock:
+      add_block(setting, key);
+      break;
+    case KeyKind::kOldName:
+      if (find_member(parent, key.detail) == nullptr) {
+        add_block(setting, *find_key("", key.detail));
+      } else {
+        warn(setting.message(fmt::format("is ignored, as {} is there too. Keep one.", key.detail)));
+      }
+      break;
+    case KeyKind::kForeign:
+      break;
+  }
+}
+
+void Settings::add_block(const Setting& setting, const Key& key) {
+  if (!setting.is_set()) return;
+  const std::string prefix = fmt::format("{}.", key.path);
+  if (setting.value().is_block()) {
+    add_members(setting, prefix, key.kind == KeyKind::kStrictBlock);
+    return;
+  }
+  const std::optional<bool> flag = setting.value().flag();
+  if (flag && find_key(prefix, "enabled") != nullptr) {
+    entries_[prefix + "enabled"].setting = setting;
+  } else if (flag == false || (flag && key.path == "zero_optimization")) {
+    add_needless(key.path);
+  } else {
+    setting.expected("a block of keys and values");
+  }
+}
+
+void Settings::add_unknown(const Setting& setting, const std::string& prefix, bool strict) {
+  if (!prefix.empty()) refuse_misplaced(setting);
+  const std::string_view nearest = nearest_key(prefix, folded(setting.value().key)).path;
+  if (!strict) {
+    warn(setting.message(
+        fmt::format("is not a known key, and is ignored. The nearest is {}.", nearest)));
+  } else if (unknown_key_error_.empty()) {
+    unknown_key_error_ = setting.message(
+        fmt::format("is not a known key. Correct or remove it; the nearest is {}.", nearest));
+  }
+  if (warnings_.size() > kMostWarnings) {
+    setting.fail(fmt::format(
+        "is one of over {} unknown keys. Check that this is a DeepSpeed config.", kMostWarnings));
+  }
+}
+
+void Settings::add_needless(std::string_view path) {
+  if (std::ranges::find(needless_, path) == needless_.end()) needless_.push_back(path);
+}
+
+Setting Settings::take(std::string_view path) {
+  const auto found = entries_.find(path);
+  if (found == entries_.end()) return {};
+  found->second.taken = true;
+  return found->second.setting;
+}
+
+std::vector<Setting> Settings::untaken(std::string_view prefix) const {
+  std::vector<Setting> result;
+  for (const auto& [path, entry] : entries_) {
+    if (path.starts_with(prefix) && !entry.taken && entry.setting.is_set()) {
+      result.push_back(entry.setting);
+    }
+  }
+  return result;
+}
+
+void Settings::refuse_unknown_keys() const {
+  if (!unknown_key_error_.empty()) throw ConfigError(unknown_key_error_);
+}
+
+void Settings::warn(std::string text) { warnings_.push_back(std::move(text)); }
+
+std::string Settings::needless_note() const {
+  if (needless_.empty()) return {};
+  // Most are in this block, and its name on each would double the line.
+  constexpr std::string_view kZero = "zero_optimization.";
+  std::vector<std::string_view> zero;
+  std::vector<std::string_view> names;
+  for (const std::string_view path : needless_) {
+    if (path.starts_with(kZero)) {
+      zero.push_back(path.substr(kZero.size()));
+    } else {
+      names.push_back(path);
+    }
+  }
+  const std::string group = fmt::format("{}{{{}}}", kZero, fmt::join(zero, ", "));
+  if (!zero.empty()) names.emplace_back(group);
+  return fmt::format("{}: these keys have no effect in Overspill: {}", first_->name,
+                     fmt::join(names, ", "));
+}
+
+}  // namespace overspill

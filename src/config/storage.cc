@@ -1,0 +1,77 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "config/folders.h"
+#include "config/readers.h"
+#include "config/text.h"
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill {
+namespace {
+
+std::optional<uint64_t> read_size(const Setting& setting) {
+  if (!setting.is_set()) return std::nullopt;
+  const std::optional<double> number = setting.value().number();
+  try {
+    const uint64_t size = parse_size(number ? fmt::format("{}", *number) : setting.value().text);
+    if (size > 0) return size;
+  } catch (const ConfigError&) {  // NOLINT(bugprone-empty-catch): reported below, with its place
+  }
+  setting.expected(R"(a number of bytes above 0, or a size such as "512MiB" or "1.5 GB")");
+}
+
+void add_path(const Setting& setting, std::vector<std::string>& paths) {
+  const std::string text(trimmed(setting.value().text));
+  const bool control = std::ranges::any_of(text, [](unsigned char c) { return c < ' '; });
+  if (!setting.is_set() || text.empty() || control) setting.expected("the path of a folder");
+  if (text.find(kReplacement) != std::string::npos) {
+    setting.fail("has characters that cannot be decoded. Save the file as UTF-8.");
+  }
+  const std::optional<std::string> path = expand_home(text);
+  if (!path) setting.expected("the full path, as that home folder is not known");
+  const auto normal = [](const std::filesystem::path& folder) {
+    return (folder / "").lexically_normal().string();
+  };
+  if (std::ranges::find(paths, normal(*path), normal) == paths.end()) paths.push_back(*path);
+}
+
+std::vector<std::string> read_paths(Settings& settings) {
+  constexpr size_t kMostPaths = 256;
+  const Setting list = settings.take("overspill.paths");
+  const std::vector<Setting> items = list.items();
+  if (items.size() > kMostPaths) list.expected("one folder for each drive");
+  std::vector<std::string> paths;
+  for (const Setting& item : items) add_path(item, paths);
+
+  for (const std::string_view block : {"offload_param", "offload_optimizer"}) {
+    const std::string prefix = fmt::format("zero_optimization.{}.", block);
+    const bool nvme = settings.take(prefix + "device").choice({"nvme", "cpu", "none"}) == 0;
+    const Setting path = settings.take(prefix + "nvme_path");
+    if (items.empty() && nvme && path.is_set()) add_path(path, paths);
+  }
+  return paths;
+}
+
+std::optional<IoBackend> read_backend(const Setting& setting) {
+  constexpr std::array kBackends{IoBackend::kAuto, IoBackend::kUring, IoBackend::kAio,
+                                 IoBackend::kThreads};
+  if (setting.is_auto()) return IoBackend::kAuto;
+  const std::optional<size_t> index = setting.choice({"auto", "uring", "aio", "threads"});
+  return index ? std::optional(kBackends.at(*index)) : std::nullopt;
+}
+
+}  // namespace
+
+void read_storage(Settings& settings, Config& config) {
+  config.memory_bytes = read_size(settings.take("overspill.memory"));
+  config.paths = read_paths(settings);
+  config.io = read_backend(settings.take("overspill.io"));
+  if (read_size(settings.take("overspill.device_memory"))) {
+    settings.add_needless("overspill.device_memory");
+  }
+}
+
+}  // namespace overspill

@@ -1,0 +1,31 @@
+// Text as editors save it and as people type it.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace overspill {
+
+// U+FFFD, which stands for bytes that could not be decoded.
+inline constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
+
+// UTF-8 or UTF-16, with or without a byte-order mark, to valid UTF-8 with "\n" line ends. A comment
+// in a legacy encoding does no harm, so undecodable bytes are replaced and not refused.
+std::string decode(std::string_view bytes);
+std::string valid_utf8(std::string_view bytes);
+
+std::string_view trimmed(std::string_view text);
+
+// Trimmed, in lower case and with "_" for "-": the form in which names are compared.
+std::string folded(std::string_view text);
+
+// Short, on one line and valid UTF-8, for messages.
+std::string excerpt(std::string_view text);
+
+// `words` are separated by spaces.
+bool has_word(std::string_view words, std::string_view word);
+
+size_t edit_distance(std::string_view from, std::string_view to);
+
+}  // namespace overspill

@@ -4,6 +4,7 @@ import enum
 import json
 import logging
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -35,7 +36,10 @@ def load_config(
     if isinstance(source, Config):
         config = source
     elif isinstance(source, str | os.PathLike):
-        config = _core.read_config(os.fspath(source))
+        path = os.fsdecode(source)
+        if "\0" in path:
+            raise ConfigError("The config's path has a null character. Give the path of a file.")
+        config = _core.read_config(path)
     elif source is None or isinstance(source, Mapping):
         config = _core.config_from_json(_to_json(source or {}, "config"))
     else:
@@ -62,16 +66,17 @@ def _to_json(mapping: Mapping[str, Any], name: str) -> str:
             raise ConfigError(f"{name}: {keys[0]} is nested without end. Remove the cycle.")
         if isinstance(value, enum.Enum):
             return plain(value.value, keys)
-        if value is None or isinstance(value, str | int | float):
+        if value is None or isinstance(value, int | float):
             return value
-        if isinstance(value, bytes | os.PathLike):
-            return os.fsdecode(value)
+        if isinstance(value, str | bytes | os.PathLike):
+            # The core refuses a path that is not UTF-8, by its replacement characters.
+            return re.sub("[\ud800-\udfff]", "\ufffd", os.fsdecode(value))
         if isinstance(value, Mapping):
             return {str(key): plain(item, (*keys, str(key))) for key, item in value.items()}
         if isinstance(value, Sequence):
             return [plain(item, (*keys, str(index))) for index, item in enumerate(value)]
         # Known by their shape, so that reading a config imports neither NumPy nor PyTorch.
-        if type(value).__name__ == "dtype":
+        if type(value).__name__.lower().endswith("dtype"):
             return str(value)
         if hasattr(value, "tolist") and not isinstance(value, type):
             return plain(value.tolist(), (*keys, "0"))

@@ -14,7 +14,7 @@ namespace overspill {
 namespace {
 
 std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the core never sets one
+  const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 

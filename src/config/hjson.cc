@@ -66,9 +66,7 @@ class Parser {
   void skip_space() {
     while (true) {
       take(rest_.find_first_not_of(" \t\n"));
-      if (rest_.starts_with("\xC2\xA0")) {  // the no-break space of text copied from a web page
-        take(2);
-      } else if (rest_.starts_with("/*")) {
+      if (rest_.starts_with("/*")) {
         take_between("/*", "*/");
       } else if (starts_comment(rest_)) {
         take(rest_.find('\n'));
@@ -161,7 +159,7 @@ class Parser {
   // Hjson ends only numbers, true, false and null at a comma, bracket or comment, and gives any
   // other text the whole line. Here any single word ends there, so `True,` and `cpu}` are words.
   std::string unquoted() {
-    if (rest_.empty() || rest_.find_first_of(",:]}") == 0) {
+    if (rest_.empty() || rest_.substr(0, 1).find_first_of(",:]}") == 0) {
       unexpected("a value", "Add the value, or remove its key.");
     }
     const size_t size = std::min(rest_.find_first_not_of(kWordCharacters), rest_.size());

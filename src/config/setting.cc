@@ -48,6 +48,7 @@ std::vector<Setting> Setting::items() const {
   if (!is_set()) return {};
   if (value_->kind != ConfigValue::Kind::kList) return {*this};
   std::vector<Setting> result;
+  result.reserve(value_->children.size());
   for (const ConfigValue& item : value_->children) {
     result.emplace_back(*document_, item, fmt::format("{}[{}]", path_, result.size()));
   }

@@ -15,8 +15,8 @@ namespace {
 // More unknown keys than this are no slips of the finger.
 constexpr size_t kMostWarnings = 100;
 
-bool is_comment(std::string_view name) {
-  return name.find_first_of("_#/$") == 0 || name.starts_with("comment");
+bool is_comment(const ConfigValue& member) {
+  return member.key.find_first_of("_#/$") == 0 || folded(member.key).starts_with("comment");
 }
 
 const ConfigValue* find_member(const ConfigValue& block, std::string_view name) {
@@ -83,7 +83,7 @@ void refuse_other_files(const ConfigDocument& document) {
           "DeepSpeed keys in a file of their own.",
           key->detail));
     }
-    if (key != nullptr || is_comment(name)) continue;
+    if (key != nullptr || is_comment(member)) continue;
     if (find_member(member, "zero_optimization") != nullptr) {
       setting.fail("holds a DeepSpeed config. Move its keys to the top level.");
     }
@@ -106,7 +106,7 @@ void Settings::add_members(const Setting& block, const std::string& prefix, bool
   std::map<const Key*, const ConfigValue*> seen;
   for (const ConfigValue& member : block.value().children) {
     const std::string name = folded(member.key);
-    if (is_comment(name)) continue;
+    if (is_comment(member)) continue;
     const Setting setting(block.document(), member, prefix + excerpt(member.key));
     const Key* key = find_key(prefix, name);
     if (key == nullptr) {

@@ -30,6 +30,11 @@ void add_path(const Setting& setting, std::vector<std::string>& paths) {
   if (text.find(kReplacement) != std::string::npos) {
     setting.fail("has characters that cannot be decoded. Save the file as UTF-8.");
   }
+  // Hjson runs an unquoted string to the end of its line, and such a folder would be created.
+  const auto has = [&](std::string_view part) { return text.find(part) != std::string::npos; };
+  if (text.ends_with(',') || has(",/") || has(", /") || has(" #") || has(" //")) {
+    setting.expected("one folder in quotes, or several as a list in overspill.paths");
+  }
   const std::optional<std::string> path = expand_home(text);
   if (!path) setting.expected("the full path, as that home folder is not known");
   const auto normal = [](const std::filesystem::path& folder) {

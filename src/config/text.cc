@@ -11,6 +11,7 @@ namespace {
 
 constexpr size_t kLongestExcerpt = 80;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
 
 bool is_continuation(char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) == 0x80; }
 
@@ -82,8 +83,13 @@ std::string decode(std::string_view bytes) {
   std::string_view rest = utf8;
   while (rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
   std::string text;
-  char previous = 0;
-  for (const char c : rest) {
+  char previous = '\n';
+  while (!rest.empty()) {
+    // Text copied from a web page has no-break spaces in its indents and between its tokens.
+    const bool gap = rest.starts_with(kNoBreakSpace) &&
+                     std::string_view("\r\n\t :,-[{").find(previous) != std::string_view::npos;
+    const char c = gap ? ' ' : rest.front();
+    rest.remove_prefix(gap ? kNoBreakSpace.size() : 1);
     if (c != '\n' || previous != '\r') text += c == '\r' ? '\n' : c;
     previous = c;
   }

@@ -20,20 +20,18 @@ using Kind = ConfigValue::Kind;
 
 // `<<: *defaults` adds the keys that the block does not have itself.
 void apply_merge_keys(ConfigValue& block) {
-  const auto merges = std::ranges::stable_partition(block.children, [](const ConfigValue& child) {
-    return child.key != "<<" || child.children.empty();
-  });
   std::vector<ConfigValue> sources;
-  for (ConfigValue& merge : merges) {
-    if (merge.is_block()) {
-      sources.push_back(std::move(merge));
+  std::set<std::string> keys;
+  for (ConfigValue& child : std::exchange(block.children, {})) {
+    if (child.key != "<<" || child.children.empty()) {
+      keys.insert(child.key);
+      block.children.push_back(std::move(child));
+    } else if (child.is_block()) {
+      sources.push_back(std::move(child));
     } else {
-      std::ranges::move(merge.children, std::back_inserter(sources));
+      std::ranges::move(child.children, std::back_inserter(sources));
     }
   }
-  block.children.erase(merges.begin(), merges.end());
-  std::set<std::string> keys;
-  for (const ConfigValue& child : block.children) keys.insert(child.key);
   for (ConfigValue& source : sources) {
     for (ConfigValue& child : source.children) {
       if (keys.insert(child.key).second) block.children.push_back(std::move(child));

@@ -1,0 +1,345 @@
+// What the keys mean.
+#include <algorithm>
+#include <array>
+
+#include "config/keys.h"
+#include "config/support.h"
+#include "overspill/size.h"
+
+namespace overspill {
+namespace {
+
+using Strings = std::vector<std::string>;
+using Cases = std::initializer_list<std::pair<const char*, const char*>>;
+
+// "a.b" and "1" give "{a: {b: 1}}".
+std::string nested(std::string_view path, const std::string& value) {
+  const size_t dot = path.find('.');
+  const std::string inner = dot == std::string::npos ? value : nested(path.substr(dot + 1), value);
+  return "{" + std::string(path.substr(0, dot)) + ": " + inner + "}";
+}
+
+UpdateRule rule_of(const std::string& block) {
+  const Config config = config_from_json(nested("optimizer", block));
+  EXPECT_TRUE(config.optimizer);
+  return config.optimizer.value_or(OptimizerConfig()).rule;
+}
+
+ScheduleConfig schedule_of(const std::string& block) {
+  const Config config = config_from_json(nested("scheduler", block));
+  EXPECT_TRUE(config.schedule);
+  return config.schedule.value_or(ScheduleConfig());
+}
+
+TEST(Keys, Defaults) {
+  const Config config = config_from_json("{}");
+  EXPECT_EQ(config.gradient_clipping, 1);
+  EXPECT_TRUE(config.managed_gradient_accumulation);
+  EXPECT_FALSE(config.memory_bytes || config.io || config.precision || config.optimizer ||
+               config.schedule || config.steps_per_print || config.loss_scale.dynamic);
+  EXPECT_EQ(config.loss_scale.initial, 1);
+  EXPECT_EQ(config.needless_note, "");
+}
+
+TEST(Keys, EveryKeyTakesAuto) {
+  for (const Key& key : all_keys()) {
+    if (key.kind == KeyKind::kForeign) continue;
+    EXPECT_EQ(config_from_json(nested(key.path, "'AUTO'")).warnings, Strings{}) << key.path;
+  }
+}
+
+// A key that is in the table but that no reader takes would be dropped in silence.
+TEST(Keys, EveryHonouredKeyIsRead) {
+  const std::array bases{
+      "{fp16: true, torch_autocast: {enabled: true, dtype: fp16}, optimizer: {type: Adam}, "
+      "zero_optimization: {offload_param: {device: nvme}, offload_optimizer: {device: nvme}}, "
+      "scheduler: {type: WarmupDecayLR}}",
+      "{optimizer: {type: SGD}, scheduler: {type: WarmupCosineLR}}",
+      "{optimizer: {type: Adagrad}, scheduler: {type: LRRangeTest}}",
+      "{scheduler: {type: OneCycle, params: {cycle_min_lr: 1, cycle_max_lr: 2}}}"};
+  for (const Key& key : all_keys()) {
+    if (key.kind != KeyKind::kHonoured) continue;
+    EXPECT_TRUE(std::ranges::any_of(bases, [&](const char* base) {
+      const std::string error = error_of(
+          [&] { return with_overrides(config_from_json(base), nested(key.path, "{a: 1}")); });
+      return bool{mentions(error, {std::string(key.path) + " is a block"})};
+    })) << key.path;
+  }
+}
+
+TEST(Keys, MissingFeaturesAreRefusedByName) {
+  for (const Key& key : all_keys()) {
+    if (key.kind != KeyKind::kMissing) continue;
+    EXPECT_TRUE(mentions(refusal(nested(key.path, "7")), {"line 1", key.path}));
+    EXPECT_TRUE(mentions(refusal(nested(key.path, "{enabled: true}")), {key.path}));
+  }
+  for (const auto& [path, value] : Cases{{"overspill.activations", "disk"},
+                                         {"gradient_allreduce_op", "sum"},
+                                         {"sparse_attention", "{mode: fixed}"},
+                                         {"compile", "{deepcompile: true}"},
+                                         {"compression_training", "{a: {b: {enabled: true}}}"},
+                                         {"optimizer.params.fp32_optimizer_states", "false"}}) {
+    EXPECT_TRUE(mentions(refusal(nested(path, value)), {path}));
+  }
+}
+
+TEST(Keys, FeaturesThatAreOffAreAccepted) {
+  for (const auto& [path, value] : Cases{{"overspill.activations", "Memory"},
+                                         {"amp", "{enabled: 'auto', opt_level: O1}"},
+                                         {"elasticity", "{max_gpus: 4}"},
+                                         {"data_efficiency", "{enabled: false, a: {enabled: 1}}"},
+                                         {"sparse_gradients", "'false'"},
+                                         {"pipeline", "{stages: 1, seed_layers: true}"},
+                                         {"zero_optimization.mics_shard_size", "-1.0"},
+                                         {"scheduler.params.last_batch_iteration", "-1"},
+                                         {"optimizer.params.fp32_optimizer_states", "true"}}) {
+    EXPECT_EQ(from_file(nested(path, value)).warnings, Strings{}) << path;
+  }
+}
+
+TEST(Keys, TuningKeysTakeAnyValueAndAreListedOnce) {
+  const Config config = config_from_json(R"({aio: {thread_count: 1}, aio: {},
+      overspill: {device_memory: '1GiB'},
+      zero_optimization: {max_reuse_distance: -1, reduce_bucket_size: 3686.4, cpu_offload: true}})");
+  EXPECT_EQ(config.needless_note,
+            "config: these keys have no effect in Overspill: aio, overspill.device_memory, "
+            "zero_optimization.{stage3_max_reuse_distance, reduce_bucket_size, cpu_offload}");
+  EXPECT_EQ(config.warnings, Strings{});
+  EXPECT_TRUE(mentions(from_file("{zero_optimization: true}").needless_note, {"zero_opt"}));
+}
+
+TEST(Keys, UnknownKeysGetOneWarningEach) {
+  const Strings warnings =
+      from_file("{gradient_cliping: 0,\n zero_optimization: {aio: {a: 1, b: 2}},\n --bf16: 1}")
+          .warnings;
+  ASSERT_EQ(warnings.size(), 3);
+  EXPECT_TRUE(mentions(warnings.at(0), {"line 1", "cliping", "nearest is gradient_clipping"}));
+  EXPECT_TRUE(mentions(warnings.at(1), {"line 2", "zero_optimization.aio", "nearest is aio"}));
+  EXPECT_TRUE(mentions(warnings.at(2), {"line 3", "nearest is bf16"}));
+}
+
+TEST(Keys, WhatWouldSpoilARunIsAnError) {
+  for (const auto& [text, part] : Cases{
+           {"overspill: {memroy: 1}", "nearest is overspill.memory"},
+           {"optimizer: {type: Adam, params: {weight_decy: 1}}", "params.weight_decay"},
+           {"optimizer: {type: Adam, lr: 1}", "nearest is optimizer.params.lr"},
+           {"optimizer: {type: OneBitAdam, params: {freeze_step: 1}}", "OneBitAdam"},
+           {"optimizer: {type: Adam, params: {momentum: 1}}", "not a parameter of Adam"},
+           {"optimizer: {type: Adam, params: {max_grad_norm: 1}}", "gradient_clipping"},
+           {"optimizer: {type: Adam, params: {betas: [0.9]}}", "two numbers"},
+           {"optimizer: {type: Adam, params: {betas: [0.9, 1]}}", "betas[1]"},
+           {"optimizer: {type: Adam, params: {lr: -1}}", "optimizer.params.lr is -1"},
+           {"optimizer: {type: Adam, params: {lr: nan}}", "optimizer.params.lr"},
+           {"optimizer: {type: SGD, params: {nesterov: true}}", "momentum"},
+           {"optimizer: {params: {lr: 1}}", "optimizer.type"},
+           {"optimizer: Adam", "a block"},
+           {"scheduler: {type: StepLR, params: {gamma: 1}}", "StepLR"},
+           {"scheduler: {type: WarmupLR, params: {total_num_steps: 9}}", "not a parameter"},
+           {"scheduler: {type: OneCycle}", "cycle_min_lr"},
+           {"scheduler: {params: {warmup_num_steps: 9}}", "scheduler.type"},
+           {"zero_optimization: {bf16: {enabled: true}}", "top level"},
+           {"aio: {gradient_clipping: 0}", "top level"},
+           {"zero_optimization: {offload_param: {device: ssd}}", "nvme, cpu, none"},
+           {"bf16: true, fp16: true", "both"},
+           {"bf16: {enabled: maybe}", "true or false"},
+           {"bf16: true, data_types: {param_dtype: fp16}", "Write bf16"},
+           {"communication_data_type: fp16", "communication_data_type"},
+           {"torch_autocast: {enabled: true}", "torch_autocast.dtype"},
+           {"train_batch_size: 1.5", "whole number"},
+           {"train_batch_size: 1e30", "or less"},
+           {"gradient_accumulation_steps: 0", "1 or more"},
+           {"gradient_clipping: null", "0 for no clipping"},
+           {"overspill: {memory: lots}", "512MiB"},
+           {"overspill: {memory: 0}", "above 0"},
+           {"overspill: {paths: ['/a', '']}", "paths[1]"},
+           {"overspill: {paths: '/a,/b'}", "a list"},
+           {"overspill: {paths: /a # fast\n}", "in quotes"},
+           {"deepspeed_config: {zero_stage: 3}", "accelerate"},
+           {"pipe-parallel-size: 1, fp16: true", "GPT-NeoX"},
+           {"ds: {zero_optimization: {stage: 3}}", "top level"},
+       }) {
+    EXPECT_TRUE(mentions(refusal("{\n" + std::string(text) + "}"), {"ds.json, line 2:", part}));
+  }
+}
+
+TEST(Keys, DuplicatesMustAgree) {
+  EXPECT_EQ(from_file("{train_batch_size: 8, Train_Batch_Size: '8.0'}").batch.total, 8);
+  EXPECT_TRUE(mentions(refusal("{fp16: {enabled: true},\nfp16: {enabled: false}}"),
+                       {"line 2: fp16", "twice", "line 1"}));
+  const Config both = from_file("{bf16: {enabled: false}, bfloat16: {enabled: true}}");
+  EXPECT_FALSE(both.precision);
+  EXPECT_TRUE(mentions(both.warnings.at(0), {"bfloat16 is ignored"}));
+}
+
+TEST(Keys, Scalars) {
+  const Config config = from_file(R"({managed_gradient_accumulation: "false", steps_per_print: 1e2,
+      dataloader_drop_last: 1, gradient_clipping: 0, overspill: {memory: "4GiB", io: AIO}})");
+  EXPECT_FALSE(config.managed_gradient_accumulation);
+  EXPECT_TRUE(config.dataloader_drop_last);
+  EXPECT_EQ(config.steps_per_print, 100);
+  EXPECT_EQ(config.gradient_clipping, 0);
+  EXPECT_EQ(config.memory_bytes, 4 * kGiB);
+  EXPECT_EQ(config.io, IoBackend::kAio);
+  EXPECT_FALSE(from_file("{steps_per_print: Infinity}").steps_per_print);
+}
+
+TEST(Keys, Paths) {
+  const auto offload = [](const std::string& param, const std::string& optimizer) {
+    return from_file("{zero_optimization: {offload_param: {" + param + "}, offload_optimizer: {" +
+                     optimizer + "}}}");
+  };
+  const std::string nvme = "device: nvme, nvme_path: ";
+  EXPECT_EQ(offload(nvme + "'/a'", nvme + "'/a/'").paths, Strings{"/a"});
+  EXPECT_EQ(offload("device: cpu, nvme_path: '/a'", nvme + "none").paths, Strings{});
+  const Config two = offload(nvme + "'/a'", nvme + "'b'");
+  EXPECT_EQ(two.paths, (Strings{"/a", "b"}));
+  EXPECT_EQ(with_overrides(two, "{overspill: {paths: ['/c', '/d']}}").paths, (Strings{"/c", "/d"}));
+}
+
+TEST(Keys, Precision) {
+  Config config = from_file(R"({fp16: {enabled: true, auto_cast: true, initial_scale_power: 4,
+      loss_scale_window: 7, hysteresis: 3, consecutive_hysteresis: true, min_loss_scale: 0},
+      data_types: {grad_accum_dtype: float, buffer_dtype: torch.bfloat16, param_dtype: half}})");
+  EXPECT_EQ(config.precision, DType::kFloat16);
+  EXPECT_EQ(config.grad_accum_dtype, DType::kFloat32);
+  EXPECT_EQ(config.buffer_dtype, DType::kBFloat16);
+  const LossScaleConfig scale = config.loss_scale;
+  EXPECT_TRUE(config.fp16_auto_cast && scale.dynamic && scale.consecutive_hysteresis);
+  EXPECT_EQ(std::tuple(scale.initial, scale.minimum, scale.window, scale.hysteresis),
+            std::tuple(16, 0, 7, 3));
+
+  config = from_file("{fp16: {enabled: true, loss_scale: 128, loss_scale_window: 0}}");
+  EXPECT_FALSE(config.loss_scale.dynamic);
+  EXPECT_EQ(config.loss_scale.initial, 128);
+  EXPECT_EQ(from_file("{bf16: true, fp16: {loss_scale: 128}}").loss_scale.initial, 1);
+  config = from_file("{torch_autocast: {enabled: true, dtype: float16}}");
+  EXPECT_EQ(config.autocast_dtype, DType::kFloat16);
+  EXPECT_TRUE(config.loss_scale.dynamic);
+}
+
+TEST(Optimizer, AdamIsDecoupledByDefault) {
+  const auto decay = [](const std::string& block) {
+    const UpdateRule rule = rule_of(block);
+    return std::pair(rule.algorithm, rule.weight_decay);
+  };
+  using enum Algorithm;
+  EXPECT_EQ(decay("{type: Adam}"), std::pair(kAdamW, 0.0));
+  EXPECT_EQ(decay("{type: adam, params: {adam_w_mode: false}}"), std::pair(kAdam, 0.0));
+  EXPECT_EQ(decay("{type: AdamW, params: {adam_w_mode: false}}"), std::pair(kAdamW, 0.0));
+  EXPECT_EQ(decay("{type: Adam, params: {torch_adam: true}}"), std::pair(kAdamW, 0.01));
+  EXPECT_EQ(decay("{type: Adam, params: {torch_adam: 1, weight_decay: 0}}"), std::pair(kAdamW, 0.));
+  EXPECT_EQ(decay("{type: Adam, params: {torch_adam: 1, adam_w_mode: 0}}"), std::pair(kAdam, 0.0));
+}
+
+TEST(Optimizer, ParametersAndDefaults) {
+  UpdateRule rule = rule_of(
+      "{type: AdamW, params: {lr: 3, betas: [.1, .2], eps: 4, amsgrad: 1, bias_correction: 0}}");
+  EXPECT_EQ(std::tuple(rule.lr, rule.beta1, rule.beta2, rule.eps), std::tuple(3, .1, .2, 4));
+  EXPECT_TRUE(rule.amsgrad && !rule.bias_correction);
+  rule = rule_of("{type: Lion}");
+  EXPECT_EQ(std::tuple(rule.algorithm, rule.lr, rule.beta2),
+            std::tuple(Algorithm::kLion, 1e-3, .999));
+  rule = rule_of("{type: Adagrad, params: {lr_decay: 2, betas: auto}}");
+  EXPECT_EQ(std::tuple(rule.algorithm, rule.lr, rule.eps, rule.lr_decay),
+            std::tuple(Algorithm::kAdagrad, 1e-2, 1e-10, 2));
+  rule = rule_of("{type: SGD, params: {momentum: .5, dampening: .25, maximize: true}}");
+  EXPECT_EQ(std::tuple(rule.algorithm, rule.momentum, rule.dampening, rule.maximize),
+            std::tuple(Algorithm::kSgd, .5, .25, true));
+}
+
+TEST(Scheduler, WarmupPeak) {
+  const auto peak = [](const std::string& block) {
+    return Schedule(schedule_of(block), {5}, 2000).rates(1002).at(0);
+  };
+  EXPECT_EQ(peak("{type: WarmupLR}"), 5);
+  EXPECT_EQ(peak("{type: WarmupLR, params: {warmup_max_lr: [2]}}"), 2);
+  EXPECT_EQ(peak("{type: WarmupDecayLR}"), 1e-3);
+  EXPECT_EQ(peak("{type: WarmupDecayLR, params: {warmup_max_lr: auto}}"), 5);
+}
+
+TEST(Scheduler, Parameters) {
+  const ScheduleConfig::Warmup warmup =
+      schedule_of(R"({type: WarmupCosineLR, params: {warmup_num_steps: 4, total_num_steps: 8,
+          warmup_type: linear, warmup_min_ratio: .5, cos_min_ratio: .25}})")
+          .warmup;
+  EXPECT_EQ(std::tuple(warmup.steps, warmup.total_steps, warmup.linear, warmup.start_ratio,
+                       warmup.end_ratio),
+            std::tuple(4, 8, true, .5, .25));
+  const Schedule range(schedule_of(R"({type: LRRangeTest, params: {lr_range_test_min_lr: 2,
+      lr_range_test_step_size: 2, lr_range_test_step_rate: 3, lr_range_test_staircase: true}})"),
+                       {1});
+  EXPECT_EQ(range.rates(4).at(0), 8);
+  const ScheduleConfig::Cycle cycle =
+      schedule_of(R"({type: OneCycle, params: {cycle_min_lr: 1, cycle_max_lr: 2,
+          cycle_first_step_size: 3, cycle_first_stair_count: 4, decay_step_size: 5,
+          decay_lr_rate: 6, cycle_min_mom: .1, cycle_max_mom: .2, decay_mom_rate: 7}})")
+          .cycle;
+  EXPECT_EQ(std::tuple(cycle.down_steps, cycle.down_stairs, cycle.decay_steps, cycle.rate_decay,
+                       cycle.low_momentum, cycle.high_momentum, cycle.momentum_decay),
+            std::tuple(3, 4, 5, 6, .1, .2, 7));
+  const Config odd = from_file("{scheduler: {type: WarmupLR, params: {warmup_type: cosine}}}");
+  EXPECT_TRUE(mentions(odd.warnings.at(0), {"cosine", "means log"}));
+}
+
+TEST(Batch, Triangle) {
+  const auto config = [](const std::string& total, const std::string& micro,
+                         const std::string& steps) {
+    return from_file("{\ntrain_batch_size: " + total + ", train_micro_batch_size_per_gpu: " +
+                     micro + ", gradient_accumulation_steps: " + steps + "}");
+  };
+  const auto sizes = [&](const char* total, const char* micro, const char* steps) {
+    const BatchSizes result = config(total, micro, steps).batch.resolve(2);
+    return std::tuple(result.total.value_or(-1), result.micro.value_or(-1), result.accumulation);
+  };
+  EXPECT_EQ(sizes("24", "3", "4"), std::tuple(24, 3, 4));
+  EXPECT_EQ(sizes("24", "3", "auto"), std::tuple(24, 3, 4));
+  EXPECT_EQ(sizes("24", "auto", "4"), std::tuple(24, 3, 4));
+  EXPECT_EQ(sizes("auto", "3", "4"), std::tuple(24, 3, 4));
+  EXPECT_EQ(sizes("24", "auto", "auto"), std::tuple(24, 12, 1));
+  EXPECT_EQ(sizes("auto", "3", "auto"), std::tuple(6, 3, 1));
+  EXPECT_EQ(sizes("auto", "auto", "4"), std::tuple(-1, -1, 4));
+  EXPECT_EQ(sizes("auto", "auto", "auto"), std::tuple(-1, -1, 1));
+  EXPECT_TRUE(mentions(error_of([&] { return sizes("48", "3", "4"); }), {"line 2", "48", "= 24"}));
+  EXPECT_TRUE(mentions(error_of([&] { return sizes("3", "3", "auto"); }), {"a multiple of"}));
+  EXPECT_THROW((void)config("1", "1", "1").batch.resolve(0), ConfigError);
+}
+
+TEST(Overrides, ReplaceSingleKeysWhateverTheirSpelling) {
+  const Config base = from_file(R"({bfloat16: {enabled: true}, overspill: {memory: 5, io: aio},
+      Optimizer: {type: SGD, params: {LR: 1, momentum: .5}}})");
+  const Config config = with_overrides(
+      base, "{bf16: false, optimizer: {params: {lr: 2}}, overspill: {memory: null, io: auto}}");
+  const UpdateRule rule = config.optimizer.value_or(OptimizerConfig()).rule;
+  EXPECT_EQ(std::tuple(rule.algorithm, rule.lr, rule.momentum), std::tuple(Algorithm::kSgd, 2, .5));
+  EXPECT_FALSE(config.precision);
+  EXPECT_EQ(config.memory_bytes, 5);
+  EXPECT_EQ(config.io, IoBackend::kAuto);
+  EXPECT_TRUE(mentions(error_of([&] { return with_overrides(base, "{overspill: {memory: x}}"); }),
+                       {"overrides: overspill.memory"}));
+}
+
+TEST(DefaultMemory, IsHalfOfTheTightestLimit) {
+  const TempFolder root;
+  const auto put = [&](const char* file, const char* text) {
+    write_file(root.path() / file, text);
+    return default_memory_bytes(root.path());
+  };
+  EXPECT_THROW(default_memory_bytes(root.path()), ConfigError);
+  EXPECT_EQ(put("proc/meminfo", "MemTotal: 99 kB\nMemAvailable:   20 kB\n"), 10 * kKiB);
+
+  put("proc/self/cgroup", "4:cpu,memory:/hidden\n3:pids:/\n0::/slice/job:1\n");
+  EXPECT_EQ(put("sys/fs/cgroup/slice/job:1/memory.max", "max\n"), 10 * kKiB);
+  EXPECT_EQ(put("sys/fs/cgroup/slice/memory.max", "8000\n"), 4000);
+  EXPECT_EQ(put("sys/fs/cgroup/slice/memory.current", "5000\n"), 1500);
+  EXPECT_EQ(put("sys/fs/cgroup/slice/memory.stat", "file 9\ninactive_file 600\nactive_file 400\n"),
+            2000);
+  EXPECT_EQ(put("sys/fs/cgroup/slice/job:1/memory.high", "3000\n"), 1500);
+
+  EXPECT_EQ(put("sys/fs/cgroup/memory/memory.limit_in_bytes", "2000\n"), 1000);
+  EXPECT_EQ(put("sys/fs/cgroup/memory/memory.usage_in_bytes", "2200\n"), 0);
+  EXPECT_EQ(put("sys/fs/cgroup/memory/memory.stat", "inactive_file 2\ntotal_inactive_file 600\n"),
+            200);
+}
+
+}  // namespace
+}  // namespace overspill

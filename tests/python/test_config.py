@@ -1,0 +1,134 @@
+"""The config reader as Python sees it. The meaning of each key is tested in C++."""
+
+import logging
+import math
+import warnings
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+
+from overspill import _core
+from overspill._core import ConfigError
+from overspill.config import default_memory_bytes, default_path, load_config
+
+
+def test_no_config_gives_the_defaults() -> None:
+    config = load_config(None)
+    assert (config.memory_bytes, config.paths, config.io, config.precision) == (
+        None,
+        [],
+        None,
+        None,
+    )
+    assert (config.optimizer, config.schedule, config.gradient_clipping) == (None, None, 1.0)
+    sizes = config.batch_sizes(4)
+    assert (sizes.total, sizes.micro, sizes.accumulation) == (None, None, 1)
+    assert load_config(config) is config
+
+
+def test_a_mapping_may_hold_what_scripts_put_in_it(tmp_path: Path) -> None:
+    config = load_config(
+        {
+            "train_batch_size": np.int64(8),
+            "steps_per_print": math.inf,
+            "bf16": MappingProxyType({"enabled": np.True_}),
+            "data_types": {"grad_accum_dtype": torch.float32, "buffer_dtype": np.dtype("float16")},
+            "optimizer": {"type": "AdamW", "params": {"lr": 0.1 + 0.2, "betas": np.zeros(2)}},
+            "overspill": {"paths": (tmp_path / 'é "😀"',), "io": "threads", "memory": 2**40},
+        }
+    )
+    assert config.batch_sizes(2).micro == 4
+    assert config.steps_per_print is None
+    assert (config.precision, config.grad_accum_dtype) == ("bf16", "fp32")
+    assert config.buffer_dtype == "fp16"
+    assert config.optimizer is not None
+    assert (config.optimizer.rule.lr, config.optimizer.rule.beta2) == (0.1 + 0.2, 0)
+    assert config.paths == [str(tmp_path / 'é "😀"')]
+    assert (config.io, config.memory_bytes) == (_core.IoBackend.THREADS, 2**40)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (3, "type int"),
+        ("", "Cannot read"),
+        ("no/such.json", "no/such.json"),
+        ("a\0b", "null"),
+        ({"overspill": {"memory": object()}}, "overspill.memory is of type object"),
+        ({"gradient_clipping": math.nan}, "^config: gradient_clipping"),
+        ({"overspill": {"paths": "/caf\udce9"}}, "overspill.paths"),
+    ],
+)
+def test_bad_sources(source: Any, message: str) -> None:
+    with pytest.raises(ConfigError, match=message):
+        load_config(source)
+
+
+def test_a_dict_that_contains_itself() -> None:
+    config: dict[str, Any] = {}
+    config["aio"] = config
+    with pytest.raises(ConfigError, match="cycle"):
+        load_config(config)
+
+
+def test_each_message_is_given_once(tmp_path: Path, caplog: pytest.LogCaptureFixture) -> None:
+    file = tmp_path / "ds.yaml"
+    file.write_text("aio: {queue_depth: 8}\ntrain_bach_size: 8\n")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        load_config(file)
+        load_config(str(file), overrides={"gradient_clipping": 0})
+    (warning,) = caught
+    assert f"{file}, line 2: train_bach_size" in str(warning.message)
+    note = f"{file}: these keys have no effect in Overspill: aio"
+    assert caplog.record_tuples == [("overspill", logging.WARNING, note)]
+
+
+def test_overrides_leave_their_base_alone() -> None:
+    base = load_config({"overspill": {"memory": "1GiB"}})
+    flags = {"overspill": {"memory": None}, "optimizer": {"params": {"lr": 0.5}}}
+    config = load_config(base, overrides=flags)
+    assert base.optimizer is None
+    assert config.memory_bytes == 2**30
+    assert config.optimizer is not None
+    assert config.optimizer.lr_given
+    config.optimizer.rule.lr = 9
+    assert config.optimizer.rule.lr == 0.5
+    assert config.optimizer.rule.algorithm == _core.Algorithm.ADAMW
+
+
+def test_an_automatic_total_is_needed_only_by_the_schedule() -> None:
+    params = {"warmup_num_steps": 2, "warmup_max_lr": "auto", "total_num_steps": "auto"}
+    schedule = load_config({"scheduler": {"type": "WarmupDecayLR", "params": params}}).schedule
+    assert schedule is not None
+    with pytest.raises(ConfigError, match="total_num_steps"):
+        _core.Schedule(schedule, [1.0])
+    assert _core.Schedule(schedule, [1.0, 2.0], total_steps=4).rates(5) == [0.5, 1.0]
+
+
+def test_loss_scaler() -> None:
+    fp16 = {"enabled": True, "initial_scale_power": 1, "hysteresis": 1}
+    scaler = _core.LossScaler(load_config({"fp16": fp16}).loss_scale)
+    scaler.update(overflow=True)
+    assert scaler.scale == 1
+    with pytest.raises(_core.Error, match="bf16"):
+        scaler.update(overflow=True)
+
+
+def test_home_and_cache_folders(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert load_config({"overspill": {"paths": "~/ssd"}}).paths == [str(tmp_path / "ssd")]
+    assert default_path() == str(tmp_path / ".cache/overspill")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert default_path() == str(tmp_path / "cache/overspill")
+    assert not any(tmp_path.iterdir())
+
+
+def test_default_memory_is_at_most_half_of_the_machine() -> None:
+    total_kib = int(Path("/proc/meminfo").read_text().split()[1])
+    assert 0 < default_memory_bytes() <= total_kib * 512

@@ -1,0 +1,195 @@
+// Tensors that live on disk and pass through a fixed amount of RAM.
+//
+// Everything here is thread-safe, and each handle keeps its engine running. The first failed read
+// or write sticks: every later call throws the same StorageError. A forked child may destroy
+// handles, but any other call there throws Error.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "overspill/dtype.h"
+#include "overspill/io_queue.h"
+#include "overspill/optimizer.h"
+
+namespace overspill {
+
+struct Core;
+struct Node;
+struct Block;
+
+struct EngineOptions {
+  uint64_t memory_bytes = 0;
+  std::vector<std::filesystem::path> paths;  // folders that exist, one for each drive
+  IoBackend io = IoBackend::kAuto;
+  // How long a request waits for room that only other leases can free, before it throws.
+  std::chrono::milliseconds lease_timeout = std::chrono::minutes(1);
+  // For tests: wraps each queue that the engine makes.
+  std::function<std::unique_ptr<IoQueue>(std::unique_ptr<IoQueue>)> wrap_queue;
+};
+
+struct EngineStats {
+  uint64_t bytes_read = 0;
+  uint64_t bytes_written = 0;
+  double io_wait_seconds = 0;  // callers' time spent waiting for reads, updates and room
+  uint64_t peak_memory_bytes = 0;
+  uint64_t resident_bytes = 0;
+  uint64_t disk_bytes = 0;
+  uint64_t prefetch_hits = 0;  // uses that found their data in memory or on its way
+  uint64_t prefetch_misses = 0;
+  uint64_t wasted_read_bytes = 0;  // read ahead, then dropped unused
+  uint64_t pending_tasks = 0;
+  IoBackend io_backend = IoBackend::kAuto;
+  bool direct_io = false;
+};
+
+// A flat array in the store. Its memory and disk space are freed with the last reference.
+class Tensor {
+ public:
+  Tensor(std::shared_ptr<Core> core, std::shared_ptr<Node> node);
+  Tensor(const Tensor&) = delete;
+  Tensor& operator=(const Tensor&) = delete;
+  ~Tensor();
+
+  [[nodiscard]] DType type() const;
+  [[nodiscard]] uint64_t size_bytes() const;
+  [[nodiscard]] uint64_t chunk_bytes() const;  // the unit of reads and writes
+
+ private:
+  friend class Engine;
+  friend class Lease;
+  std::shared_ptr<Core> core_;
+  std::shared_ptr<Node> node_;
+};
+
+using TensorRef = std::shared_ptr<Tensor>;
+
+struct ByteRange {
+  uint64_t begin;
+  uint64_t end;
+};
+
+enum class AccessMode : uint8_t {
+  kRead,
+  kModify,
+  kOverwrite,  // every byte of the ranges will be written, so they need not be read
+};
+
+struct Access {
+  TensorRef tensor;
+  AccessMode mode = AccessMode::kRead;
+  std::vector<ByteRange> ranges;
+};
+
+// Holds a tensor in memory. data() is its first byte; only the ranges asked for are valid.
+class Lease {
+ public:
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease();
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] uint64_t size_bytes() const { return tensor_->size_bytes(); }
+
+  // Says that an overwrite is complete. Without it, chunks that were never read keep their old
+  // values, so an operator that fails loses nothing.
+  void commit();
+
+ private:
+  friend class Engine;
+  explicit Lease(TensorRef tensor) : tensor_(std::move(tensor)) {}
+
+  TensorRef tensor_;
+  std::byte* data_ = nullptr;
+  bool held_ = false;
+  bool writes_ = false;
+  std::vector<size_t> chunks_;
+};
+
+// A tensor's values at one moment. Later writes go to other blocks.
+class Version {
+ public:
+  Version(const Version&) = delete;
+  Version& operator=(const Version&) = delete;
+  ~Version();
+
+  [[nodiscard]] uint64_t size_bytes() const { return size_bytes_; }
+
+  // Passes the bytes in order, a chunk at a time, on the calling thread.
+  void read(const std::function<void(std::span<const std::byte>)>& consume) const;
+
+ private:
+  friend class Engine;
+  explicit Version(std::shared_ptr<Core> core) : core_(std::move(core)) {}
+
+  std::shared_ptr<Core> core_;
+  uint64_t size_bytes_ = 0;
+  uint64_t chunk_bytes_ = 0;
+  std::vector<std::shared_ptr<Block>> blocks_;
+};
+
+// The operands of one optimizer step, all of one length. See overspill/optimizer.h for the types.
+struct UpdateTensors {
+  TensorRef weight;
+  TensorRef remainder;  // for a 16-bit weight
+  TensorRef gradient;
+  std::vector<TensorRef> moments;
+};
+
+class Engine {
+ public:
+  // Throws ConfigError for a budget or back end that cannot work, StorageError for a folder.
+  explicit Engine(const EngineOptions& options);
+
+  // Lines for the user about slower paths that had to be taken.
+  [[nodiscard]] const std::vector<std::string>& notes() const;
+
+  // Checks the budget and reserves disk space for `new_bytes` beside the tensors that exist, so
+  // that a job that cannot work is refused before it starts.
+  void expect(uint64_t largest_tensor_bytes, uint64_t new_bytes);
+
+  // New tensors hold zeros, which cost no I/O.
+  TensorRef create_weight(DType type, uint64_t count);
+  TensorRef create_state(DType type, uint64_t count);
+  // Takes the place of the weight's earlier gradient in the order of use.
+  TensorRef create_gradient(const TensorRef& weight, DType type, uint64_t count);
+
+  // Reserves room for all the tensors at once and returns their leases, with current values. Each
+  // tensor appears once. Throws ConfigError, naming the budget needed, if they can never fit.
+  std::vector<std::unique_ptr<Lease>> acquire(std::span<const Access> accesses);
+
+  // Records a step. Each chunk is updated when it is next read or read ahead, or before the
+  // gradient is changed or the next step is recorded.
+  void defer_update(const UpdateRule& rule, const UpdateTensors& tensors);
+
+  // Starts on what is expected next. Call it after the last defer_update of a step.
+  void read_ahead();
+
+  // For a gradient this needs no I/O: the sums are taken as it streams out.
+  double sum_of_squares(const TensorRef& tensor);
+
+  std::unique_ptr<Version> pin(const TensorRef& tensor);
+
+  // Applies every recorded update and waits for all I/O.
+  void synchronize();
+
+  [[nodiscard]] EngineStats stats() const;
+
+ private:
+  friend class Mirror;
+  [[nodiscard]] const std::shared_ptr<Node>& node_of(const TensorRef& tensor) const;
+
+  std::shared_ptr<Core> core_;
+};
+
+// Throws the ConfigError that an engine with this budget would throw for a tensor of this size.
+void check_budget(uint64_t memory_bytes, uint64_t largest_tensor_bytes);
+
+}  // namespace overspill

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "overspill/engine.h"
+
+namespace overspill {
+
+// A fixed address for a tensor, for code that needs raw pointers to many tensors at once, as
+// torch.save and safetensors do. It maps a scratch file, so any number of mirrors can be in use
+// without RAM running out. The address is safe to read and write for as long as the mirror lives.
+// Not thread-safe.
+class Mirror {
+ public:
+  Mirror(Engine engine, TensorRef tensor);
+  Mirror(const Mirror&) = delete;
+  Mirror& operator=(const Mirror&) = delete;
+  ~Mirror();
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] uint64_t size_bytes() const { return tensor_->size_bytes(); }
+
+  // Copies the tensor's current values to the address, unless it is filled already.
+  void fill();
+  // Whether anything has been written through the address since fill().
+  [[nodiscard]] bool changed() const;
+  // Says that the tensor has changed. The address keeps the old values until the next fill().
+  void invalidate() { filled_ = false; }
+
+ private:
+  Engine engine_;
+  TensorRef tensor_;
+  std::byte* data_;
+  bool filled_ = false;
+  std::vector<uint64_t> checksums_;
+};
+
+}  // namespace overspill

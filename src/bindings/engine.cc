@@ -1,0 +1,159 @@
+#include "overspill/engine.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/bindings.h"
+#include "overspill/mirror.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace overspill {
+namespace {
+
+using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+using Bytes = nb::ndarray<nb::array_api, uint8_t, nb::ndim<1>, nb::device::cpu>;
+
+// Held by value, so that C++ never owns a reference to a Python object.
+struct TensorHandle {
+  TensorRef tensor;
+};
+
+using AccessTuple =
+    std::tuple<const TensorHandle*, AccessMode, std::vector<std::pair<uint64_t, uint64_t>>>;
+
+TensorRef unwrap(const TensorHandle* handle) {
+  return handle != nullptr ? handle->tensor : nullptr;
+}
+
+// The array keeps its owner alive.
+template <typename Owner>
+Bytes bytes_of(nb::pointer_and_handle<Owner> owner) {
+  return Bytes(owner.p->data(), {owner.p->size_bytes()}, owner.h);
+}
+
+std::vector<std::unique_ptr<Lease>> acquire(Engine& engine,
+                                            const std::vector<AccessTuple>& tuples) {
+  std::vector<Access> accesses;
+  for (const auto& [handle, mode, ranges] : tuples) {
+    Access& access = accesses.emplace_back(Access{unwrap(handle), mode, {}});
+    for (const auto& [begin, end] : ranges) access.ranges.push_back({begin, end});
+  }
+  return engine.acquire(accesses);
+}
+
+void defer_update(Engine& engine, const UpdateRule& rule, const TensorHandle& weight,
+                  const TensorHandle* remainder, const TensorHandle& gradient,
+                  const std::vector<const TensorHandle*>& moments) {
+  UpdateTensors tensors{weight.tensor, unwrap(remainder), gradient.tensor, {}};
+  for (const TensorHandle* moment : moments) tensors.moments.push_back(unwrap(moment));
+  engine.defer_update(rule, tensors);
+}
+
+nb::dict stats(const Engine& engine) {
+  const EngineStats stats = engine.stats();
+  nb::dict result;
+  result["bytes_read"] = stats.bytes_read;
+  result["bytes_written"] = stats.bytes_written;
+  result["io_wait_seconds"] = stats.io_wait_seconds;
+  result["peak_memory_bytes"] = stats.peak_memory_bytes;
+  result["resident_bytes"] = stats.resident_bytes;
+  result["disk_bytes"] = stats.disk_bytes;
+  result["prefetch_hits"] = stats.prefetch_hits;
+  result["prefetch_misses"] = stats.prefetch_misses;
+  result["wasted_read_bytes"] = stats.wasted_read_bytes;
+  result["pending_tasks"] = stats.pending_tasks;
+  result["io_backend"] = to_string(stats.io_backend);
+  result["direct_io"] = stats.direct_io;
+  return result;
+}
+
+void bind_handles(nb::module_& module) {
+  nb::enum_<AccessMode>(module, "AccessMode")
+      .value("READ", AccessMode::kRead)
+      .value("MODIFY", AccessMode::kModify)
+      .value("OVERWRITE", AccessMode::kOverwrite);
+
+  nb::class_<TensorHandle>(module, "Tensor")
+      .def_prop_ro("type", [](const TensorHandle& self) { return self.tensor->type(); })
+      .def_prop_ro("size_bytes", [](const TensorHandle& self) { return self.tensor->size_bytes(); })
+      .def_prop_ro("chunk_bytes",
+                   [](const TensorHandle& self) { return self.tensor->chunk_bytes(); });
+
+  nb::class_<Lease>(module, "Lease").def("bytes", &bytes_of<Lease>).def("commit", &Lease::commit);
+
+  nb::class_<Mirror>(module, "Mirror")
+      .def(
+          "__init__",
+          [](Mirror* self, const Engine& engine, const TensorHandle& handle) {
+            new (self) Mirror(engine, handle.tensor);
+          },
+          "engine"_a, "tensor"_a)
+      .def_prop_ro("address",
+                   [](const Mirror& self) { return reinterpret_cast<uintptr_t>(self.data()); })
+      .def("bytes", &bytes_of<Mirror>)
+      .def("fill", &Mirror::fill, ReleaseGil())
+      .def("changed", &Mirror::changed, ReleaseGil())
+      .def("invalidate", &Mirror::invalidate);
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  bind_handles(module);
+  module.def("check_budget", &check_budget, "memory_bytes"_a, "largest_tensor_bytes"_a);
+
+  nb::class_<Engine>(module, "Engine")
+      .def(
+          "__init__",
+          [](Engine* self, uint64_t memory_bytes, std::vector<std::filesystem::path> paths,
+             IoBackend io) {
+            EngineOptions options;
+            options.memory_bytes = memory_bytes;
+            options.paths = std::move(paths);
+            options.io = io;
+            new (self) Engine(options);
+          },
+          "memory_bytes"_a, "paths"_a, "io"_a)
+      .def("notes", &Engine::notes)
+      .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a, ReleaseGil())
+      .def(
+          "create_weight",
+          [](Engine& self, DType type, uint64_t count) {
+            return TensorHandle{self.create_weight(type, count)};
+          },
+          "type"_a, "count"_a, ReleaseGil())
+      .def(
+          "create_state",
+          [](Engine& self, DType type, uint64_t count) {
+            return TensorHandle{self.create_state(type, count)};
+          },
+          "type"_a, "count"_a, ReleaseGil())
+      .def(
+          "create_gradient",
+          [](Engine& self, const TensorHandle& weight, DType type, uint64_t count) {
+            return TensorHandle{self.create_gradient(weight.tensor, type, count)};
+          },
+          "weight"_a, "type"_a, "count"_a, ReleaseGil())
+      .def("acquire", &acquire, "accesses"_a, ReleaseGil())
+      .def("defer_update", &defer_update, "rule"_a, "weight"_a, "remainder"_a.none(), "gradient"_a,
+           "moments"_a, ReleaseGil())
+      .def("read_ahead", &Engine::read_ahead)
+      .def(
+          "sum_of_squares",
+          [](Engine& self, const TensorHandle& handle) {
+            return self.sum_of_squares(handle.tensor);
+          },
+          "tensor"_a, ReleaseGil())
+      .def("synchronize", &Engine::synchronize, ReleaseGil())
+      .def("stats", &stats);
+}
+
+}  // namespace overspill

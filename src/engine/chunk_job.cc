@@ -1,0 +1,137 @@
+#include "engine/chunk_job.h"
+
+#include <algorithm>
+
+#include "engine/unlocked.h"
+
+namespace overspill {
+namespace {
+
+double sum_over(const Node& node, std::span<const std::byte> data) {
+  return sum_of_squares(node.type, data.data(), data.size() / element_bytes(node.type));
+}
+
+}  // namespace
+
+ChunkJob::~ChunkJob() {
+  for (const Piece& piece : pieces_) {
+    piece.node->set_busy(piece.chunk, false);
+    if (piece.staged) context_.frames.give_back_staging(piece.data.data());
+  }
+}
+
+void ChunkJob::load(const NodeRef& node, std::span<const size_t> chunks, bool guessed) {
+  for (const size_t chunk : chunks) claim(node, chunk, false);
+  unlocked(context_.lock, [&] { read(); });
+  mark_loaded();
+  for (const Piece& piece : pieces_) {
+    node->chunks[piece.chunk].read_ahead = guessed && piece.block != nullptr;
+  }
+}
+
+void ChunkJob::sum(const NodeRef& node, size_t chunk) {
+  claim(node, chunk, false);
+  double sum = 0;
+  unlocked(context_.lock, [&] {
+    read();
+    sum = sum_over(*node, pieces_.front().data);
+  });
+  mark_loaded();
+  node->work[chunk].sum_of_squares = sum;
+}
+
+void ChunkJob::store(const NodeRef& node, std::span<const size_t> chunks) {
+  for (const size_t chunk : chunks) claim(node, chunk, true);
+  if (node->role == Role::kGradient && node->type != DType::kByte) {
+    std::vector<double> sums;
+    unlocked(context_.lock, [&] {
+      for (const Piece& piece : pieces_) sums.push_back(sum_over(*node, piece.data));
+    });
+    for (size_t i = 0; i < chunks.size(); ++i) node->work[chunks[i]].sum_of_squares = sums[i];
+    context_.progress.notify_all();  // step() needs the norm, not the write
+  }
+  unlocked(context_.lock, [&] { write(); });
+  mark_stored();
+}
+
+void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
+  for (const NodeRef& node : update->outputs) claim(node, chunk, !node->resident && !node->writers);
+  const std::span<const Piece> outputs(pieces_.data(), pieces_.size());
+  const Node& weight = *outputs.front().node;
+  UpdateArrays arrays{.weight_type = weight.type,
+                      .gradient_type = update->gradient->type,
+                      .count = weight.bytes_of(chunk) / element_bytes(weight.type),
+                      .weight = outputs.front().data.data()};
+  const size_t first_moment = remainder_type(weight.type) ? 2 : 1;
+  if (first_moment == 2) arrays.remainder = outputs[1].data.data();
+  for (size_t i = first_moment; i < outputs.size(); ++i) {
+    arrays.moments.at(i - first_moment) = outputs[i].data.data();
+  }
+  claim(update->gradient, chunk, false);
+  arrays.gradient = pieces_.back().data.data();
+
+  unlocked(context_.lock, [&] {
+    read();
+    apply_update(update->rule, arrays);
+  });
+  mark_loaded();
+  for (const Piece& piece : std::span(pieces_).first(pieces_.size() - 1)) {
+    piece.node->work[chunk].sum_of_squares.reset();
+    piece.node->chunks[chunk].read_ahead = false;
+    if (!piece.staged) piece.node->set_dirty(chunk, true);
+  }
+  update->applied[chunk] = true;
+  if (update->chunks_left > 0 && --update->chunks_left == 0) update->retire();
+
+  if (std::ranges::none_of(pieces_, &Piece::needs_write)) return;
+  context_.progress.notify_all();  // compute can have the new weights while they are written
+  unlocked(context_.lock, [&] { write(); });
+  mark_stored();
+}
+
+void ChunkJob::claim(const NodeRef& node, size_t chunk, bool needs_write) {
+  const Chunk& state = node->chunks[chunk];
+  const bool staged = node->frame == nullptr;
+  const bool pinned = state.block.use_count() > 1;
+  const std::span<std::byte> data =
+      staged ? std::span(context_.frames.take_staging(), node->bytes_of(chunk))
+             : node->in_frame(chunk);
+  pieces_.push_back({node, chunk, data, staged, !state.loaded, needs_write, state.block, pinned});
+  node->set_busy(chunk, true);
+}
+
+void ChunkJob::read() {
+  std::vector<BlockCopy> copies;
+  for (const Piece& piece : pieces_) {
+    if (piece.needs_read) copies.push_back({piece.block.get(), piece.data});
+  }
+  context_.io.read(copies);
+}
+
+void ChunkJob::mark_loaded() {
+  for (const Piece& piece : pieces_) {
+    if (!piece.staged) piece.node->chunks[piece.chunk].loaded = true;
+  }
+}
+
+void ChunkJob::write() {
+  std::vector<BlockCopy> copies;
+  for (Piece& piece : pieces_) {
+    if (!piece.needs_write) continue;
+    if (!piece.block || piece.block_is_pinned) {
+      piece.block = context_.drives.allocate(round_up(piece.data.size(), kIoAlignment));
+    }
+    copies.push_back({piece.block.get(), piece.data});
+  }
+  context_.io.write(copies);
+}
+
+void ChunkJob::mark_stored() {
+  for (const Piece& piece : pieces_) {
+    if (!piece.needs_write) continue;
+    piece.node->chunks[piece.chunk].block = piece.block;
+    piece.node->set_dirty(piece.chunk, false);
+  }
+}
+
+}  // namespace overspill

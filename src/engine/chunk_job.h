@@ -1,0 +1,65 @@
+// One trip of a few chunks through a worker: read, compute, write. The lock is released for each
+// of those, and the chunks are marked busy meanwhile.
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/node.h"
+#include "store/block_io.h"
+#include "store/drives.h"
+#include "store/frames.h"
+
+namespace overspill {
+
+// Every method is called with the lock held, and returns or throws with it held.
+class ChunkJob {
+ public:
+  struct Context {
+    Frames& frames;
+    Drives& drives;
+    BlockIo& io;
+    Lock& lock;
+    std::condition_variable& progress;
+  };
+
+  explicit ChunkJob(const Context& context) : context_(context) {}
+  ChunkJob(const ChunkJob&) = delete;
+  ChunkJob& operator=(const ChunkJob&) = delete;
+  ~ChunkJob();
+
+  // The most staging buffers that a job takes: weight, remainder, gradient and moments.
+  static constexpr size_t kMostStaging = 3 + kMaxMoments;
+
+  // No chunk that is passed to these may be busy.
+  void load(const NodeRef& node, std::span<const size_t> chunks, bool guessed);
+  void sum(const NodeRef& node, size_t chunk);
+  void store(const NodeRef& node, std::span<const size_t> chunks);
+  void update(const std::shared_ptr<Update>& update, size_t chunk);
+
+ private:
+  struct Piece {
+    NodeRef node;
+    size_t chunk;
+    std::span<std::byte> data;  // in the node's frame, or else in a staging buffer
+    bool staged;
+    bool needs_read;
+    bool needs_write;
+    std::shared_ptr<Block> block;
+    bool block_is_pinned;
+  };
+
+  void claim(const NodeRef& node, size_t chunk, bool needs_write);
+  void read();
+  void mark_loaded();
+  void write();
+  void mark_stored();
+
+  Context context_;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,215 @@
+#include "overspill/engine.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <optional>
+#include <unordered_set>
+
+#include "engine/core.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+constexpr uint64_t kMostElements = uint64_t{1} << 47;
+
+TensorRef create(const std::shared_ptr<Core>& core, DType type, uint64_t count, Role role,
+                 std::optional<uint64_t> key = std::nullopt) {
+  if (count > kMostElements) throw Error(fmt::format("{} elements are too many.", count));
+  Lock lock = core->enter();
+  // State is updated a chunk at a time, so its size asks nothing of the budget.
+  if (role != Role::kState) {
+    core->pager.provide_for(lock, {.largest_tensor_bytes = count * element_bytes(type)});
+  }
+  auto node =
+      std::make_shared<Node>(core->frames, type, count, role, key ? *key : core->next_key++);
+  if (count > 0) core->frames.make_resident(*node);
+  core->nodes.insert(node.get());
+  core->tensor_bytes += node->frame_bytes();
+  core->read_ahead.add(*node);
+  return std::make_shared<Tensor>(core, std::move(node));
+}
+
+void check_update(const UpdateRule& rule, const UpdateTensors& tensors) {
+  const Tensor& weight = *tensors.weight;
+  const auto matches = [&](const TensorRef& tensor, DType type) {
+    return tensor && tensor->type() == type &&
+           tensor->size_bytes() / element_bytes(type) ==
+               weight.size_bytes() / element_bytes(weight.type());
+  };
+  const auto remainder = remainder_type(weight.type());
+  const DType wide = moment_type(weight.type());
+  std::unordered_set distinct(tensors.moments.begin(), tensors.moments.end());
+  distinct.insert({tensors.weight, tensors.remainder, tensors.gradient});
+  const bool valid =
+      weight.type() != DType::kByte && distinct.size() == tensors.moments.size() + 3 &&
+      (remainder ? matches(tensors.remainder, *remainder) : !tensors.remainder) &&
+      (matches(tensors.gradient, weight.type()) || matches(tensors.gradient, wide)) &&
+      tensors.moments.size() == moment_count(rule) &&
+      std::ranges::all_of(tensors.moments, [&](const auto& m) { return matches(m, wide); });
+  if (!valid) {
+    throw Error(
+        "A weight, its gradient and its optimizer state do not match in type or length. After "
+        "changing a parameter's shape or type, make a new optimizer.");
+  }
+}
+
+}  // namespace
+
+Engine::Engine(const EngineOptions& options)
+    : core_(new Core(options), [](Core* core) {
+        if (!core->forked()) delete core;
+      }) {}
+
+const std::vector<std::string>& Engine::notes() const { return core_->notes; }
+
+void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes) {
+  Lock lock = core_->enter();
+  core_->pager.provide_for(lock, {.largest_tensor_bytes = largest_tensor_bytes});
+  const uint64_t total_bytes = core_->tensor_bytes + new_bytes;
+  const uint64_t resident_bytes = core_->frames.layout().resident_bytes;
+  lock.unlock();
+  if (total_bytes > resident_bytes) {
+    // Residents leave gaps, and an old gradient can overlap with its successor.
+    core_->drives.reserve(total_bytes - resident_bytes + largest_tensor_bytes);
+  }
+}
+
+TensorRef Engine::create_weight(DType type, uint64_t count) {
+  return create(core_, type, count, Role::kWeight);
+}
+
+TensorRef Engine::create_state(DType type, uint64_t count) {
+  return create(core_, type, count, Role::kState);
+}
+
+TensorRef Engine::create_gradient(const TensorRef& weight, DType type, uint64_t count) {
+  return create(core_, type, count, Role::kGradient, node_of(weight)->key | kGradientKeyBit);
+}
+
+std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> accesses) {
+  std::vector<std::unique_ptr<Lease>> leases;
+  std::vector<Operand> operands;
+  std::unordered_set<const Tensor*> distinct;
+  for (const Access& access : accesses) {
+    operands.emplace_back(node_of(access.tensor), access);
+    leases.emplace_back(new Lease(access.tensor));
+    if (!distinct.insert(access.tensor.get()).second) {
+      throw Error("A tensor was asked for twice at once. Put all its ranges in one access.");
+    }
+  }
+  Lock lock = core_->enter();
+  core_->pager.acquire(lock, operands);
+  for (size_t i = 0; i < leases.size(); ++i) {
+    leases[i]->held_ = true;
+    leases[i]->data_ = operands[i].node->frame;
+    leases[i]->writes_ = operands[i].writes;
+    leases[i]->chunks_ = std::move(operands[i].chunks);
+  }
+  return leases;
+}
+
+void Engine::defer_update(const UpdateRule& rule, const UpdateTensors& tensors) {
+  Lock lock = core_->enter();
+  auto update = std::make_shared<Update>();
+  update->rule = rule;
+  update->outputs.push_back(node_of(tensors.weight));
+  check_update(rule, tensors);
+  if (tensors.remainder) update->outputs.push_back(node_of(tensors.remainder));
+  for (const TensorRef& moment : tensors.moments) update->outputs.push_back(node_of(moment));
+  update->gradient = node_of(tensors.gradient);
+  update->chunks_left = update->gradient->chunks.size();
+  update->applied.resize(update->chunks_left);
+  if (update->chunks_left == 0) return;
+
+  const auto entangled = [](const NodeRef& node) { return node->owed || !node->readers.empty(); };
+  while (update->gradient->owed || std::ranges::any_of(update->outputs, entangled)) {
+    core_->workers.apply_owed(lock, update->gradient);
+    for (const NodeRef& node : update->outputs) {
+      core_->workers.apply_owed(lock, node);
+      core_->workers.apply_readers(lock, node);
+    }
+  }
+  for (const NodeRef& node : update->outputs) {
+    node->owed = update;
+    node->requested = false;
+  }
+  update->gradient->readers.push_back(update.get());
+  update->gradient->spent = true;
+}
+
+void Engine::read_ahead() {
+  const Lock lock = core_->enter();
+  core_->read_ahead.advance();
+}
+
+double Engine::sum_of_squares(const TensorRef& tensor) {
+  const NodeRef& node = node_of(tensor);
+  if (node->type == DType::kByte) throw Error("Only floating-point tensors have a norm.");
+  Lock lock = core_->enter();
+  core_->workers.apply_owed(lock, node);
+  // The sums come free with the writes that are queued.
+  if (!node->resident) core_->workers.request_all(node, Goal::kStored, Priority::kAwaited);
+  core_->workers.reach_all(lock, node, Goal::kSummed);
+  double total = 0;
+  for (const ChunkWork& work : node->work) total += work.sum_of_squares.value_or(0);
+  return total;
+}
+
+std::unique_ptr<Version> Engine::pin(const TensorRef& tensor) {
+  const NodeRef& node = node_of(tensor);
+  std::unique_ptr<Version> version(new Version(core_));
+  Lock lock = core_->enter();
+  while (node->owed || node->writers > 0 || node->dirty_chunks > 0 || node->busy_chunks > 0) {
+    if (node->writers > 0) throw Error("Cannot pin a tensor while it is being written.");
+    if (node->owed) core_->workers.request_all(node, Goal::kCurrent, Priority::kAwaited);
+    if (!node->owed) core_->workers.request_all(node, Goal::kStored, Priority::kAwaited);
+    core_->workers.wait(lock);
+  }
+  version->size_bytes_ = node->size_bytes;
+  version->chunk_bytes_ = node->chunk_bytes;
+  for (const Chunk& chunk : node->chunks) version->blocks_.push_back(chunk.block);
+  return version;
+}
+
+void Engine::synchronize() {
+  Lock lock = core_->enter();
+  std::vector<NodeRef> owing;
+  for (Node* node : core_->nodes) {
+    if (node->owed) owing.push_back(node->owed->outputs.front());
+  }
+  for (const NodeRef& node : owing) {
+    if (node->owed) core_->workers.request_all(node, Goal::kCurrent, Priority::kReadAhead);
+  }
+  for (const NodeRef& node : owing) core_->workers.apply_owed(lock, node);
+  while (core_->workers.pending_tasks() > 0) core_->workers.wait(lock);
+}
+
+EngineStats Engine::stats() const {
+  if (core_->forked()) core_->enter();
+  const std::scoped_lock lock(core_->mutex);  // figures stay readable after a failure
+  return {.bytes_read = core_->traffic.bytes_read,
+          .bytes_written = core_->traffic.bytes_written,
+          .io_wait_seconds = core_->workers.time_waited().count(),
+          .peak_memory_bytes = core_->frames.peak_bytes(),
+          .resident_bytes = core_->frames.resident_bytes(),
+          .disk_bytes = core_->drives.capacity_bytes(),
+          .prefetch_hits = core_->pager.hits(),
+          .prefetch_misses = core_->pager.misses(),
+          .wasted_read_bytes = core_->frames.wasted_read_bytes(),
+          .pending_tasks = core_->workers.pending_tasks(),
+          .io_backend = core_->backend.backend,
+          .direct_io = core_->drives.direct()};
+}
+
+const NodeRef& Engine::node_of(const TensorRef& tensor) const {
+  if (!tensor || tensor->core_ != core_) throw Error("The tensor is not one of this engine's.");
+  return tensor->node_;
+}
+
+void check_budget(uint64_t memory_bytes, uint64_t largest_tensor_bytes) {
+  divide_budget(memory_bytes, {.largest_tensor_bytes = largest_tensor_bytes});
+}
+
+}  // namespace overspill

@@ -1,0 +1,60 @@
+#include "overspill/mirror.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "engine/core.h"
+
+namespace overspill {
+namespace {
+
+constexpr uint64_t kPieceBytes = 2 * kMiB;
+
+}  // namespace
+
+Mirror::Mirror(Engine engine, TensorRef tensor)
+    : engine_(std::move(engine)), tensor_(std::move(tensor)) {
+  Core& core = *engine_.core_;
+  {
+    const Lock lock = core.enter();
+    if (!core.mirror_file) {
+      core.mirror_file = std::make_unique<MirrorFile>(core.options.paths.front(), core.new_queue());
+    }
+  }
+  data_ = core.mirror_file->map(size_bytes());
+}
+
+Mirror::~Mirror() {
+  if (!engine_.core_->forked()) engine_.core_->mirror_file->unmap(data_);
+}
+
+void Mirror::fill() {
+  if (filled_) return;
+  Core& core = *engine_.core_;
+  const Access access{tensor_, AccessMode::kRead, {{0, size_bytes()}}};
+  const auto leases = engine_.acquire({&access, 1});
+  const std::span values(leases.front()->data(), size_bytes());
+  core.mirror_file->copy(Direction::kWrite, data_, 0, values);
+  core.traffic.bytes_written += values.size();
+  checksums_.clear();
+  for (uint64_t at = 0; at < values.size(); at += kPieceBytes) {
+    checksums_.push_back(checksum(values.subspan(at, std::min(kPieceBytes, values.size() - at))));
+  }
+  filled_ = true;
+}
+
+bool Mirror::changed() const {
+  if (!filled_) return false;
+  Core& core = *engine_.core_;
+  core.enter();
+  const Arena buffer(kPieceBytes);
+  for (size_t i = 0; i < checksums_.size(); ++i) {
+    const std::span piece(buffer.at(0), std::min(kPieceBytes, size_bytes() - i * kPieceBytes));
+    core.mirror_file->copy(Direction::kRead, data_, i * kPieceBytes, piece);
+    core.traffic.bytes_read += piece.size();
+    if (checksum(piece) != checksums_[i]) return true;
+  }
+  return false;
+}
+
+}  // namespace overspill

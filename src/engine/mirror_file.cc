@@ -1,0 +1,114 @@
+#include "engine/mirror_file.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <system_error>
+
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr uint64_t kTrimAfterBytes = 16 * kMiB;
+
+uint64_t page_bytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
+
+uint64_t mapped_file_bytes() {
+  uint64_t size = 0;
+  uint64_t resident = 0;
+  uint64_t shared = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident >> shared;
+  return shared * page_bytes();
+}
+
+[[noreturn]] void fail(const File& file, uint64_t size_bytes) {
+  throw StorageError(
+      fmt::format("Cannot map {} of {}: {}. Use a folder on a local drive with free space.",
+                  format_size(size_bytes), file.name(), std::generic_category().message(errno)));
+}
+
+}  // namespace
+
+MirrorFile::MirrorFile(const std::filesystem::path& folder, std::unique_ptr<IoQueue> queue)
+    : file_(File::scratch(folder)),
+      queue_(std::move(queue)),
+      trimmer_([this] { trim_while_running(); }) {}
+
+MirrorFile::~MirrorFile() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  trimmer_.join();
+}
+
+std::byte* MirrorFile::map(uint64_t size_bytes) {
+  size_bytes = round_up(std::max<uint64_t>(size_bytes, 1), page_bytes());
+  const std::scoped_lock lock(mutex_);
+  auto offset = space_.allocate(size_bytes);
+  while (!offset) {
+    const uint64_t capacity = space_.capacity_bytes() + size_bytes;
+    if (ftruncate(file_.buffered_descriptor(), static_cast<off_t>(capacity)) != 0) {
+      fail(file_, size_bytes);
+    }
+    space_.resize(capacity);
+    offset = space_.allocate(size_bytes);
+  }
+  void* mapping = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
+                       file_.buffered_descriptor(), static_cast<off_t>(*offset));
+  if (mapping == MAP_FAILED) {
+    space_.release(*offset, size_bytes);
+    fail(file_, size_bytes);
+  }
+  return regions_.emplace(static_cast<std::byte*>(mapping), Region{*offset, size_bytes})
+      .first->first;
+}
+
+void MirrorFile::unmap(std::byte* mapping) {
+  const std::scoped_lock lock(mutex_);
+  const Region region = regions_.extract(mapping).mapped();
+  munmap(mapping, region.size_bytes);
+  space_.release(region.offset_bytes, region.size_bytes);
+  // Where holes cannot be punched, the space stays in use until the engine ends.
+  fallocate(file_.buffered_descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+            static_cast<off_t>(region.offset_bytes), static_cast<off_t>(region.size_bytes));
+}
+
+void MirrorFile::copy(Direction direction, std::byte* mapping, uint64_t offset_bytes,
+                      std::span<std::byte> data) {
+  const std::scoped_lock lock(mutex_);
+  const Transfer request{direction, &file_, data.data(), data.size(),
+                         regions_.at(mapping).offset_bytes + offset_bytes};
+  transfer(*queue_, {&request, 1});
+  last_activity_ = std::chrono::steady_clock::now();
+  wake_.notify_one();
+}
+
+void MirrorFile::trim_while_running() {
+  uint64_t baseline = mapped_file_bytes();
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    const auto now = std::chrono::steady_clock::now();
+    wake_.wait_for(lock, now - last_activity_ < 10s ? 5ms : 1000ms);
+    const uint64_t mapped = mapped_file_bytes();
+    baseline = std::min(baseline, mapped);
+    if (mapped - baseline < kTrimAfterBytes) continue;
+    for (const auto& [mapping, region] : regions_) {
+      madvise(mapping, region.size_bytes, MADV_DONTNEED);
+    }
+    baseline = mapped_file_bytes();
+    last_activity_ = now;
+  }
+}
+
+}  // namespace overspill

@@ -1,0 +1,259 @@
+#include "engine/pager.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+void sort_unique(std::vector<size_t>& chunks) {
+  std::ranges::sort(chunks);
+  chunks.erase(std::unique(chunks.begin(), chunks.end()), chunks.end());
+}
+
+// Asks for what the operand still lacks, and says whether it lacks nothing.
+bool request_missing(Workers& workers, const Operand& operand) {
+  const Node& node = *operand.node;
+  // Even a chunk that will be overwritten needs its update: the moments must move.
+  const std::vector<size_t>& needed = node.owed ? operand.chunks : operand.reads;
+  workers.request(operand.node, needed, Goal::kCurrent, Priority::kAwaited);
+  const auto current = [&](size_t chunk) { return Workers::reached(node, chunk, Goal::kCurrent); };
+  const auto busy = [&](size_t chunk) { return node.chunks[chunk].busy; };
+  return std::ranges::all_of(needed, current) &&
+         (!operand.writes || std::ranges::none_of(operand.chunks, busy));
+}
+
+}  // namespace
+
+Operand::Operand(NodeRef tensor, const Access& access)
+    : node(std::move(tensor)), writes(access.mode != AccessMode::kRead) {
+  const uint64_t chunk_bytes = node->chunk_bytes;
+  for (const auto [begin, end] : access.ranges) {
+    if (begin > end || end > node->size_bytes) {
+      throw Error(fmt::format("Bytes {} to {} lie outside a tensor of {} bytes.", begin, end,
+                              node->size_bytes));
+    }
+    if (begin == end) continue;
+    for (size_t chunk = begin / chunk_bytes; chunk * chunk_bytes < end; ++chunk) {
+      const uint64_t start = chunk * chunk_bytes;
+      const bool covered = begin <= start && start + node->bytes_of(chunk) <= end;
+      chunks.push_back(chunk);
+      if (!covered || access.mode != AccessMode::kOverwrite) reads.push_back(chunk);
+    }
+  }
+  sort_unique(chunks);
+  sort_unique(reads);
+}
+
+void Pager::acquire(Lock& lock, std::span<const Operand> operands) {
+  for (const Operand& operand : operands) {
+    if (operand.writes) workers_.apply_readers(lock, operand.node);
+  }
+  record(operands);
+  pin_all(lock, operands);
+  try {
+    fill(lock, operands);
+  } catch (...) {
+    for (const Operand& operand : operands) --operand.node->pins;
+    throw;
+  }
+  for (const Operand& operand : operands) {
+    Node& node = *operand.node;
+    node.used_at = read_ahead_.now();
+    node.writers += operand.writes ? 1 : 0;
+    node.spent = node.spent && !operand.writes;
+    for (const size_t chunk : operand.chunks) {
+      node.chunks[chunk].read_ahead = false;
+      if (!node.chunks[chunk].loaded) node.work[chunk].blank = true;
+    }
+  }
+}
+
+void Pager::commit(Node& node, std::span<const size_t> chunks) {
+  for (const size_t chunk : chunks) {
+    if (std::exchange(node.work[chunk].blank, false)) node.chunks[chunk].loaded = true;
+    if (!node.chunks[chunk].loaded) continue;
+    node.set_dirty(chunk, true);
+    node.work[chunk].sum_of_squares.reset();
+  }
+}
+
+void Pager::release(const NodeRef& node, std::span<const size_t> chunks, bool writes) {
+  --node->pins;
+  if (writes) {
+    for (const size_t chunk : chunks) node->work[chunk].blank = false;
+    commit(*node, chunks);
+    --node->writers;
+    if (!node->resident) {
+      workers_.request_all(node, Goal::kStored, Priority::kWriteBack);
+    } else if (node->role == Role::kGradient && node->type != DType::kByte) {
+      workers_.request(node, chunks, Goal::kSummed, Priority::kWriteBack);
+    }
+  }
+  if (!node->resident) read_ahead_.advance();
+  workers_.notify();
+}
+
+void Pager::provide_for(Lock& lock, Demand demand) {
+  const ReadAhead::Pause pause(read_ahead_);
+  for (auto last_progress = Clock::now();;) {
+    const Demand merged{std::max(demand.largest_tensor_bytes, demand_.largest_tensor_bytes),
+                        std::max(demand.operand_bytes, demand_.operand_bytes)};
+    if (merged.largest_tensor_bytes == demand_.largest_tensor_bytes &&
+        merged.operand_bytes == demand_.operand_bytes) {
+      return;
+    }
+    const Layout layout = frames_.layout_for(merged);
+    Outcome outcome = vacate(frames_.displaced_by(layout));
+    if (outcome == Outcome::kDone && workers_.pending_tasks() > 0) {
+      outcome = Outcome::kWaitForWorkers;  // they hold staging buffers
+    }
+    if (outcome == Outcome::kDone) {
+      frames_.resize(layout);
+      demand_ = merged;
+      return;
+    }
+    wait_for_room(lock, outcome, last_progress);
+  }
+}
+
+void Pager::record(std::span<const Operand> operands) {
+  std::vector<Use> uses;
+  for (const Operand& operand : operands) {
+    const Node& node = *operand.node;
+    const std::vector<size_t>& reads = operand.reads;
+    if (reads.empty() && node.role != Role::kGradient) continue;
+    Use use{.key = node.key, .window_bytes = node.resident ? 0 : node.frame_bytes()};
+    if (!reads.empty() && reads.back() - reads.front() + 1 == reads.size()) {
+      use.first_chunk = static_cast<uint32_t>(reads.front());
+      use.end_chunk = static_cast<uint32_t>(reads.back() + 1);
+    }
+    uses.push_back(use);
+    if (reads.empty()) continue;
+    const bool foreseen = node.frame != nullptr && std::ranges::all_of(reads, [&](size_t chunk) {
+                            return Workers::reached(node, chunk, Goal::kCurrent) ||
+                                   node.chunks[chunk].busy || node.work[chunk].queued != 0;
+                          });
+    ++(foreseen ? hits_ : misses_);
+  }
+  read_ahead_.record(uses);
+}
+
+// Holds no pin while it waits, so callers cannot block each other.
+void Pager::pin_all(Lock& lock, std::span<const Operand> operands) {
+  const ReadAhead::Pause pause(read_ahead_);
+  std::vector<Node*> nodes;
+  for (const Operand& operand : operands) {
+    if (operand.node->size_bytes > 0) nodes.push_back(operand.node.get());
+  }
+  std::ranges::sort(nodes, std::greater(), &Node::size_bytes);
+
+  for (auto last_progress = Clock::now();;) {
+    uint64_t total_bytes = 0;
+    uint64_t window_bytes = 0;
+    for (Node* node : nodes) {
+      if (node->frame == nullptr) {
+        node->requested = false;
+        if (node->role == Role::kWeight) frames_.make_resident(*node);
+      }
+      total_bytes += node->frame_bytes();
+      window_bytes += node->resident ? 0 : node->frame_bytes();
+    }
+    if (window_bytes > frames_.layout().window_bytes) {
+      // A wider window may displace the resident operands too. The operator will come again, so
+      // the window stays wide.
+      provide_for(lock, {.operand_bytes = total_bytes});
+      continue;
+    }
+    Outcome outcome = place_each(nodes);
+    if (outcome == Outcome::kNoRoom) outcome = place_together(nodes, window_bytes);
+    if (outcome == Outcome::kDone) break;
+    wait_for_room(lock, outcome, last_progress);
+  }
+  for (const Operand& operand : operands) ++operand.node->pins;
+}
+
+Pager::Outcome Pager::place_each(std::span<Node* const> nodes) {
+  for (Node* node : nodes) ++node->pins;
+  Outcome outcome = Outcome::kDone;
+  for (Node* node : nodes) {
+    if (node->frame != nullptr) continue;
+    const auto room =
+        frames_.find_room(node->frame_bytes(), Frames::Need::kCertain, read_ahead_.now());
+    outcome = room ? vacate(room->occupants) : Outcome::kNoRoom;
+    if (!room || outcome != Outcome::kDone) break;
+    frames_.place(*node, room->offset_bytes);
+  }
+  for (Node* node : nodes) --node->pins;
+  return outcome;
+}
+
+// For when the operands' own frames split the window: moves them side by side.
+Pager::Outcome Pager::place_together(std::span<Node* const> nodes, uint64_t total_bytes) {
+  auto room = frames_.find_room(total_bytes, Frames::Need::kCertain, read_ahead_.now());
+  if (!room) return Outcome::kNoRoom;
+  std::vector<Node*> moving;
+  std::ranges::copy_if(nodes, std::back_inserter(moving), [](Node* n) { return !n->resident; });
+  for (Node* node : moving) {
+    if (node->frame != nullptr) room->occupants.push_back(node);
+  }
+  const Outcome outcome = vacate(room->occupants);
+  if (outcome != Outcome::kDone) return outcome;
+  for (Node* node : moving) {
+    frames_.place(*node, room->offset_bytes);
+    node->requested = false;
+    room->offset_bytes += node->frame_bytes();
+  }
+  return Outcome::kDone;
+}
+
+// Evicts all of the extents, or else starts the writes that this must wait for.
+Pager::Outcome Pager::vacate(std::span<Extent* const> extents) {
+  if (std::ranges::any_of(extents, [](const Extent* extent) { return extent->pins > 0; })) {
+    return Outcome::kNoRoom;
+  }
+  if (std::ranges::all_of(extents, &Extent::idle)) {
+    for (Extent* extent : extents) frames_.evict(*extent);
+    return Outcome::kDone;
+  }
+  for (Extent* extent : extents) {
+    if (extent->dirty_chunks == 0) continue;
+    workers_.request_all(static_cast<Node*>(extent)->shared_from_this(), Goal::kStored,
+                         Priority::kAwaited);
+  }
+  return Outcome::kWaitForWorkers;
+}
+
+void Pager::wait_for_room(Lock& lock, Outcome outcome, Clock::time_point& last_progress) {
+  if (outcome == Outcome::kWaitForWorkers) {
+    last_progress = Clock::now();
+  } else if (Clock::now() - last_progress > timeout_) {
+    throw ConfigError(
+        "The memory budget is taken up by tensors that other code still holds in memory, such as "
+        "an operator that kept its input. Drop those references, or raise `memory`.");
+  }
+  workers_.wait(lock);
+}
+
+void Pager::fill(Lock& lock, std::span<const Operand> operands) {
+  const auto request = [&] {
+    bool complete = true;
+    for (const Operand& operand : operands) complete &= request_missing(workers_, operand);
+    return complete;
+  };
+  bool complete = request();
+  // What a lookup leaves of an update is done now, so that the gradient can go.
+  for (const Operand& operand : operands) {
+    if (operand.node->owed && !std::exchange(operand.node->requested, true)) {
+      workers_.request_all(operand.node, Goal::kCurrent, Priority::kReadAhead);
+    }
+  }
+  read_ahead_.advance();
+  for (; !complete; complete = request()) workers_.wait(lock);
+}
+
+}  // namespace overspill

@@ -1,0 +1,66 @@
+// Gives an operator its operands: room in the arena, then current values.
+// Every method is called with the engine's lock held; those that take it may wait.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/node.h"
+#include "engine/read_ahead.h"
+#include "engine/workers.h"
+#include "overspill/engine.h"
+#include "store/frames.h"
+
+namespace overspill {
+
+struct Operand {
+  // Throws Error for a range outside the tensor.
+  Operand(NodeRef tensor, const Access& access);
+
+  NodeRef node;
+  bool writes;
+  std::vector<size_t> chunks;  // all that the ranges touch, ascending
+  std::vector<size_t> reads;   // those of them that will not be overwritten whole
+};
+
+class Pager {
+ public:
+  Pager(Frames& frames, Workers& workers, ReadAhead& read_ahead,
+        std::chrono::milliseconds lease_timeout)
+      : frames_(frames), workers_(workers), read_ahead_(read_ahead), timeout_(lease_timeout) {}
+
+  // Pins all of the operands, or throws and pins none.
+  void acquire(Lock& lock, std::span<const Operand> operands);
+  static void commit(Node& node, std::span<const size_t> chunks);
+  void release(const NodeRef& node, std::span<const size_t> chunks, bool writes);
+
+  // Divides the budget anew if the demand has grown. Throws ConfigError if it cannot be met.
+  void provide_for(Lock& lock, Demand demand);
+
+  [[nodiscard]] uint64_t hits() const { return hits_; }
+  [[nodiscard]] uint64_t misses() const { return misses_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  enum class Outcome : uint8_t { kDone, kWaitForWorkers, kNoRoom };
+
+  void record(std::span<const Operand> operands);
+  void pin_all(Lock& lock, std::span<const Operand> operands);
+  Outcome place_each(std::span<Node* const> nodes);
+  Outcome place_together(std::span<Node* const> nodes, uint64_t total_bytes);
+  Outcome vacate(std::span<Extent* const> extents);
+  void wait_for_room(Lock& lock, Outcome outcome, Clock::time_point& last_progress);
+  void fill(Lock& lock, std::span<const Operand> operands);
+
+  Frames& frames_;
+  Workers& workers_;
+  ReadAhead& read_ahead_;
+  std::chrono::milliseconds timeout_;
+  Demand demand_;
+  uint64_t hits_ = 0;
+  uint64_t misses_ = 0;
+};
+
+}  // namespace overspill

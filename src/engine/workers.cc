@@ -1,0 +1,215 @@
+#include "engine/workers.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+#include <numeric>
+
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+// Plain reads and writes go in batches. An update is a batch already, of its several tensors.
+constexpr size_t kChunksPerBatch = 4;
+
+uint8_t bit_of(Priority priority) { return 1U << static_cast<unsigned>(priority); }
+
+// Whether a worker that took the chunk now would have to skip it.
+bool blocked(const Node& node, size_t chunk, Goal goal) {
+  if (node.chunks[chunk].busy) return true;
+  if (goal == Goal::kStored) return node.writers > 0;
+  if (!node.owes(chunk)) return node.work[chunk].blank;
+  const auto busy = [chunk](const NodeRef& part) {
+    return part->chunks[chunk].busy || part->work[chunk].blank;
+  };
+  return busy(node.owed->gradient) || std::ranges::any_of(node.owed->outputs, busy);
+}
+
+// Signals belong to the program's own threads. With SIGXFSZ blocked, a write past the file-size
+// limit fails instead of ending the process.
+void block_signals() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+}
+
+}  // namespace
+
+std::vector<size_t> chunk_range(size_t first, size_t end) {
+  std::vector<size_t> chunks(end - first);
+  std::iota(chunks.begin(), chunks.end(), first);
+  return chunks;
+}
+
+Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, std::vector<BlockIo> ios,
+                 std::function<void()> on_room)
+    : mutex_(mutex),
+      frames_(frames),
+      drives_(drives),
+      ios_(std::move(ios)),
+      on_room_(std::move(on_room)) {
+  try {
+    for (BlockIo& io : ios_) threads_.emplace_back([this, &io] { serve(io); });
+  } catch (const std::system_error& error) {
+    stop();
+    throw Error(std::string("Cannot start the engine's threads: ") + error.what() +
+                ". Raise the limit on processes (ulimit -u).");
+  }
+}
+
+Workers::~Workers() { stop(); }
+
+void Workers::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  task_ready_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+bool Workers::reached(const Node& node, size_t chunk, Goal goal) {
+  const Chunk& state = node.chunks[chunk];
+  switch (goal) {
+    case Goal::kCurrent:
+      // A busy chunk outside a frame may have a write in flight; loading it waits for that.
+      return !node.owes(chunk) && (state.loaded || node.work[chunk].blank || node.frame == nullptr);
+    case Goal::kSummed:
+      return node.work[chunk].sum_of_squares.has_value();
+    case Goal::kStored:
+      break;
+  }
+  return !state.dirty;
+}
+
+void Workers::request(const NodeRef& node, std::span<const size_t> chunks, Goal goal,
+                      Priority priority) {
+  std::deque<Task>& queue = queues_.at(static_cast<size_t>(priority));
+  const bool single = goal == Goal::kSummed || (goal == Goal::kCurrent && node->owed);
+  size_t room_in_batch = 0;
+  for (const size_t chunk : chunks) {
+    uint8_t& queued = node->work[chunk].queued;
+    if ((queued & bit_of(priority)) != 0 || reached(*node, chunk, goal)) continue;
+    if (priority == Priority::kAwaited && blocked(*node, chunk, goal)) continue;
+    queued |= bit_of(priority);
+    if (room_in_batch == 0) {
+      queue.push_back({node, {}, goal, priority});
+      task_ready_.notify_one();
+      room_in_batch = single ? 1 : kChunksPerBatch;
+    }
+    queue.back().chunks.push_back(chunk);
+    --room_in_batch;
+  }
+}
+
+void Workers::request_all(const NodeRef& node, Goal goal, Priority priority) {
+  request(node, chunk_range(0, node->chunks.size()), goal, priority);
+}
+
+void Workers::reach(Lock& lock, const NodeRef& node, std::vector<size_t> chunks, Goal goal) {
+  while (true) {
+    std::erase_if(chunks, [&](size_t chunk) { return reached(*node, chunk, goal); });
+    if (chunks.empty()) return;
+    request(node, chunks, goal, Priority::kAwaited);
+    wait(lock);
+  }
+}
+
+void Workers::reach_all(Lock& lock, const NodeRef& node, Goal goal) {
+  reach(lock, node, chunk_range(0, node->chunks.size()), goal);
+}
+
+void Workers::apply_owed(Lock& lock, const NodeRef& node) {
+  while (node->owed) {
+    const NodeRef weight = node->owed->outputs.front();
+    reach_all(lock, weight, Goal::kCurrent);
+  }
+}
+
+void Workers::apply_readers(Lock& lock, const NodeRef& node) {
+  while (!node->readers.empty()) {
+    const NodeRef weight = node->readers.front()->outputs.front();
+    apply_owed(lock, weight);
+  }
+}
+
+void Workers::wait(Lock& lock) {
+  throw_if_failed();
+  const auto start = std::chrono::steady_clock::now();
+  progress_.wait_for(lock, std::chrono::seconds(1));
+  time_waited_ += std::chrono::steady_clock::now() - start;
+  throw_if_failed();
+}
+
+void Workers::throw_if_failed() const {
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+size_t Workers::pending_tasks() const {
+  size_t count = running_;
+  for (const auto& queue : queues_) count += queue.size();
+  return count;
+}
+
+void Workers::serve(BlockIo& io) {
+  block_signals();
+  pthread_setname_np(pthread_self(), "overspill");
+  Lock lock(mutex_);
+  while (!stopping_) {
+    auto* queue = std::ranges::find_if(queues_, [](const auto& tasks) { return !tasks.empty(); });
+    if (queue == queues_.end()) {
+      task_ready_.wait(lock);
+      continue;
+    }
+    const Task task = std::move(queue->front());
+    queue->pop_front();
+    ++running_;
+    try {
+      if (!failure_) run(task, io, lock);
+      if (!failure_ && !stopping_ && task.node->idle() && !task.node->resident) on_room_();
+    } catch (...) {
+      if (!failure_) failure_ = std::current_exception();
+    }
+    --running_;
+    progress_.notify_all();
+  }
+}
+
+void Workers::run(const Task& task, BlockIo& io, Lock& lock) {
+  const NodeRef& node = task.node;
+  const auto has_staging = [&] { return frames_.free_staging() >= ChunkJob::kMostStaging; };
+  const auto wanted = [&](size_t chunk) {
+    return !reached(*node, chunk, task.goal) && !blocked(*node, chunk, task.goal);
+  };
+  const ChunkJob::Context context{frames_, drives_, io, lock, progress_};
+
+  for (const size_t chunk : task.chunks) {
+    const auto stages = [&] {
+      return task.goal == Goal::kSummed ? node->frame == nullptr
+                                        : task.goal == Goal::kCurrent && node->owes(chunk);
+    };
+    progress_.wait(lock, [&] { return !wanted(chunk) || !stages() || has_staging(); });
+    node->work[chunk].queued &= ~bit_of(task.priority);
+    if (node->abandoned()) {
+      node->set_dirty(chunk, false);
+    } else if (wanted(chunk) && task.goal == Goal::kSummed) {
+      ChunkJob(context).sum(node, chunk);
+    } else if (wanted(chunk) && stages()) {
+      ChunkJob(context).update(std::shared_ptr(node->owed), chunk);
+    }
+  }
+
+  std::vector<size_t> batch = task.chunks;
+  std::erase_if(batch, [&](size_t chunk) {
+    return !wanted(chunk) || (task.goal == Goal::kCurrent && node->owes(chunk));
+  });
+  if (batch.empty() || node->abandoned()) return;
+  if (task.goal == Goal::kStored) ChunkJob(context).store(node, batch);
+  if (task.goal == Goal::kCurrent) {
+    ChunkJob(context).load(node, batch, task.priority == Priority::kReadAhead);
+  }
+}
+
+}  // namespace overspill

@@ -1,0 +1,94 @@
+// The threads that do all reading, updating and writing, and their queue of tasks.
+//
+// A task names a goal for some chunks, and a worker works out what that takes when it gets there.
+// So a task that has been overtaken does nothing, and a chunk that is busy is skipped: whoever
+// needs the goal reached asks again. Every method is called with the engine's lock held.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "engine/chunk_job.h"
+#include "engine/node.h"
+
+namespace overspill {
+
+enum class Goal : uint8_t {
+  kCurrent,  // no update owed, and loaded if there is a frame
+  kSummed,   // the sum of squares is known
+  kStored,   // not dirty
+};
+
+enum class Priority : uint8_t { kAwaited, kWriteBack, kReadAhead };
+
+class Workers {
+ public:
+  // One thread for each BlockIo. `on_room` runs, with the lock held, when a frame may have become
+  // idle. Construction and destruction are without the lock.
+  Workers(std::mutex& mutex, Frames& frames, Drives& drives, std::vector<BlockIo> ios,
+          std::function<void()> on_room);
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  ~Workers();
+
+  [[nodiscard]] static bool reached(const Node& node, size_t chunk, Goal goal);
+
+  // Queues the chunks that have not reached the goal.
+  void request(const NodeRef& node, std::span<const size_t> chunks, Goal goal, Priority priority);
+  void request_all(const NodeRef& node, Goal goal, Priority priority);
+
+  // Waits until the goal is reached. The lock is released meanwhile.
+  void reach(Lock& lock, const NodeRef& node, std::vector<size_t> chunks, Goal goal);
+  void reach_all(Lock& lock, const NodeRef& node, Goal goal);
+
+  // Applies the update that the node is owed, and those that need it as a gradient.
+  void apply_owed(Lock& lock, const NodeRef& node);
+  void apply_readers(Lock& lock, const NodeRef& node);
+
+  // Sleeps until some task advances or notify() is called, or for a second at most.
+  void wait(Lock& lock);
+  void notify() { progress_.notify_all(); }
+
+  void throw_if_failed() const;
+  [[nodiscard]] size_t pending_tasks() const;
+  [[nodiscard]] std::chrono::duration<double> time_waited() const { return time_waited_; }
+
+ private:
+  struct Task {
+    NodeRef node;
+    std::vector<size_t> chunks;
+    Goal goal;
+    Priority priority;
+  };
+
+  void serve(BlockIo& io);
+  void run(const Task& task, BlockIo& io, Lock& lock);
+  void stop();
+
+  std::mutex& mutex_;
+  Frames& frames_;
+  Drives& drives_;
+  std::vector<BlockIo> ios_;
+  std::function<void()> on_room_;
+
+  std::array<std::deque<Task>, 3> queues_;  // by priority
+  size_t running_ = 0;
+  bool stopping_ = false;
+  std::exception_ptr failure_;
+  std::chrono::duration<double> time_waited_{};
+  std::condition_variable task_ready_;
+  std::condition_variable progress_;
+  std::vector<std::thread> threads_;
+};
+
+std::vector<size_t> chunk_range(size_t first, size_t end);
+
+}  // namespace overspill

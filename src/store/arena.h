@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace overspill {
+
+// One mapping on huge pages. It takes RAM only where it has been touched.
+class Arena {
+ public:
+  // Throws ConfigError if the address space cannot be had.
+  explicit Arena(uint64_t size_bytes);
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena();
+
+  [[nodiscard]] std::byte* at(uint64_t offset_bytes) const { return base_ + offset_bytes; }
+
+  // Gives the pages of [begin, end) back to the system. Both are multiples of kIoAlignment.
+  void release(uint64_t begin, uint64_t end) const;
+
+ private:
+  void* mapping_;
+  size_t mapping_bytes_;
+  std::byte* base_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,71 @@
+#include "store/budget.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "overspill/error.h"
+#include "overspill/file.h"
+
+namespace overspill {
+namespace {
+
+constexpr uint64_t kSmallOperandBytes = 4 * kMiB;  // biases and the like, beside two large operands
+constexpr uint64_t kAllocatorSlackBytes = 96 * kMiB;
+constexpr uint64_t kReadAheadBytes = 128 * kMiB;
+
+uint64_t largest_frame(Demand demand) {
+  return round_up(demand.largest_tensor_bytes, kIoAlignment);
+}
+
+uint64_t usual_window(Demand demand) {
+  return 2 * largest_frame(demand) + std::min(largest_frame(demand), kSmallOperandBytes);
+}
+
+uint64_t minimum_window(Demand demand) {
+  return std::max(usual_window(demand), demand.operand_bytes);
+}
+
+[[noreturn]] void refuse(uint64_t budget_bytes, Demand demand) {
+  const uint64_t minimum = minimum_budget(demand);
+  std::string reason = "the engine's own buffers";
+  if (demand.operand_bytes > usual_window(demand)) {
+    reason = fmt::format("one operator that uses {} of paged tensors at once",
+                         format_size(demand.operand_bytes));
+  } else if (demand.largest_tensor_bytes > 0) {
+    reason = fmt::format("a largest tensor of {}", format_size(demand.largest_tensor_bytes));
+  }
+  throw ConfigError(fmt::format(
+      "The memory budget is too small: set `memory` to at least {}MiB ({} bytes). That is the "
+      "minimum for {}, and it is now {}.",
+      minimum / kMiB, minimum, reason, format_size(budget_bytes)));
+}
+
+}  // namespace
+
+uint64_t minimum_budget(Demand demand) {
+  return round_up(kMinStagingBytes + minimum_window(demand) + largest_frame(demand), kMiB);
+}
+
+Layout divide_budget(uint64_t budget_bytes, Demand demand) {
+  if (budget_bytes < minimum_budget(demand)) refuse(budget_bytes, demand);
+  uint64_t spare = budget_bytes - minimum_budget(demand);
+  const auto take = [&spare](uint64_t share, uint64_t most, uint64_t unit) {
+    const uint64_t taken = round_down(std::min(share, most), unit);
+    spare -= taken;
+    return taken;
+  };
+  // A tied weight has two dense gradients at once, and malloc holds on to freed ones.
+  take(spare / 3 * 2, largest_frame(demand) + kAllocatorSlackBytes, 1);
+
+  Layout layout;
+  layout.staging_bytes =
+      kMinStagingBytes + take(spare / 3, kMaxStagingBytes - kMinStagingBytes, kMaxChunkBytes);
+  const uint64_t window = minimum_window(demand);
+  layout.window_bytes =
+      window + take(spare / 2, kReadAheadBytes - std::min(kReadAheadBytes, window), kIoAlignment);
+  layout.resident_bytes = round_down(spare, kIoAlignment);
+  return layout;
+}
+
+}  // namespace overspill

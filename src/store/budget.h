@@ -1,0 +1,34 @@
+// How the one memory setting is divided.
+#pragma once
+
+#include <cstdint>
+
+#include "overspill/size.h"
+
+namespace overspill {
+
+// The largest chunk, and so the size of a staging buffer.
+inline constexpr uint64_t kMaxChunkBytes = 512 * kKiB;
+inline constexpr uint64_t kMinStagingBytes = 8 * kMaxChunkBytes;
+inline constexpr uint64_t kMaxStagingBytes = 64 * kMaxChunkBytes;
+
+// What the budget must have room for. Both only ever grow.
+struct Demand {
+  uint64_t largest_tensor_bytes = 0;
+  uint64_t operand_bytes = 0;  // the most that one operator has needed in the window
+};
+
+// The parts of the arena. The rest of the budget is left free for the dense gradients that
+// autograd allocates.
+struct Layout {
+  uint64_t resident_bytes = 0;  // tensors that stay
+  uint64_t window_bytes = 0;    // tensors that pass through
+  uint64_t staging_bytes = 0;   // chunks of optimizer state, while they are updated
+};
+
+uint64_t minimum_budget(Demand demand);
+
+// Throws ConfigError, naming the minimum, if the budget is below it.
+Layout divide_budget(uint64_t budget_bytes, Demand demand);
+
+}  // namespace overspill

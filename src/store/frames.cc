@@ -1,0 +1,141 @@
+#include "store/frames.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace overspill {
+namespace {
+
+uint64_t window_end(const Layout& layout) { return layout.resident_bytes + layout.window_bytes; }
+
+// What it costs to clear a frame, or nothing if that is ruled out. The oldest goes first; waiting
+// for a write is worse; and reading something twice is worst.
+std::optional<double> eviction_cost(const Extent& extent, Frames::Need need, uint64_t now) {
+  constexpr double kWaitCost = 16;
+  constexpr double kRereadCost = 1 << 20;
+  const bool wanted = extent.wanted_at == now;
+  if (extent.pins > 0 || (need == Frames::Need::kGuess && (wanted || !extent.idle()))) {
+    return std::nullopt;
+  }
+  const auto bytes = static_cast<double>(extent.frame_bytes());
+  if (wanted) return bytes * kRereadCost;
+  if (!extent.idle()) return bytes * kWaitCost;
+  return bytes / static_cast<double>(1 + now - extent.used_at);
+}
+
+}  // namespace
+
+// Staging lies past the budget in the address space, so it stays put when the other parts move.
+Frames::Frames(uint64_t budget_bytes)
+    : budget_bytes_(round_down(budget_bytes, kIoAlignment)),
+      layout_(divide_budget(budget_bytes, {})),
+      arena_(budget_bytes + kMaxStagingBytes) {
+  resize(layout_);
+}
+
+bool Frames::make_resident(Extent& extent) {
+  const auto offset = resident_space_.allocate(extent.frame_bytes());
+  if (!offset) return false;
+  place(extent, *offset);
+  extent.resident = true;
+  return true;
+}
+
+std::optional<Room> Frames::find_room(uint64_t size_bytes, Need need, uint64_t now) const {
+  // A room starts at the window's start or at the end of a frame. [first, last) slides over the
+  // frames that each such room overlaps.
+  auto first = by_offset_.lower_bound(layout_.resident_bytes);
+  auto last = first;
+  double cost = 0;
+  size_t immovable = 0;
+  struct Candidate {
+    double cost;
+    uint64_t start;
+  };
+  std::optional<Candidate> best;
+
+  for (uint64_t start = layout_.resident_bytes; start + size_bytes <= window_end(layout_);) {
+    for (; last != by_offset_.end() && last->first < start + size_bytes; ++last) {
+      const auto added = eviction_cost(*last->second, need, now);
+      cost += added.value_or(0);
+      immovable += added ? 0 : 1;
+    }
+    if (first == last) return Room{start, {}};
+    if (immovable == 0 && (!best || cost < best->cost)) best = {cost, start};
+    const auto removed = eviction_cost(*first->second, need, now);
+    cost -= removed.value_or(0);
+    immovable -= removed ? 0 : 1;
+    start = first->first + first->second->frame_bytes();
+    ++first;
+  }
+  if (!best) return std::nullopt;
+
+  Room room{best->start, {}};
+  const auto end = by_offset_.lower_bound(best->start + size_bytes);
+  for (auto it = by_offset_.lower_bound(best->start); it != end; ++it) {
+    room.occupants.push_back(it->second);
+  }
+  return room;
+}
+
+void Frames::place(Extent& extent, uint64_t offset_bytes) {
+  extent.frame = arena_.at(offset_bytes);
+  by_offset_.emplace(offset_bytes, &extent);
+  frame_bytes_ += extent.frame_bytes();
+  note_peak();
+}
+
+void Frames::evict(Extent& extent) {
+  if (extent.frame == nullptr) return;
+  const auto offset = static_cast<uint64_t>(extent.frame - arena_.at(0));
+  by_offset_.erase(offset);
+  if (extent.resident) resident_space_.release(offset, extent.frame_bytes());
+  frame_bytes_ -= extent.frame_bytes();
+  extent.frame = nullptr;
+  extent.resident = false;
+  for (size_t i = 0; i < extent.chunks.size(); ++i) {
+    Chunk& chunk = extent.chunks[i];
+    if (chunk.read_ahead) wasted_read_bytes_ += extent.bytes_of(i);
+    chunk.loaded = chunk.read_ahead = false;
+  }
+}
+
+Layout Frames::layout_for(Demand demand) const {
+  Layout layout = divide_budget(budget_bytes_, demand);
+  layout.resident_bytes = std::min(layout.resident_bytes, layout_.resident_bytes);
+  return layout;
+}
+
+std::vector<Extent*> Frames::displaced_by(const Layout& layout) const {
+  std::vector<Extent*> displaced;
+  for (const auto& [offset, extent] : by_offset_) {
+    const uint64_t limit = extent->resident ? layout.resident_bytes : window_end(layout);
+    if (offset + extent->frame_bytes() > limit) displaced.push_back(extent);
+  }
+  return displaced;
+}
+
+void Frames::resize(const Layout& layout) {
+  layout_ = layout;
+  resident_space_.resize(layout.resident_bytes);
+  arena_.release(window_end(layout), budget_bytes_);
+  arena_.release(budget_bytes_ + layout.staging_bytes, budget_bytes_ + kMaxStagingBytes);
+  staging_.clear();
+  for (uint64_t end = layout.staging_bytes; end > 0; end -= kMaxChunkBytes) {
+    staging_.push_back(arena_.at(budget_bytes_ + end - kMaxChunkBytes));
+  }
+}
+
+std::byte* Frames::take_staging() {
+  std::byte* buffer = staging_.back();
+  staging_.pop_back();
+  note_peak();
+  return buffer;
+}
+
+void Frames::note_peak() {
+  const uint64_t staging_in_use = layout_.staging_bytes - staging_.size() * kMaxChunkBytes;
+  peak_bytes_ = std::max(peak_bytes_, frame_bytes_ + staging_in_use);
+}
+
+}  // namespace overspill

@@ -1,0 +1,72 @@
+// Decides where in the arena each extent lies. The arena is [resident | window | free | staging].
+// It moves no data and never waits. Not thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "store/arena.h"
+#include "store/budget.h"
+#include "store/extent.h"
+#include "store/range_allocator.h"
+
+namespace overspill {
+
+// A stretch of the window, and the extents that must leave it.
+struct Room {
+  uint64_t offset_bytes;
+  std::vector<Extent*> occupants;
+};
+
+class Frames {
+ public:
+  explicit Frames(uint64_t budget_bytes);
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+
+  // First come, first served, and a resident is never displaced by another. Training creates
+  // weights, then gradients, then optimizer state, which is also their order of merit.
+  bool make_resident(Extent& extent);
+
+  // The stretch that is cheapest to clear, if pins leave one. `now` is the caller's clock.
+  enum class Need : uint8_t {
+    kCertain,
+    kGuess,  // displaces only what is idle and not wanted
+  };
+  [[nodiscard]] std::optional<Room> find_room(uint64_t size_bytes, Need need, uint64_t now) const;
+
+  void place(Extent& extent, uint64_t offset_bytes);  // in a room that has been cleared
+  void evict(Extent& extent);                         // idle, or about to die
+
+  // The resident part never grows. Before resize, evict all that displaced_by names and give back
+  // all staging buffers.
+  [[nodiscard]] Layout layout_for(Demand demand) const;
+  [[nodiscard]] std::vector<Extent*> displaced_by(const Layout& layout) const;
+  void resize(const Layout& layout);
+
+  // Buffers of kMaxChunkBytes.
+  [[nodiscard]] size_t free_staging() const { return staging_.size(); }
+  std::byte* take_staging();
+  void give_back_staging(std::byte* buffer) { staging_.push_back(buffer); }
+
+  [[nodiscard]] uint64_t resident_bytes() const { return resident_space_.used_bytes(); }
+  [[nodiscard]] uint64_t peak_bytes() const { return peak_bytes_; }
+  [[nodiscard]] uint64_t wasted_read_bytes() const { return wasted_read_bytes_; }
+
+ private:
+  void note_peak();
+
+  uint64_t budget_bytes_;
+  Layout layout_;
+  Arena arena_;
+  RangeAllocator resident_space_;
+  std::map<uint64_t, Extent*> by_offset_;
+  std::vector<std::byte*> staging_;
+  uint64_t frame_bytes_ = 0;
+  uint64_t peak_bytes_ = 0;
+  uint64_t wasted_read_bytes_ = 0;
+};
+
+}  // namespace overspill

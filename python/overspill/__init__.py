@@ -1,0 +1,55 @@
+"""Train PyTorch models that do not fit in memory, from SSDs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from overspill._core import CheckpointError, ConfigError, Error, StorageError
+
+if TYPE_CHECKING:
+    from overspill import zero
+    from overspill.engine import Engine, initialize
+    from overspill.model import check_training, spill, stats
+    from overspill.optim import SGD, Adagrad, Adam, AdamW, Lion
+    from overspill.pretrained import from_pretrained
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CheckpointError",
+    "ConfigError",
+    "Engine",
+    "Error",
+    "Lion",
+    "StorageError",
+    "check_training",
+    "from_pretrained",
+    "initialize",
+    "spill",
+    "stats",
+    "zero",
+]
+
+for _error in (Error, ConfigError, StorageError, CheckpointError):
+    _error.__module__ = __name__
+
+# These need PyTorch, which takes seconds to import, so they load on first use.
+_HOMES = {
+    **dict.fromkeys(("SGD", "Adagrad", "Adam", "AdamW", "Lion"), "optim"),
+    **dict.fromkeys(("check_training", "spill", "stats"), "model"),
+    **dict.fromkeys(("Engine", "initialize"), "engine"),
+    "from_pretrained": "pretrained",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("config", "zero"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

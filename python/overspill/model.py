@@ -1,0 +1,120 @@
+"""Whole models: moving one into the store, and asking about it."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, TypeVar
+
+import torch
+
+from overspill import _core, placement
+from overspill.config import ConfigSource, load_config
+from overspill.paging import PagedTensor
+from overspill.paging.tensor import require_pageable
+from overspill.placement import DTYPES, on_disk, stored_bytes, stored_dtype
+from overspill.runtime import Runtime, Settings
+
+ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
+
+
+def spill(model: ModuleT, config: ConfigSource = None) -> ModuleT:
+    """Moves the model's parameters into the store, in place, and returns the model.
+
+    The config gives the memory budget, the folders and the precision. Clipping, accumulation and
+    the optimizer are the training loop's own.
+    """
+    parsed = load_config(config)
+    if parsed.precision == "fp16":
+        warnings.warn(
+            "PyTorch's loop does not scale the loss, so small fp16 gradients will round to zero. "
+            "Use overspill.initialize, which does, or bf16.",
+            stacklevel=2,
+        )
+    page_model(model, parsed)
+    return model
+
+
+def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None = None) -> None:
+    """With `moments`, the checks at the start also cover training with that many state arrays."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, but got {type(model).__name__}.")
+    plain, paged = [], []
+    for name, parameter in model.named_parameters():
+        placement.warn_if_left_in_memory(name, parameter)
+        if isinstance(parameter, PagedTensor):
+            paged.append(parameter)
+        elif placement.can_page(parameter):
+            require_pageable(parameter, name)
+            plain.append(parameter)
+
+    cast = _cast_for([*plain, *paged], config)
+    runtime = _reserve([*plain, *paged], config, cast, moments)
+    placement.move(runtime, paged, cast)
+    placement.page(runtime, plain, cast, placement.other_tensors(model.modules()))
+    _cast_buffers(model, config, cast)
+    if config.grad_accum_dtype is not None:
+        for parameter in (*plain, *paged):
+            if parameter.is_floating_point():
+                parameter.grad_dtype = DTYPES[config.grad_accum_dtype]
+
+
+def check_training(model: torch.nn.Module, config: ConfigSource = None) -> None:
+    """Raises the error that training the model with AdamW, then saving it, would meet for want of
+    memory, a folder or disk space. The model may be on the meta device."""
+    parsed = load_config(config)
+    parameters: list[torch.Tensor] = list(model.parameters())
+    _reserve(parameters, parsed, _cast_for(parameters, parsed), moments=2, saving=True)
+
+
+def stats(model: torch.nn.Module) -> dict[str, Any]:
+    """Disk traffic, waiting time and memory use since the model was paged."""
+    runtime = placement.runtime_of(model.parameters())
+    if runtime is None:
+        raise _core.Error("This model has no paged parameters. Pass it to overspill.spill first.")
+    return runtime.stats()
+
+
+def _cast_for(parameters: list[torch.Tensor], config: _core.Config) -> torch.dtype | None:
+    """A model that is partly in the config's precision is mixed on purpose, and stays so."""
+    dtype = None if config.precision is None else DTYPES[config.precision]
+    return None if any(parameter.dtype == dtype for parameter in parameters) else dtype
+
+
+def _reserve(
+    parameters: list[torch.Tensor],
+    config: _core.Config,
+    cast: torch.dtype | None,
+    moments: int | None,
+    saving: bool = False,
+) -> Runtime:
+    """The runtime for these parameters, with its budget checked and its disk space set aside."""
+    largest = extra = 0
+    for parameter in parameters:
+        largest = max(largest, stored_bytes(parameter, cast))
+        extra += on_disk(stored_bytes(parameter, cast)) if saving else 0
+        if parameter.requires_grad:
+            dtype = stored_dtype(parameter, cast)
+            gradient = DTYPES.get(config.grad_accum_dtype or "", dtype)
+            largest = max(largest, stored_bytes(parameter, gradient))
+            if moments is not None:
+                extra += placement.training_bytes(parameter.numel(), dtype, gradient, moments)
+
+    runtime = placement.runtime_of(parameters)
+    settings = (runtime.settings if runtime else Settings()).overridden_by(config)
+    if runtime is None or runtime.settings != settings:
+        runtime = Runtime(settings, largest)
+    for parameter in parameters:
+        if placement.runtime_of([parameter]) is not runtime:
+            extra += on_disk(stored_bytes(parameter, cast))
+    runtime.engine.expect(largest, extra)
+    return runtime
+
+
+def _cast_buffers(model: torch.nn.Module, config: _core.Config, cast: torch.dtype | None) -> None:
+    for module in model.modules():
+        # Batch normalisation needs its running statistics in the type of its weights.
+        follows_weights = isinstance(module, torch.nn.modules.batchnorm._NormBase)
+        dtype = DTYPES.get(config.buffer_dtype or "", cast if follows_weights else None)
+        for name, buffer in module._buffers.items():
+            if dtype is not None and buffer is not None and buffer.is_floating_point():
+                module._buffers[name] = buffer.to(dtype)

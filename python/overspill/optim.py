@@ -1,0 +1,200 @@
+"""Optimizers with torch.optim's arguments and numbers, whose state lives in the store."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from overspill import _core
+from overspill.paged_optimizer import PagedOptimizer
+
+Rate = float | torch.Tensor
+
+
+class Adam(PagedOptimizer):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        bias_correction: bool = True,
+        **implementation: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "bias_correction": bias_correction,
+        }
+        super().__init__(params, defaults, implementation)
+
+    moment_names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+    def algorithm(self, group: dict[str, Any]) -> _core.Algorithm:
+        return _core.Algorithm.ADAMW if group["decoupled_weight_decay"] else _core.Algorithm.ADAM
+
+
+class AdamW(Adam):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )
+
+
+class SGD(PagedOptimizer):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        **implementation: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, implementation)
+
+    moment_names = ("momentum_buffer",)
+
+    def algorithm(self, group: dict[str, Any]) -> _core.Algorithm:
+        return _core.Algorithm.SGD
+
+    def count_step(self, state: dict[str, Any]) -> int:
+        # As in torch.optim there is no counter: all that matters is whether the buffer is new.
+        return 1 if state.get("momentum_buffer") is None else 2
+
+
+class Lion(PagedOptimizer):
+    """Sign of the interpolated momentum, with decoupled weight decay (Chen et al., 2023)."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        **implementation: Any,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, defaults, implementation)
+
+    moment_names = ("exp_avg",)
+
+    def algorithm(self, group: dict[str, Any]) -> _core.Algorithm:
+        return _core.Algorithm.LION
+
+
+class Adagrad(PagedOptimizer):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+        **implementation: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, implementation)
+
+    moment_names = ("sum",)
+
+    def algorithm(self, group: dict[str, Any]) -> _core.Algorithm:
+        return _core.Algorithm.ADAGRAD
+
+
+def from_rule(params: ParamsT, rule: _core.UpdateRule) -> PagedOptimizer:
+    """The optimizer that a config's `optimizer` block describes."""
+    common: dict[str, Any] = {
+        "lr": rule.lr,
+        "weight_decay": rule.weight_decay,
+        "maximize": rule.maximize,
+    }
+    betas = (rule.beta1, rule.beta2)
+    match rule.algorithm:
+        case _core.Algorithm.SGD:
+            return SGD(
+                params,
+                momentum=rule.momentum,
+                dampening=rule.dampening,
+                nesterov=rule.nesterov,
+                **common,
+            )
+        case _core.Algorithm.LION:
+            return Lion(params, betas=betas, **common)
+        case _core.Algorithm.ADAGRAD:
+            return Adagrad(params, lr_decay=rule.lr_decay, eps=rule.eps, **common)
+    return (AdamW if rule.algorithm is _core.Algorithm.ADAMW else Adam)(
+        params,
+        betas=betas,
+        eps=rule.eps,
+        amsgrad=rule.amsgrad,
+        bias_correction=rule.bias_correction,
+        **common,
+    )
+
+
+_TWINS: dict[type, type[Adam | SGD | Adagrad]] = {
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.SGD: SGD,
+    torch.optim.Adagrad: Adagrad,
+}
+
+
+def take_over(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Our twin of a torch.optim optimizer, or else the optimizer itself.
+
+    The two share their groups and state, so a scheduler that holds the original steers the twin.
+    """
+    kind = _TWINS.get(type(optimizer))
+    if kind is None:
+        return optimizer
+    twin = kind(optimizer.param_groups)
+    twin.defaults.update(optimizer.defaults)
+    twin.param_groups, twin.state = optimizer.param_groups, optimizer.state
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # or its scheduler would warn
+    return twin

@@ -1,0 +1,239 @@
+"""What all of our optimizers share: `step()` records the update that each weight is owed."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from overspill import _core, placement
+from overspill.paging import PagedTensor, Storage, View, page_gradient
+from overspill.paging.storage import moment_dtype, remainder_dtype
+from overspill.paging.tensor import require_pageable
+from overspill.runtime import newest_runtime
+
+Group = dict[str, Any]
+
+_RULE_NUMBERS = ("lr", "weight_decay", "eps", "momentum", "dampening", "lr_decay")
+_RULE_FLAGS = ("maximize", "amsgrad", "bias_correction", "nesterov")
+# They choose among torch.optim's own kernels.
+_IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+
+
+class HyperparameterError(_core.ConfigError, ValueError):
+    """Also a ValueError, which is what torch.optim raises."""
+
+
+class PagedOptimizer(torch.optim.Optimizer):
+    moment_names: ClassVar[tuple[str, ...]]
+
+    def __init__(self, params: ParamsT, defaults: Group, implementation: dict[str, Any]) -> None:
+        for name in implementation.keys() - _IMPLEMENTATION_OPTIONS:
+            raise TypeError(f"{type(self).__name__} got an unexpected argument {name!r}")
+        super().__init__(params, defaults)
+
+    def algorithm(self, group: Group) -> _core.Algorithm:
+        raise NotImplementedError
+
+    def count_step(self, state: dict[str, Any]) -> int:
+        step = int(state.get("step", 0)) + 1
+        state["step"] = torch.tensor(step, dtype=torch.float64, device="cpu")
+        return step
+
+    # torch.optim wraps these two for its compiler, and importing that costs 75 MB and a second.
+    zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check({**self.defaults, **param_group})
+        inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
+        self._reserve()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Skips the step, with a warning, if any gradient is not finite."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        self._page_new_parameters()
+        work = [(group, p, _gradient_storage(p)) for group, p in self._with_gradients()]
+        if not all(math.isfinite(gradient.sum_of_squares()) for _, _, gradient in work):
+            warn_of_skipped_step()
+            return loss
+        rules = {id(group): self._rule(group) for group in self.param_groups}
+        for group, parameter, gradient in work:
+            self._record(group, rules[id(group)], parameter, gradient)
+        # As after any in-place change, a graph that saved the old weights must refuse to run.
+        torch.autograd.graph.increment_version([parameter for _, parameter, _ in work])
+        for engine in {gradient.runtime.engine for _, _, gradient in work}:
+            engine.read_ahead()
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Unlike torch.optim, it keeps the moments of 16-bit weights in fp32."""
+        super().load_state_dict({**state_dict, "state": {}})
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        for group in self.param_groups:
+            for name, default in self.defaults.items():
+                group.setdefault(name, default)
+            for parameter, index in zip(group["params"], indices, strict=False):
+                for name, value in state_dict["state"].get(index, {}).items():
+                    is_moment = name in self.moment_names and value is not None
+                    if is_moment and isinstance(parameter, PagedTensor):
+                        self.state[parameter][name] = _new_moment(parameter, value)
+                    else:
+                        self.state[parameter][name] = value
+
+    def _check(self, group: Group) -> None:
+        for name in (*_RULE_NUMBERS, "initial_accumulator_value"):
+            if name in self.defaults and not 0 <= float(group[name]) < math.inf:
+                raise HyperparameterError(f"{name} is {group[name]}. It must be 0 or more.")
+        betas = group["betas"] if "betas" in self.defaults else (0, 0)
+        if len(betas) != 2 or not all(0 <= float(beta) < 1 for beta in betas):
+            raise HyperparameterError(f"betas is {betas}. Give two numbers from 0 to below 1.")
+        if group.get("nesterov") and (group["momentum"] <= 0 or group["dampening"] != 0):
+            raise HyperparameterError("Nesterov momentum needs a momentum, and a dampening of 0.")
+
+    def _rule(self, group: Group) -> _core.UpdateRule:
+        rule = _core.UpdateRule()
+        rule.algorithm = self.algorithm(group)
+        for name in self.defaults.keys() & _RULE_NUMBERS:
+            setattr(rule, name, float(group[name]))
+        for name in self.defaults.keys() & _RULE_FLAGS:
+            setattr(rule, name, bool(group[name]))
+        if "betas" in self.defaults:
+            rule.beta1, rule.beta2 = map(float, group["betas"])
+        return rule
+
+    def _with_gradients(self) -> Iterator[tuple[Group, PagedTensor]]:
+        for group in self.param_groups:
+            yield from ((group, p) for p in group["params"] if p.grad is not None)
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _reserve(self) -> None:
+        """Sets disk space aside for the state that the first step will make."""
+        needs: dict[_core.Engine, int] = {}
+        for group in self.param_groups:
+            moments = _core.moment_count(self._rule(group))
+            for p in group["params"]:
+                if isinstance(p, PagedTensor) and p.requires_grad and not self.state.get(p):
+                    size = placement.training_bytes(p.numel(), p.dtype, p.dtype, moments)
+                    engine = p._paged_storage.runtime.engine
+                    needs[engine] = needs.get(engine, 0) + size
+        for engine, size_bytes in needs.items():
+            engine.expect(0, size_bytes)
+
+    def _page_new_parameters(self) -> None:
+        plain = [p for _, p in self._with_gradients() if not isinstance(p, PagedTensor)]
+        for parameter in plain:
+            require_pageable(parameter, "A parameter")
+            if not placement.can_page(parameter):
+                raise _core.Error(
+                    f"A parameter ({type(parameter).__name__}, {parameter.layout}) cannot be "
+                    "paged. Train it with an optimizer from torch.optim."
+                )
+        if plain:
+            placement.page(placement.runtime_of(self._parameters()) or newest_runtime(), plain)
+            self._reserve()
+
+    def _record(
+        self, group: Group, rule: _core.UpdateRule, parameter: PagedTensor, gradient: Storage
+    ) -> None:
+        state = self.state[parameter]
+        rule.step = self.count_step(state)
+        rule.gradient_scale = gradient.factor
+        moments = [
+            _moment(state, name, parameter, group.get("initial_accumulator_value", 0))
+            for name in self.moment_names[: _core.moment_count(rule)]
+        ]
+        if parameter._paged_storage.is_filled_by(View.of(parameter)):
+            _defer(rule, parameter._paged_storage, gradient, moments)
+            return
+
+        # It is a part of a larger tensor, so a packed copy takes the step in its place.
+        if "packed" not in state:
+            view = View.of(parameter).packed()
+            storage = Storage.weight(gradient.runtime, view.dtype, view.numel)
+            state["packed"] = PagedTensor.over(storage, view)
+        packed, values = state["packed"], parameter.to_plain()
+        edited = packed != values
+        packed[edited] = values[edited]
+        _defer(rule, packed._paged_storage, gradient, moments)
+        parameter.copy_(packed)
+
+
+def warn_of_skipped_step(detail: str = "") -> None:
+    warnings.warn(
+        f"A gradient is not finite, so this step was skipped and no weight changed.{detail}",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def _matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:
+    """Whether the native update can take the tensor as it is."""
+    if not isinstance(tensor, PagedTensor):
+        return False
+    storage, view = tensor._paged_storage, View.of(tensor)
+    return (
+        view.dtype in dtypes
+        and storage.runtime.engine is parameter._paged_storage.runtime.engine
+        and storage.is_filled_by(view)
+        and view.same_order(View.of(parameter).packed())
+    )
+
+
+def _gradient_storage(parameter: PagedTensor) -> Storage:
+    gradient: Any = parameter.grad
+    dtypes = (parameter.dtype, moment_dtype(parameter.dtype))
+    if not (_matches(gradient, parameter, *dtypes) and gradient._paged_storage.is_gradient):
+        dtype = gradient.dtype if gradient.dtype in dtypes else dtypes[1]
+        gradient = page_gradient(parameter, gradient, dtype)
+    return gradient._paged_storage  # type: ignore[no-any-return]
+
+
+def _new_moment(parameter: PagedTensor, values: torch.Tensor | float) -> PagedTensor:
+    view = View.of(parameter).packed(moment_dtype(parameter.dtype))
+    moment = PagedTensor.over(parameter._paged_storage.new_state(view.dtype, view.numel), view)
+    if isinstance(values, torch.Tensor):
+        if values.shape != parameter.shape:
+            raise _core.Error(
+                f"A parameter has shape {tuple(parameter.shape)}, but its optimizer state has "
+                f"{tuple(values.shape)}. After resizing a parameter, make a new optimizer."
+            )
+        moment.copy_(values.to_plain() if isinstance(values, PagedTensor) else values)
+    elif values != 0:
+        moment.fill_(complex(values, values) if moment.is_complex() else values)
+    return moment
+
+
+def _moment(state: dict[str, Any], name: str, parameter: PagedTensor, initial: float) -> Storage:
+    old = state.get(name)
+    if not _matches(old, parameter, moment_dtype(parameter.dtype)):
+        state[name] = _new_moment(parameter, initial if old is None else old)
+    return state[name]._paged_storage  # type: ignore[no-any-return]
+
+
+def _defer(
+    rule: _core.UpdateRule, weight: Storage, gradient: Storage, moments: list[Storage]
+) -> None:
+    for storage in (weight, *moments):
+        storage.before_write()
+    dtype = remainder_dtype(weight.dtype)
+    if dtype is not None and weight.remainder is None:
+        weight.remainder = weight.new_state(dtype, weight.size_bytes // 2)
+    weight.runtime.engine.defer_update(
+        rule,
+        weight.stored,
+        weight.remainder.stored if weight.remainder else None,
+        gradient.stored,
+        [moment.stored for moment in moments],
+    )

@@ -1,0 +1,248 @@
+"""The bytes behind a paged tensor and all of its views."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.paging.view import View
+from overspill.runtime import Runtime
+
+_NATIVE_TYPES = {
+    torch.bfloat16: _core.DType.BFLOAT16,
+    torch.float16: _core.DType.FLOAT16,
+    torch.float32: _core.DType.FLOAT32,
+    torch.float64: _core.DType.FLOAT64,
+}
+_TORCH_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
+
+Create = Callable[[_core.DType, int], _core.Tensor]
+
+
+def native_type(dtype: torch.dtype) -> _core.DType:
+    """Complex numbers are pairs of reals, as in torch.optim; other types are opaque bytes."""
+    return _NATIVE_TYPES.get(dtype.to_real(), _core.DType.BYTE)
+
+
+def remainder_dtype(dtype: torch.dtype) -> torch.dtype | None:
+    native = _core.remainder_type(native_type(dtype))
+    return None if native is None else _TORCH_TYPES[native]
+
+
+def moment_dtype(dtype: torch.dtype) -> torch.dtype:
+    real = _TORCH_TYPES[_core.moment_type(native_type(dtype))]
+    return real.to_complex() if dtype.is_complex else real
+
+
+def memory_of(holder: _core.Lease | _core.Mirror) -> torch.UntypedStorage:
+    """The holder's bytes. They keep it alive, however they are aliased."""
+    return torch.from_dlpack(holder.bytes()).untyped_storage()
+
+
+class Storage:
+    """A tensor in the store, with the things that are owed to it but not yet done.
+
+    Use `stored` only after `before_read` or `before_write`.
+    """
+
+    stored: _core.Tensor
+
+    def __init__(self, runtime: Runtime, dtype: torch.dtype, count: int) -> None:
+        self.runtime = runtime
+        self.dtype = dtype
+        self.count = count
+        self.size_bytes = count * dtype.itemsize
+        self.is_gradient = False
+        # A gradient's true values are the stored ones times this.
+        self.factor = 1.0
+        # What a 16-bit weight lacks of its fp32 master. None stands for zeros.
+        self.remainder: Storage | None = None
+        # While this is set nothing is stored: the values are a copy of that view, in that layout.
+        self.origin: tuple[Storage, View, View] | None = None
+        self._copies: weakref.WeakSet[Storage] | None = None
+        self._mirror: _core.Mirror | None = None
+        self._mirror_memory: torch.UntypedStorage | None = None
+        self._lent = False
+
+    @staticmethod
+    def weight(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
+        return Storage(runtime, dtype, count)._create(runtime.engine.create_weight)
+
+    def new_state(self, dtype: torch.dtype, count: int) -> Storage:
+        return Storage(self.runtime, dtype, count)._create(self.runtime.engine.create_state)
+
+    def new_gradient(self, dtype: torch.dtype, count: int) -> Storage:
+        """A gradient of this weight, or a successor to this gradient."""
+        self.before_read()
+        gradient = Storage(self.runtime, dtype, count)._create(self._create_gradient)
+        gradient.is_gradient = True
+        return gradient
+
+    def lazy_copy(self, view: View, layout: View) -> Storage:
+        """A copy that takes no room until it, or this storage, is changed."""
+        copy = Storage(self.runtime, layout.dtype, layout.numel)
+        copy.origin = (self, view, layout)
+        if self._copies is None:
+            self._copies = weakref.WeakSet()
+        self._copies.add(copy)
+        return copy
+
+    @property
+    def whole(self) -> View:
+        return View.flat(self.dtype, self.count)
+
+    def is_filled_by(self, view: View) -> bool:
+        return view.dtype == self.dtype and view.numel == self.count and view.dense
+
+    def read(self, view: View, layout: View | None = None) -> torch.Tensor:
+        """An ordinary tensor with the view's values."""
+        result = (layout or view.packed()).allocate()
+        if self.origin is not None:
+            source, source_view, own_layout = self.origin
+            values = source.read(source_view, own_layout)
+            return result.copy_(view.over(values.untyped_storage()))
+        self.before_read()
+        values = view.over(memory_of(self._lease(_core.AccessMode.READ, view)))
+        return result.copy_(values if self.factor == 1 else values * self.factor)
+
+    def fill(self, view: View, values: torch.Tensor) -> Storage:
+        """Gives a new storage its values. The view is dense."""
+        lease = self._lease(_core.AccessMode.OVERWRITE, view)
+        view.over(memory_of(lease)).copy_(values.detach())
+        lease.commit()
+        return self
+
+    def before_read(self) -> None:
+        """Makes `stored` times `factor` the current values."""
+        if self.origin is not None:
+            source, view, layout = self.origin
+            values = source.read(view, layout)
+            self._create(self.runtime.engine.create_weight).fill(layout, values)
+            self.origin = None
+        if self._lent:
+            self._take_back_mirror()
+
+    def before_change(self) -> None:
+        """Call before the values change in any way."""
+        self.before_read()
+        for copy in list(self._copies or ()):
+            copy.before_read()
+        self._copies = None
+        if self._mirror is not None:
+            self._mirror.invalidate()
+
+    def before_write(self) -> None:
+        """Makes `stored` alone the current values, and ready to be written."""
+        self.before_change()
+        if self.factor != 1:
+            lease = self._lease(_core.AccessMode.MODIFY, self.whole)
+            self.whole.over(memory_of(lease)).mul_(self.factor)
+            self.factor = 1.0
+
+    def scale(self, factor: float) -> None:
+        self.before_change()
+        self.factor *= factor
+
+    def zero_gradient(self) -> None:
+        """Costs no I/O, and leaves the old values to the update that may still need them."""
+        self.before_change()
+        self._create(self._create_gradient)
+        self.factor = 1.0
+        self._mirror = self._mirror_memory = None
+
+    def sum_of_squares(self) -> float:
+        self.before_read()
+        return self.runtime.engine.sum_of_squares(self.stored) * self.factor * self.factor
+
+    def clear_remainder(self, view: View, where: torch.Tensor | None = None) -> None:
+        """Makes the master equal to the weight, for elements that the user has written."""
+        if self.remainder is None:
+            return
+        if where is None and self.is_filled_by(view):
+            self.remainder = None
+            return
+        view = view._replace(dtype=self.remainder.dtype)
+        values = view.over(memory_of(self.remainder._lease(_core.AccessMode.MODIFY, view)))
+        if where is None:
+            values.zero_()
+        else:
+            values.masked_fill_(where, 0)
+
+    def address(self) -> int:
+        """Tells storages apart. It holds the values only after `mirrored`."""
+        return self._ensure_mirror().address
+
+    def mirrored(self, *, writable: bool) -> torch.UntypedStorage:
+        """The current values at `address`. Writes are picked up at the next use, if allowed."""
+        if self.factor != 1:
+            self.before_write()
+        mirror = self._ensure_mirror()
+        mirror.fill()
+        self._lent |= writable
+        # Sharing with another process moves a storage elsewhere.
+        if self._mirror_memory is None or self._mirror_memory.data_ptr() != mirror.address:
+            self._mirror_memory = memory_of(mirror)
+        return self._mirror_memory
+
+    def _ensure_mirror(self) -> _core.Mirror:
+        if self._mirror is None:
+            self.before_read()
+            self._mirror = _core.Mirror(self.runtime.engine, self.stored)
+        return self._mirror
+
+    def _take_back_mirror(self) -> None:
+        self._lent = False
+        mirror = self._ensure_mirror()
+        if not mirror.changed():
+            return
+        self.before_change()
+        lease = self._lease(_core.AccessMode.MODIFY, self.whole)
+        bits = View.flat(torch.uint8, self.size_bytes)
+        old, new = bits.over(memory_of(lease)), bits.over(memory_of(mirror))
+        changed = (old != new).view(self.count, -1).any(dim=1)
+        old.copy_(new)
+        del lease, old
+        self.clear_remainder(self.whole, changed)
+
+    def _create(self, create: Create) -> Storage:
+        native = native_type(self.dtype)
+        self.stored = create(
+            native, self.size_bytes // _TORCH_TYPES.get(native, torch.uint8).itemsize
+        )
+        return self
+
+    def _create_gradient(self, native: _core.DType, count: int) -> _core.Tensor:
+        return self.runtime.engine.create_gradient(self.stored, native, count)
+
+    def _lease(self, mode: _core.AccessMode, view: View) -> _core.Lease:
+        return self.runtime.engine.acquire([(self.stored, mode, [view.byte_range])])[0]
+
+
+class StorageStandIn:
+    """What `untyped_storage()` gives: enough for libraries to size tensors and to find ties."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def data_ptr(self) -> int:
+        return self._storage.address()
+
+    def nbytes(self) -> int:
+        return self._storage.size_bytes
+
+    size = __len__ = nbytes
+
+    def is_shared(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A paged tensor has no storage in memory, so it has no storage attribute {name!r}. "
+            "Use tensor.clone() for an ordinary copy."
+        )

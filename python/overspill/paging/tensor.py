@@ -1,0 +1,281 @@
+"""A tensor with its true shape and no memory of its own."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import OrderedDict
+from typing import Any, NoReturn
+
+import torch
+from torch.utils import _foreach_utils
+
+from overspill import _core, paging
+from overspill.paging.storage import Storage, StorageStandIn
+from overspill.paging.view import View
+
+_PLAIN_DATA: Any = torch._C.TensorBase.data
+_OWN_ATTRIBUTES = ("_paged_storage", "_paged_is_parameter", "_paged_has_sink")
+
+
+class PagedTensor(torch.Tensor):
+    """A view of a `Storage`. Operators page it in; the methods here cover what bypasses them."""
+
+    _paged_storage: Storage
+    _paged_is_parameter = False
+    _paged_has_sink = False
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return paging.dispatch.dispatch(op, args, kwargs or {})
+
+    @staticmethod
+    def over(storage: Storage, view: View) -> PagedTensor:
+        self = torch.Tensor._make_wrapper_subclass(
+            PagedTensor,
+            view.shape,
+            strides=view.strides,
+            storage_offset=view.offset,
+            dtype=view.dtype,
+            device=StorageStandIn.device,
+            storage_size=storage.size_bytes,
+        )
+        # Native code that asks for the address must get an error, and not a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(self)
+        self._paged_storage = storage
+        return self
+
+    def rebind(self, storage: Storage, view: View) -> None:
+        with torch.inference_mode(self.is_inference()):
+            _PLAIN_DATA.__set__(self, PagedTensor.over(storage, view))
+        self._paged_storage = storage
+        self._attach_gradient_sink()
+
+    def to_plain(self) -> torch.Tensor:
+        return self._paged_storage.read(View.of(self))
+
+    # nn.Parameter(paged) sets this flag in place of changing the class.
+    @property
+    def _is_param(self) -> bool:
+        return self._paged_is_parameter
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        self._paged_is_parameter = value
+        self._attach_gradient_sink()
+
+    def _attach_gradient_sink(self) -> None:
+        """Frozen weights get it too, because they may be thawed."""
+        differentiable = self.is_floating_point() or self.is_complex()
+        if self._paged_has_sink or not (self._is_param and differentiable) or self.is_inference():
+            return
+        requires_grad = self.requires_grad
+        self.requires_grad_(True).register_post_accumulate_grad_hook(_sink_gradient)
+        self.requires_grad_(requires_grad)
+        self._paged_has_sink = True
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+        # Saving splits fused weights this way, all of them before it writes any.
+        if memory_format is torch.contiguous_format and not (
+            self.is_contiguous() or (self.requires_grad and torch.is_grad_enabled())
+        ):
+            view = View.of(self)
+            layout = view.row_major()
+            return PagedTensor.over(self._paged_storage.lazy_copy(view, layout), layout)
+        return super().contiguous(memory_format=memory_format)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy, and read-only so that a write meant for the weight is not lost in silence."""
+        array = self.to_plain().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.to_plain().tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("copy") is False:
+            raise BufferError("A paged tensor can only be exported as a copy.")
+        plain = self.to_plain().requires_grad_(self.requires_grad)
+        return plain.__dlpack__(*args, **kwargs)
+
+    def data_ptr(self) -> int:
+        """Good for reading and writing until the tensor is next used; then ask again."""
+        memory = self._paged_storage.mirrored(writable=True)
+        return memory.data_ptr() + View.of(self).byte_range[0] if self.numel() else 0
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> Any:
+        return StorageStandIn(self._paged_storage)
+
+    def _no_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _core.Error(
+            "A paged tensor has no storage in memory to hand out or share. "
+            "Use tensor.clone() for an ordinary copy."
+        )
+
+    storage = _typed_storage = share_memory_ = _no_memory
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as an ordinary tensor, so the file opens without Overspill."""
+        plain = View.of(self).over(self._paged_storage.mirrored(writable=False))
+        attributes = self._user_attributes()
+        if not self._is_param:
+            plain.__dict__.update(attributes)
+            return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        arguments = (plain, self.requires_grad, OrderedDict[Any, Any](), attributes)
+        return torch._utils._rebuild_parameter_with_state, arguments
+
+    def __copy__(self) -> PagedTensor:
+        return self._twin(self._paged_storage, self._user_attributes())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PagedTensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only tensors that are graph leaves support deepcopy.")
+        source = self._paged_storage
+        if id(source) not in memo:  # views of one storage stay views of one copy
+            storage = Storage.weight(source.runtime, source.dtype, source.count)
+            memo[id(source)] = storage.fill(source.whole, source.read(source.whole))
+            memo.setdefault(id(memo), []).append(source)
+        result = memo[id(self)] = self._twin(memo[id(source)], {})
+        result.__dict__.update(copy.deepcopy(self._user_attributes(), memo))
+        return result
+
+    def _twin(self, storage: Storage, attributes: dict[str, Any]) -> PagedTensor:
+        twin = _paged_class(type(self)).over_as(storage, View.of(self))
+        twin.requires_grad_(self.requires_grad)
+        twin.__dict__.update(attributes)
+        twin._is_param = self._is_param
+        return twin
+
+    @classmethod
+    def over_as(cls, storage: Storage, view: View) -> PagedTensor:
+        tensor = PagedTensor.over(storage, view)
+        tensor.__class__ = cls
+        return tensor
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        prefix = "Parameter containing:\n" if self._is_param else ""
+        return prefix + repr(self.to_plain().requires_grad_(self.requires_grad))
+
+    def __format__(self, format_spec: str) -> str:
+        return (
+            format(self.item(), format_spec) if self.dim() == 0 else super().__format__(format_spec)
+        )
+
+
+@functools.cache
+def _paged_class(original: type) -> type[PagedTensor]:
+    """A user's own subclass of Parameter keeps its methods and its isinstance checks."""
+    if issubclass(original, PagedTensor):
+        return original
+    if original in (torch.Tensor, torch.nn.Parameter):
+        return PagedTensor
+    return type(f"Paged{original.__name__}", (PagedTensor, original), {})
+
+
+def become_paged(tensor: torch.Tensor, storage: Storage, view: View) -> None:
+    """Makes the very object a view of the storage, so ties, hooks and references to it hold."""
+    if isinstance(tensor, PagedTensor):
+        tensor.rebind(storage, view)
+        return
+    if not tensor.is_leaf:
+        raise _core.Error(
+            "A tensor that autograd computed cannot share its memory with a paged weight. "
+            "Compute it where it is used, or detach and clone it."
+        )
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    gradient = tensor.grad
+    with torch.inference_mode(tensor.is_inference()):
+        replacement = PagedTensor.over(storage, view).requires_grad_(tensor.requires_grad)
+    swap_contents(tensor, replacement, _paged_class(type(tensor)))
+    assert isinstance(tensor, PagedTensor)
+    tensor._paged_storage = storage
+    tensor._is_param = is_parameter
+    if gradient is not None and gradient.shape == tensor.shape:
+        tensor.grad = gradient.to(tensor.dtype)
+        _sink_gradient(tensor)
+
+
+def swap_contents(tensor: torch.Tensor, replacement: torch.Tensor, new_class: type) -> None:
+    """torch.utils.swap_tensors, but it also takes tensors with weak references or a live graph."""
+    if tensor.requires_grad and tensor._use_count() > 1:
+        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
+    hooks = {
+        name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+    }
+    torch._C._swap_tensor_impl(tensor, replacement)
+    replacement.__dict__.clear()
+    replacement.__class__, tensor.__class__ = torch.Tensor, new_class
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(tensor, name, registered)
+
+
+def _refuse_old_graph(gradients: Any) -> NoReturn:
+    raise _core.Error(
+        "This graph was built before its weights were paged, so their gradients would be lost. "
+        "Run the forward pass again."
+    )
+
+
+def page_gradient(
+    parameter: PagedTensor, gradient: torch.Tensor, dtype: torch.dtype
+) -> PagedTensor:
+    """A copy of the gradient in the store, with its elements in the parameter's order."""
+    view = View.of(parameter).packed(dtype)
+    values = gradient.to_plain() if isinstance(gradient, PagedTensor) else gradient.to_dense()
+    storage = parameter._paged_storage.new_gradient(dtype, view.numel)
+    return PagedTensor.over(storage.fill(view, values), view)
+
+
+def _sink_gradient(parameter: Any) -> None:
+    """A step's first gradient arrives dense; later ones reach the paged one as `add_`."""
+    gradient = parameter.grad
+    # One that is sparse, or part of a graph, must stay as it is.
+    if type(gradient) is torch.Tensor and not gradient.requires_grad and not gradient.is_sparse:
+        parameter.grad = page_gradient(parameter, gradient, gradient.dtype)
+
+
+def _set_data(tensor: torch.Tensor, value: Any) -> None:
+    """`tensor.data = value` bypasses dispatch. Left alone it would lose the value, or crash."""
+    if isinstance(value, PagedTensor):
+        if isinstance(tensor, torch.nn.Parameter):
+            value._paged_storage.before_read()
+        become_paged(tensor, value._paged_storage, View.of(value))
+    elif isinstance(tensor, PagedTensor) and isinstance(value, torch.Tensor):
+        require_pageable(value, "The value assigned to `.data`")
+        old, view = tensor._paged_storage, View.of(value).packed()
+        if old.is_gradient:
+            storage = old.new_gradient(view.dtype, view.numel)
+        else:
+            storage = Storage.weight(old.runtime, view.dtype, view.numel)
+        tensor.rebind(storage.fill(view, value), view)
+    else:
+        _PLAIN_DATA.__set__(tensor, value)
+
+
+def require_pageable(tensor: torch.Tensor, name: str) -> None:
+    if tensor.is_meta:
+        raise _core.Error(
+            f"{name} is on the meta device, so it has no values. Build the model under "
+            "overspill.zero.Init, or load it with overspill.from_pretrained."
+        )
+    if not tensor.is_cpu:
+        raise _core.Error(
+            f"{name} is on {tensor.device}. Overspill computes on the CPU: keep it there."
+        )
+
+
+# On the base class, because the tensor that is assigned to need not be paged.
+torch.Tensor.data = property(_PLAIN_DATA.__get__, _set_data)  # type: ignore[assignment,misc]
+# So that clip_grad_norm_ asks for all norms with _foreach_norm, which answers in full precision.
+_foreach_utils._foreach_supported_types.append(PagedTensor)

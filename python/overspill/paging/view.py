@@ -1,0 +1,69 @@
+"""Where a tensor's elements lie in a flat run of bytes."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+
+class View(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> View:
+        return View(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    @staticmethod
+    def flat(dtype: torch.dtype, count: int, offset: int = 0) -> View:
+        return View(dtype, (count,), (1,), offset)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """From its first element to just past its last."""
+        if 0 in self.shape:
+            return 0, 0
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset * self.dtype.itemsize, (self.offset + last + 1) * self.dtype.itemsize
+
+    @property
+    def dense(self) -> bool:
+        """Whether its elements fill its byte range, each once."""
+        expected = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride != expected:
+                return 0 in self.shape
+            expected *= size
+        return True
+
+    def packed(self, dtype: torch.dtype | None = None) -> View:
+        """The layout of a copy: the same order of elements if it is dense, else row-major."""
+        if self.dense:
+            return View(dtype or self.dtype, self.shape, self.strides)
+        return self.row_major(dtype)
+
+    def row_major(self, dtype: torch.dtype | None = None) -> View:
+        strides = tuple(math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+        return View(dtype or self.dtype, self.shape, strides)
+
+    def same_order(self, other: View) -> bool:
+        """Whether the two have each element at the same index in memory."""
+        return self.shape == other.shape and all(
+            size <= 1 or mine == theirs
+            for size, mine, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+        )
+
+    def over(self, memory: torch.UntypedStorage) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
+        return tensor.set_(memory, self.offset, self.shape, self.strides)  # type: ignore[call-overload,no-any-return]
+
+    def allocate(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")

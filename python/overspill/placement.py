@@ -1,0 +1,142 @@
+"""Moves ordinary tensors into the store, in place."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from overspill import _core
+from overspill.paging import PagedTensor, Storage, View
+from overspill.paging.storage import moment_dtype, remainder_dtype
+from overspill.paging.tensor import become_paged
+from overspill.runtime import Runtime
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PAGE_BYTES = 4096
+
+
+def can_page(tensor: torch.Tensor) -> bool:
+    """Not sparse, lazy or quantized tensors, nor subclasses that give operators another meaning."""
+    kind = type(tensor)
+    ordinary = kind is torch.Tensor or (
+        kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+    )
+    return ordinary and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def warn_if_left_in_memory(name: str, tensor: torch.Tensor) -> None:
+    if not (isinstance(tensor, PagedTensor) or can_page(tensor)):
+        warnings.warn(
+            f"{name} ({type(tensor).__name__}, {tensor.layout}) cannot be paged, so it stays in "
+            "RAM, outside the memory budget.",
+            stacklevel=3,
+        )
+
+
+def stored_dtype(tensor: torch.Tensor, cast: torch.dtype | None) -> torch.dtype:
+    return cast if cast is not None and tensor.is_floating_point() else tensor.dtype
+
+
+def stored_bytes(tensor: torch.Tensor, cast: torch.dtype | None = None) -> int:
+    return tensor.numel() * stored_dtype(tensor, cast).itemsize
+
+
+def on_disk(size_bytes: int) -> int:
+    return -(-size_bytes // _PAGE_BYTES) * _PAGE_BYTES
+
+
+def training_bytes(count: int, dtype: torch.dtype, gradient: torch.dtype, moments: int) -> int:
+    """What training adds to a weight: its gradient, the rest of its master, and its moments."""
+    dtypes = [gradient, remainder_dtype(dtype), *[moment_dtype(dtype)] * moments]
+    return sum(on_disk(count * each.itemsize) for each in dtypes if each is not None)
+
+
+def runtime_of(tensors: Iterable[torch.Tensor]) -> Runtime | None:
+    return next((t._paged_storage.runtime for t in tensors if isinstance(t, PagedTensor)), None)
+
+
+def other_tensors(modules: Iterable[torch.nn.Module]) -> Iterator[torch.Tensor]:
+    """Buffers and plain attributes: some of them may be views of parameters."""
+    for module in modules:
+        for value in (*module._buffers.values(), *vars(module).values()):
+            if isinstance(value, torch.Tensor) and can_page(value) and value.is_cpu:
+                yield value
+
+
+def page(
+    runtime: Runtime,
+    parameters: Iterable[torch.Tensor],
+    cast: torch.dtype | None = None,
+    others: Iterable[torch.Tensor] = (),
+) -> None:
+    """Tensors that overlap in memory stay views of one another; `others` move only for that."""
+    parameters = list(parameters)
+    wanted = set(map(id, parameters))
+    for group in _overlapping({id(tensor): tensor for tensor in (*parameters, *others)}.values()):
+        if any(id(tensor) in wanted for tensor in group):
+            _page_group(runtime, group, stored_dtype(group[0], cast))
+
+
+def move(runtime: Runtime, parameters: Iterable[PagedTensor], cast: torch.dtype | None) -> None:
+    """Gives paged parameters another engine or another type."""
+    by_storage: dict[int, list[PagedTensor]] = defaultdict(list)
+    for parameter in parameters:
+        by_storage[id(parameter._paged_storage)].append(parameter)
+    for group in by_storage.values():
+        old, dtype = group[0]._paged_storage, stored_dtype(group[0], cast)
+        if dtype == group[0].dtype:
+            if old.runtime.engine is runtime.engine:
+                continue
+            dtype = old.dtype
+        new = Storage.weight(runtime, dtype, old.count)
+        new.fill(new.whole, old.read(old.whole))
+        if old.remainder is not None and dtype == old.dtype:
+            rest = old.remainder
+            new.remainder = new.new_state(rest.dtype, rest.count)
+            new.remainder.fill(rest.whole, rest.read(rest.whole))
+        for parameter in group:
+            gradient, parameter.grad = parameter.grad, None
+            parameter.rebind(new, View.of(parameter)._replace(dtype=stored_dtype(parameter, cast)))
+            parameter.grad = None if gradient is None else gradient.to(parameter.dtype)
+
+
+def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Groups in the order given, since that decides which weights stay resident."""
+    spans = []
+    for position, tensor in enumerate(tensors):
+        begin, end = View.of(tensor).byte_range
+        spans.append((tensor.data_ptr(), tensor.data_ptr() + end - begin, position, tensor))
+    groups: list[list[tuple[int, torch.Tensor]]] = []
+    reach = 0
+    for begin, end, position, tensor in sorted(spans, key=lambda span: span[:3]):
+        if begin >= reach or begin == end:
+            groups.append([])
+        groups[-1].append((position, tensor))
+        reach = max(reach, end)
+    groups.sort(key=lambda group: min(position for position, _ in group))
+    return [[tensor for _, tensor in group] for group in groups]
+
+
+def _page_group(runtime: Runtime, group: list[torch.Tensor], dtype: torch.dtype) -> None:
+    first = group[0]  # at the lowest address
+    if len(group) == 1:
+        view = View.of(first).packed(dtype)
+        become_paged(first, Storage.weight(runtime, dtype, view.numel).fill(view, first), view)
+        return
+    if any(tensor.dtype != first.dtype for tensor in group):
+        raise _core.Error(
+            "Parameters of different types share memory, which cannot be paged. "
+            "Give one of them its own copy (tensor.data = tensor.data.clone())."
+        )
+    views = [
+        View(dtype, t.shape, t.stride(), (t.data_ptr() - first.data_ptr()) // first.itemsize)
+        for t in group
+    ]
+    storage = Storage.weight(runtime, dtype, max(v.byte_range[1] for v in views) // dtype.itemsize)
+    storage.fill(storage.whole, first.detach().as_strided((storage.count,), (1,)))
+    for tensor, view in zip(group, views, strict=True):
+        become_paged(tensor, storage, view)

@@ -1,0 +1,189 @@
+"""Builds or loads a model straight into the store."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from overspill import _core, placement
+from overspill.config import ConfigSource, load_config
+from overspill.model import page_model
+from overspill.paging.tensor import swap_contents
+from overspill.runtime import Runtime, Settings
+
+
+class Init:
+    """Inside this block, each parameter moves to the store soon after a module registers it.
+
+    Floating-point parameters take `dtype`, or else the config's precision. `module` is paged at
+    once. DeepSpeed's other arguments only tune it, and are accepted.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: ConfigSource = None,
+        config: ConfigSource = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self._enabled = enabled
+        if not enabled:
+            return
+        self._config = load_config(config if config_dict_or_path is None else config_dict_or_path)
+        self._dtype = dtype or placement.DTYPES.get(self._config.precision or "")
+        self._blocks: list[contextlib.AbstractContextManager[None]] = []
+        if module is not None:
+            page_model(module, self._config)
+            if dtype is not None:
+                for parameter in filter(torch.is_floating_point, module.parameters()):
+                    parameter.data = parameter.data.to(dtype)
+
+    def __enter__(self) -> None:
+        if self._enabled:
+            block = building(self._config, self._dtype)
+            block.__enter__()
+            self._blocks.append(block)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._enabled:
+            self._blocks.pop().__exit__(kind, error, traceback)
+
+
+_builders: list[_Builder] = []  # nested blocks; the innermost takes the parameters
+
+
+@contextlib.contextmanager
+def building(config: _core.Config, dtype: torch.dtype | None) -> Iterator[None]:
+    outer = _builders[-1].settings if _builders else Settings()
+    builder = _Builder(outer.overridden_by(config), dtype)
+    with contextlib.ExitStack() as stack:
+        _builders.append(builder)
+        stack.callback(_builders.pop)
+        hook = torch.nn.modules.module.register_module_parameter_registration_hook(builder.register)
+        stack.callback(hook.remove)
+        if dtype is not None:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+        _make_transformers_stream(stack)
+        try:
+            yield
+        except Exception:
+            builder.check_budget()  # the likely cause
+            raise
+    builder.finish()
+
+
+def _make_transformers_stream(stack: contextlib.ExitStack) -> None:
+    """Left alone, it reads all tensors ahead on threads, from files that stay mapped."""
+    variable = "HF_DEACTIVATE_ASYNC_LOAD"
+    if variable in os.environ:
+        stack.callback(os.environ.__setitem__, variable, os.environ[variable])
+    else:
+        stack.callback(os.environ.pop, variable, None)
+    os.environ[variable] = "1"
+
+    if "transformers" in sys.modules:
+        loader: Any = importlib.import_module("transformers.modeling_utils")
+        original = loader.safe_open
+        stack.callback(setattr, loader, "safe_open", original)
+        loader.safe_open = functools.wraps(original)(
+            lambda *args, **kwargs: original(*args, **{**kwargs, "backend": "pread"})
+        )
+
+
+class _Builder:
+    """Pages a parameter at a later registration, once nothing else refers to its memory.
+
+    So a constructor can still initialise the tensor that it made the parameter from.
+    """
+
+    def __init__(self, settings: Settings, dtype: torch.dtype | None) -> None:
+        self.settings = settings
+        self._dtype = dtype
+        self._budget_bytes = settings.budget_bytes()
+        self._largest_bytes = 0
+        self._runtime = Runtime(settings) if self._fits() else None
+        self._waiting: weakref.WeakValueDictionary[int, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
+        self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = (
+            weakref.WeakValueDictionary()
+        )
+        self._announced_bytes = 0
+
+    def register(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+        if _builders[-1] is not self or not placement.can_page(parameter):
+            return
+        size_bytes = placement.stored_bytes(parameter, self._dtype)
+        self._largest_bytes = max(self._largest_bytes, size_bytes)
+        if parameter.is_meta:  # transformers lays the whole model out before it loads any of it
+            self._announced_bytes += placement.on_disk(size_bytes)
+        elif parameter.is_cpu:
+            if self._announced_bytes:
+                self.check_budget()
+                self._require_runtime().engine.expect(self._largest_bytes, self._announced_bytes)
+                self._announced_bytes = 0
+            self._page([p for p in self._unpaged() if p is not parameter and _has_no_alias(p)])
+            self._waiting[id(parameter)] = parameter
+            self._modules[id(module)] = module
+
+    def finish(self) -> None:
+        self.check_budget()
+        others = placement.other_tensors(self._modules.values())
+        placement.page(self._require_runtime(), self._unpaged(), self._dtype, others)
+
+    def check_budget(self) -> None:
+        try:
+            _core.check_budget(self._budget_bytes, self._largest_bytes)
+        except _core.ConfigError as error:
+            raise error from None
+
+    def _fits(self) -> bool:
+        try:
+            self.check_budget()
+        except _core.ConfigError:
+            return False
+        return True
+
+    def _require_runtime(self) -> Runtime:
+        assert self._runtime is not None, "it exists if the budget has been checked"
+        return self._runtime
+
+    def _unpaged(self) -> list[torch.Tensor]:
+        for key, parameter in list(self._waiting.items()):
+            if not (placement.can_page(parameter) and parameter.is_cpu):
+                del self._waiting[key]
+        return list(self._waiting.values())
+
+    def _page(self, parameters: list[torch.Tensor]) -> None:
+        if self._fits():
+            placement.page(self._require_runtime(), parameters, self._dtype)
+            return
+        # The rest is built without values, to learn the budget that the error should ask for.
+        for parameter in parameters:
+            empty = torch.empty_like(parameter, device="meta")
+            swap_contents(parameter, empty.requires_grad_(parameter.requires_grad), type(parameter))
+
+
+def _has_no_alias(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor's, and this one

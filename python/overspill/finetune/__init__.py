@@ -1,0 +1,1 @@
+"""`overspill finetune`. Start reading at `command`, then `job`, then `tuning`."""

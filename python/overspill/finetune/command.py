@@ -1,0 +1,63 @@
+"""The entry point: standard output, signals, errors and the exit status."""
+
+import os
+import sys
+import traceback
+
+from overspill import ConfigError, Error
+from overspill.finetune import interrupts
+from overspill.finetune.console import PROGRAM, first_line, note
+from overspill.finetune.job import finetune
+from overspill.finetune.options import parse_options
+from overspill.finetune.report import Report
+
+FAILED = 1
+BAD_INPUT = 2
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    report = Report()
+    # Looked for before parsing, so that bad usage is reported as JSON too.
+    wants_json = "--json" in arguments and not {"-h", "--help"} & set(arguments)
+    json_descriptor = _reserve_stdout() if wants_json else None
+
+    def print_json() -> None:
+        if json_descriptor is not None:
+            with open(json_descriptor, "w") as stream:
+                print(report.to_json(), file=stream)
+
+    def announce_stop(signal_name: str) -> None:
+        report.error = f"Stopped by {signal_name}. Nothing was saved."
+        print_json()
+        # The signal may have come in the middle of a write to sys.stderr.
+        os.write(2, f"\n{PROGRAM}: {report.error}\n".encode())
+
+    interrupts.stop_on_signals(announce_stop)
+    status = _run(arguments, report)
+    interrupts.ignore_signals()
+    if report.error is not None:
+        note(f"{PROGRAM}: error: {report.error}")
+    print_json()
+    return status
+
+
+def _run(arguments: list[str], report: Report) -> int:
+    try:
+        finetune(parse_options(arguments), report)
+    except (Error, OSError) as error:
+        report.error = str(error)
+        return BAD_INPUT if isinstance(error, ConfigError) else FAILED
+    except Exception as error:
+        # Nobody foresaw this one, so whoever mends it will need the traceback.
+        traceback.print_exc()
+        report.error = f"{type(error).__name__}: {first_line(error)}"
+        return FAILED
+    return 0
+
+
+def _reserve_stdout() -> int:
+    """Returns a descriptor for standard output, and sends what libraries print to the other."""
+    descriptor = os.dup(1)
+    os.dup2(2, 1)
+    return descriptor

@@ -1,0 +1,18 @@
+"""Notes for the person at the terminal. They go to standard error, as the progress bar does."""
+
+import sys
+
+PROGRAM = "overspill finetune"
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries follow the cause with advice that is meant for programmers."""
+    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

@@ -1,0 +1,172 @@
+"""The flags of `overspill finetune`."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from overspill import ConfigError
+
+DEFAULT_SEQ_LEN = 512
+DEFAULT_LR = 5e-5
+DEFAULT_LORA_LR = 2e-4
+
+_DTYPES = {
+    "float32": "float32",
+    "fp32": "float32",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+    "float16": "float16",
+    "fp16": "float16",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """What was typed. None means that the flag was absent, so the config or a default decides."""
+
+    model: str
+    data: Path
+    output: Path
+    config: Path | None
+    memory: str | None
+    paths: list[Path] | None
+    steps: int | None
+    lr: float | None
+    seq_len: int | None
+    batch_size: int | None
+    accumulate: int | None
+    dtype: str | None
+    lora: int | None
+    gradient_checkpointing: bool
+    seed: int
+    json: bool
+
+
+def parse_options(arguments: Sequence[str]) -> Options:
+    """Raises ConfigError for bad usage. --help prints and exits."""
+    parser = _Parser(
+        prog="overspill finetune",
+        usage="%(prog)s MODEL --data FILE --output DIR [options]",
+        description="Fine-tune a Hugging Face model, with its training state on SSDs.",
+        epilog="Flags beat the config file, which beats the defaults. "
+        "Exit status: 0 done, 1 failed, 2 bad usage or input.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+    parser.add_argument(
+        "--data",
+        metavar="FILE",
+        type=_path,
+        required=True,
+        help='plain text, or JSON records with "text", "prompt" and "completion", or "messages"',
+    )
+    parser.add_argument(
+        "--output", metavar="DIR", type=_path, required=True, help="for the model and tokenizer"
+    )
+    parser.add_argument("--config", metavar="FILE", type=_path, help="a DeepSpeed config file")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object with losses and stats"
+    )
+    _add_memory_flags(parser)
+    _add_training_flags(parser)
+    return Options(**vars(parser.parse_args(arguments)))
+
+
+def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("memory").add_argument
+    add(
+        "--memory",
+        metavar="SIZE",
+        help="RAM for the training state, such as 4GiB (default: half of what is available)",
+    )
+    add(
+        "--path",
+        metavar="DIR",
+        dest="paths",
+        type=_path,
+        action="append",
+        help="a folder for what does not fit; repeat for each drive (default: the user's cache)",
+    )
+    add(
+        "--dtype",
+        metavar="TYPE",
+        type=_dtype,
+        help="float32, bfloat16 or float16 (default: the config's; with no config, bfloat16 if the "
+        "model is, else float32)",
+    )
+    add(
+        "--gradient-checkpointing",
+        action="store_true",
+        help="recompute activations instead of keeping them",
+    )
+
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    count = _whole_number(1)
+    add("--steps", metavar="N", type=count, help="updates (default: one pass over the data)")
+    add(
+        "--lr",
+        metavar="X",
+        type=_learning_rate,
+        help=f"learning rate (default: {DEFAULT_LR:g}, or {DEFAULT_LORA_LR:g} with --lora)",
+    )
+    add(
+        "--seq-len",
+        metavar="N",
+        type=_whole_number(2),
+        help=f"tokens in a sequence, up to the model's limit (default: {DEFAULT_SEQ_LEN})",
+    )
+    add("--batch-size", metavar="N", type=count, help="sequences in a batch (default: 1)")
+    add("--accumulate", metavar="N", type=count, help="batches in a step (default: 1)")
+    add("--lora", metavar="RANK", type=count, help="train LoRA adapters, not every weight")
+    add(
+        "--seed",
+        metavar="N",
+        type=_whole_number(0, 2**32 - 1),
+        default=0,
+        help="for data order, dropout and new weights (default: 0)",
+    )
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def _whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {least} to {most}, got {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def _learning_rate(text: str) -> float:
+    try:
+        rate = float(text)
+    except ValueError:
+        rate = math.nan
+    if not 0 < rate < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, such as 5e-5, got {text!r}")
+    return rate
+
+
+def _dtype(text: str) -> str:
+    if text.lower() not in _DTYPES:
+        raise argparse.ArgumentTypeError(f"expected float32, bfloat16 or float16, got {text!r}")
+    return _DTYPES[text.lower()]
+
+
+def _path(text: str) -> Path:
+    # An unset shell variable would otherwise mean the current folder.
+    if not text:
+        raise argparse.ArgumentTypeError("expected a path, got an empty string")
+    return Path(os.path.expanduser(text))

@@ -1,0 +1,18 @@
+"""What a job has to show for itself, whether it ends well or not."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass
+class Report:
+    """The fields are the keys under --json."""
+
+    losses: list[float] = field(default_factory=list)
+    stats: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+    def to_json(self) -> str:
+        present = {key: value for key, value in asdict(self).items() if value is not None}
+        return json.dumps(present, allow_nan=False)

@@ -1,0 +1,95 @@
+"""Lays the flags over the config file, and the defaults under it."""
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from overspill import ConfigError
+from overspill.config import Config, load_config
+from overspill.finetune.options import DEFAULT_LORA_LR, DEFAULT_LR, Options
+
+_SCHEDULE_RATE_KEYS = ("warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr")
+
+
+def resolve_config(options: Options) -> Config:
+    """The result has an optimizer, a learning rate and batch sizes. Raises ConfigError."""
+    config = load_config(options.config)
+    config = _override(config, {"managed_gradient_accumulation": True})
+    config = _with_storage(config, options)
+    config = _with_batch_sizes(config, options)
+    config = _with_learning_rate(config, options)
+    return with_dtype(config, options.dtype) if options.dtype else config
+
+
+def with_dtype(config: Config, dtype: str) -> Config:
+    keys = {"bf16": {"enabled": dtype == "bfloat16"}, "fp16": {"enabled": dtype == "float16"}}
+    return _override(config, keys)
+
+
+def choose_dtype(config: Config, options: Options, stored_dtype: object) -> str:
+    if options.dtype or options.config:
+        return {"bf16": "bfloat16", "fp16": "float16"}.get(config.precision, "float32")
+    # float16 is never chosen unasked: it overflows, and skips steps while it finds its scale.
+    return "bfloat16" if str(stored_dtype).endswith("bfloat16") else "float32"
+
+
+def _override(config: Config, keys: dict[str, Any]) -> Config:
+    return load_config(config, overrides=keys)
+
+
+def _with_storage(config: Config, options: Options) -> Config:
+    try:
+        config = _override(config, {"overspill": {"memory": options.memory}})
+    except ConfigError:
+        raise ConfigError(
+            f"--memory {options.memory!r} is not a size above 0. Write one such as 512MiB or 4GB."
+        ) from None
+    if options.paths is None:
+        return config
+    for path in options.paths:
+        _check_writable(path)
+    return _override(config, {"overspill": {"paths": options.paths}})
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot use --path {folder}: {error.strerror}. Give a folder that exists and that "
+            "you can write to."
+        ) from error
+
+
+def _with_batch_sizes(config: Config, options: Options) -> Config:
+    """The file's train_batch_size holds for as long as the flags leave it a way to."""
+    keys = {
+        "train_micro_batch_size_per_gpu": options.batch_size,
+        "gradient_accumulation_steps": options.accumulate,
+    }
+    try:
+        sizes = _override(config, keys).batch_sizes(1)
+    except ConfigError:
+        sizes = config.batch_sizes(1)
+    micro = options.batch_size or sizes.micro or 1
+    accumulation = options.accumulate or sizes.accumulation
+    keys = {
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_accumulation_steps": accumulation,
+        "train_batch_size": micro * accumulation,
+    }
+    return _override(config, keys)
+
+
+def _with_learning_rate(config: Config, options: Options) -> Config:
+    rate = options.lr
+    if rate is None and not (config.optimizer and config.optimizer.lr_given):
+        rate = DEFAULT_LORA_LR if options.lora else DEFAULT_LR
+    config = _override(config, {"optimizer": {"params": {"lr": rate}}})
+    if options.lr and config.schedule:
+        # A schedule may have a rate of its own, and refuses the keys of the other schedules.
+        for key in _SCHEDULE_RATE_KEYS:
+            with suppress(ConfigError):
+                config = _override(config, {"scheduler": {"params": {key: options.lr}}})
+    return config

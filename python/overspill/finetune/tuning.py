@@ -1,0 +1,106 @@
+"""Check, load, train, save."""
+
+import math
+import tempfile
+from typing import Any
+
+import torch
+
+import overspill
+from overspill import ConfigError
+from overspill.config import Config
+from overspill.finetune import lora
+from overspill.finetune.base_model import BaseModel, find_model
+from overspill.finetune.console import note
+from overspill.finetune.data_file import Survey
+from overspill.finetune.dataset import Dataset
+from overspill.finetune.options import Options
+from overspill.finetune.output import Output
+from overspill.finetune.preparation import prepare_data
+from overspill.finetune.report import Report
+from overspill.finetune.settings import choose_dtype, with_dtype
+from overspill.finetune.training import Training
+
+_SHARD_SIZE = "2GB"
+# For the tokenizer and the other small files.
+_OUTPUT_MARGIN_BYTES = 32 << 20
+
+
+def tune(
+    options: Options, config: Config, contents: Survey, output: Output, report: Report
+) -> None:
+    base = find_model(options.model)
+    dtype_name = choose_dtype(config, options, base.config.dtype)
+    config, dtype = with_dtype(config, dtype_name), getattr(torch, dtype_name)
+    skeleton = _adapted(base.skeleton(dtype), options)
+    output_bytes = sum(p.nbytes for p in skeleton.parameters()) + _OUTPUT_MARGIN_BYTES
+    output.check_room(output_bytes)
+    _check_training(skeleton, config)
+
+    # On the output's drive, because the system's temporary folder is often in RAM.
+    with tempfile.TemporaryFile(dir=output.nearest_folder()) as token_file:
+        dataset = prepare_data(options, base, contents, token_file)
+        _check_vocabulary(skeleton, base, dataset)
+        sizes = config.batch_sizes(1)
+        steps = options.steps or math.ceil(len(dataset) / sizes.total)
+
+        torch.manual_seed(options.seed)
+        model = overspill.from_pretrained(
+            base.name, config=config, dtype=dtype, model_class=base.auto_class
+        )
+        model = _adapted(model, options).train()
+        engine, *_ = overspill.initialize(model=model, config=config, total_steps=steps)
+        # The scratch files may have taken the room, if they share the drive.
+        output.check_room(output_bytes)
+        _describe(model, dtype_name)
+        Training(engine, dataset, sizes.micro, sizes.accumulation).run(steps, report)
+
+    with output.saving() as folder:
+        tuned = lora.save_adapters_and_merge(model, folder / "adapter") if options.lora else model
+        tuned.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+        base.tokenizer.save_pretrained(folder)
+        report.stats = overspill.stats(tuned)
+    note(f"Saved the model and its tokenizer in {options.output}.")
+
+
+def _adapted(model: Any, options: Options) -> Any:
+    if options.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise ConfigError(
+                f"{type(model).__name__} cannot recompute its activations. Leave out "
+                "--gradient-checkpointing."
+            )
+        # Newer releases of transformers have renamed it.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    # GPT-2 names no loss, and transformers would warn each user that it chose this one.
+    if model.loss_type is None and not model.config.is_encoder_decoder:
+        model.loss_type = "ForCausalLM"
+    return lora.add_adapters(model, options.lora) if options.lora else model
+
+
+def _check_training(skeleton: Any, config: Config) -> None:
+    try:
+        overspill.check_training(skeleton, config)
+    except overspill.StorageError as error:
+        # Nothing has failed yet: the folder was a bad choice.
+        raise ConfigError(str(error)) from error
+
+
+def _check_vocabulary(skeleton: Any, base: BaseModel, dataset: Dataset) -> None:
+    size = skeleton.get_input_embeddings().weight.shape[0]
+    if dataset.largest_token >= size:
+        raise ConfigError(
+            f"The tokenizer of {base.name} gives token {dataset.largest_token}, and the model "
+            f"knows only {size}. Save it with its own tokenizer, or resize its embeddings."
+        )
+
+
+def _describe(model: Any, dtype_name: str) -> None:
+    total = sum(p.numel() for p in model.parameters())
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    stats = overspill.stats(model)
+    note(
+        f"Training {trained:,} of {total:,} parameters in {dtype_name} "
+        f"(I/O: {stats['io_backend']}, SIMD: {stats['simd']})."
+    )

@@ -1,0 +1,90 @@
+"""The native `overspill` program."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAM = Path(sys.executable).with_name("overspill")
+
+
+def run(*arguments, program=PROGRAM, path=""):
+    environment = {**os.environ, "PATH": str(path)}
+    return subprocess.run([program, *arguments], capture_output=True, text=True, env=environment)
+
+
+def write_script(path, body):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def lone_program(tmp_path):
+    """A copy of the program with no subcommands beside it."""
+    (tmp_path / "bin").mkdir()
+    return Path(shutil.copy(PROGRAM, tmp_path / "bin"))
+
+
+def test_version_is_the_packages():
+    result = run("--version")
+    name, version = result.stdout.split()
+    assert (result.returncode, name) == (0, "overspill")
+    assert f'version = "{version}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+
+
+def test_every_listed_subcommand_has_help_of_its_own():
+    result = run("--help")
+    assert result.returncode == 0
+    listing = result.stdout.lower().partition("subcommands:\n")[2].partition("\n\n")[0]
+    names = [line.split()[0] for line in listing.splitlines() if not line.startswith(" " * 8)]
+    assert "finetune" in names
+    for name in names:
+        result = run(name, "--help")
+        assert result.returncode == 0 and f"overspill {name}" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "finetune"),
+        (["--bogus"], "--bogus"),
+        (["fine-tune", "--help"], 'The nearest is "finetune"'),
+        ([""], "is not a subcommand"),
+        (["--", "finetune"], "subcommand"),
+    ],
+)
+def test_bad_usage(arguments, message):
+    result = run(*arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message.lower() in result.stderr.lower()
+
+
+def test_subcommand_takes_over_the_process_with_its_arguments_untouched(tmp_path):
+    write_script(tmp_path / "overspill-echo", 'printf "%s|" $PPID "$@"; exit 7')
+    result = run("echo", "--help", "two words", "", "--", "-x", path=f"/missing:{tmp_path}")
+    assert (result.returncode, result.stdout) == (7, f"{os.getpid()}|--help|two words||--|-x|")
+
+
+def test_subcommand_beside_the_program_beats_path_even_through_a_link(tmp_path, lone_program):
+    write_script(lone_program.with_name("overspill-which"), "echo beside")
+    write_script(tmp_path / "other" / "overspill-which", "echo path")
+    link = tmp_path / "other" / "overspill"
+    link.symlink_to(lone_program)
+    assert run("which", program=link, path=link.parent).stdout == "beside\n"
+
+
+def test_missing_python_package_is_named(lone_program):
+    result = run("finetune", program=lone_program)
+    assert result.returncode == 1 and "Install Overspill's Python package" in result.stderr
+
+
+def test_subcommand_whose_interpreter_is_gone(lone_program):
+    script = lone_program.with_name("overspill-finetune")
+    script.write_text("#!/missing/python\n")
+    script.chmod(0o755)
+    result = run("finetune", program=lone_program)
+    assert result.returncode == 1 and f"Cannot start {script}" in result.stderr

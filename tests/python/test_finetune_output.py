@@ -1,0 +1,141 @@
+"""The output folder holds the earlier model or the new one, and keeps the user's own files."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from overspill import ConfigError, StorageError
+from overspill.finetune.output import Output
+
+EARLIER = {
+    "config.json": '{"model_type": "old"}',
+    "model.safetensors": "old",
+    "chat_template.jinja": "old",
+    "adapter/adapter_config.json": "old",
+}
+USERS = {"notes.txt": "mine", "model.py": "mine", "adapter/README.md": "mine"}
+NEW = {
+    "config.json": '{"model_type": "new"}',
+    "model-00001-of-00002.safetensors": "new",
+    "model-00002-of-00002.safetensors": "new",
+}
+
+STALLED_SAVE = """
+import sys, pathlib
+from overspill.finetune import interrupts
+from overspill.finetune.output import Output
+
+interrupts.stop_on_signals(lambda name: None)
+with Output(pathlib.Path(sys.argv[1])).saving() as folder:
+    (folder / "model.safetensors").write_text("half")
+    print("writing", flush=True)
+    sys.stdin.read()
+"""
+
+
+def fill(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+
+
+def save(folder):
+    with Output(folder).saving() as staging:
+        fill(staging, NEW)
+
+
+@pytest.fixture
+def used(tmp_path):
+    fill(tmp_path / "used", EARLIER | USERS)
+    return tmp_path / "used"
+
+
+@pytest.fixture
+def stalled_save(used):
+    command = [sys.executable, "-c", STALLED_SAVE, used]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"writing\n"
+        yield process
+        process.kill()
+
+
+def test_a_new_folder_appears_only_when_whole(tmp_path):
+    folder = tmp_path / "runs" / "first"
+    with Output(folder).saving() as staging:
+        fill(staging, NEW)
+        assert not folder.parent.exists()
+    assert contents(folder) == NEW
+    assert list(tmp_path.iterdir()) == [folder.parent]
+    assert folder.stat().st_mode == folder.parent.stat().st_mode
+
+
+def test_saving_replaces_the_whole_earlier_model_and_nothing_else(used):
+    save(used)
+    assert contents(used) == NEW | USERS
+
+
+def test_a_link_to_the_folder_stays_a_link(used):
+    link = used.with_name("link")
+    link.symlink_to(used)
+    save(link)
+    assert link.is_symlink() and contents(used) == NEW | USERS
+
+
+def test_a_failed_write_changes_nothing(used):
+    with pytest.raises(StorageError, match="No space left"), Output(used).saving():
+        Path("/dev/full").write_text("weights")
+    assert contents(used) == EARLIER | USERS
+
+
+@pytest.mark.parametrize("failing_move", range(len(EARLIER) + len(NEW)))
+def test_a_failed_move_is_undone_and_no_moment_shows_a_mixture(used, monkeypatch, failing_move):
+    rename = Path.rename
+    moments = []
+
+    def faulty_rename(source, target):
+        moments.append({name: text for name, text in contents(used).items() if name[0] != "."})
+        if len(moments) == failing_move + 1:
+            raise OSError("the drive is gone")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", faulty_rename)
+    with pytest.raises(StorageError, match="the drive is gone"):
+        save(used)
+    assert contents(used) == EARLIER | USERS
+    assert all(moment == EARLIER | USERS for moment in moments if "config.json" in moment)
+
+
+def test_a_signal_during_a_save_changes_nothing(used, stalled_save):
+    stalled_save.terminate()
+    assert stalled_save.wait() == 128 + signal.SIGTERM
+    assert contents(used) == EARLIER | USERS
+
+
+def test_the_next_job_clears_a_killed_save_but_not_a_live_one(used, stalled_save):
+    Output(used)
+    assert "half" in contents(used).values()
+    stalled_save.kill()
+    stalled_save.wait()
+    Output(used)
+    assert contents(used) == EARLIER | USERS
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("config.json", "not a model's"), ("adapter_config.json", "PEFT adapter")]
+)
+def test_a_folder_whose_files_would_clash_is_refused(tmp_path, name, message):
+    fill(tmp_path, {name: '{"zero_optimization": {}}'})
+    with pytest.raises(ConfigError, match=message):
+        Output(tmp_path)
+
+
+def test_too_little_room(tmp_path):
+    with pytest.raises(ConfigError, match="Free some space"):
+        Output(tmp_path / "tuned").check_room(2**60)

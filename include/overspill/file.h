@@ -34,10 +34,11 @@ class File {
   [[nodiscard]] bool direct() const { return direct_ >= 0; }
 
   [[nodiscard]] uint64_t size_bytes() const;
-  [[nodiscard]] uint64_t free_bytes() const;  // on its file system, for this user
+  [[nodiscard]] uint64_t free_bytes() const;  // on its file system, for this user; 2^56 if unknown
   [[nodiscard]] uint64_t device_id() const;   // equal for files on one file system
 
   // Grows the file to `size_bytes`, with real blocks where the file system can promise them.
+  // Never shrinks it. A failure restores the old size, so do not write past the end meanwhile.
   void allocate(uint64_t size_bytes) const;
 
  private:

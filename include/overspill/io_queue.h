@@ -37,7 +37,7 @@ struct IoCompletion {
 
 // For one thread at a time. Every submitted request gets exactly one completion, in any order;
 // a request that the kernel refuses completes with its errno. Destruction waits for requests in
-// flight.
+// flight. A queue may pass to another thread while it has none.
 class IoQueue {
  public:
   IoQueue() = default;
@@ -76,6 +76,7 @@ struct Transfer {
 // Runs the transfers together and returns when every byte has moved. Aligned parts bypass the page
 // cache; short and interrupted requests are resumed. A failure, or a read past the end of the
 // file, throws StorageError with file, offset and cause, once nothing is left in flight.
+// The queue must be idle. Calls that run at the same time must not write to one 4 KiB page.
 void transfer(IoQueue& queue, std::span<const Transfer> transfers);
 
 }  // namespace overspill

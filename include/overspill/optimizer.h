@@ -51,6 +51,7 @@ constexpr DType moment_type(DType weight) {
 //   bf16: 16 bits; master bits = (weight bits << 16) + remainder as int16. The weight is the
 //         master rounded to nearest, ties away from zero.
 //   fp16: fp32; master = weight + remainder, exactly. The weight is rounded to nearest even.
+//         One that overflows to infinity has a remainder of zero.
 // NaN stays NaN. Wider weights have no remainder.
 constexpr std::optional<DType> remainder_type(DType weight) {
   if (weight == DType::kBFloat16) return DType::kBFloat16;
@@ -69,10 +70,13 @@ struct UpdateArrays {
   std::array<void*, kMaxMoments> moments{};
 };
 
-// Throws Error for types that do not go together.
+// Throws Error for types that do not go together, a missing array or a step below 1.
+// On x86, subnormal numbers (below 1.2e-38 in fp32) count as zero, for speed, except where the rule
+// would magnify them: in Lion, and with an eps below 1e-10. fp16's subnormals are always kept.
 void apply_update(const UpdateRule& rule, const UpdateArrays& arrays);
 
 // Summed in fp64, so it is finite exactly when all elements (of 32 bits or fewer) are.
+// Throws Error for kByte.
 double sum_of_squares(DType type, const void* data, size_t count);
 
 // The instruction set in use, such as "AVX2", and all that this build and machine have.

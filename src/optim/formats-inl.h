@@ -1,0 +1,167 @@
+// How each element type is loaded into vectors of floats, and stored from them.
+// Highway includes this file once for each target, hence the guard that toggles.
+#if defined(OVERSPILL_OPTIM_FORMATS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef OVERSPILL_OPTIM_FORMATS_INL_H
+#undef OVERSPILL_OPTIM_FORMATS_INL_H
+#else
+#define OVERSPILL_OPTIM_FORMATS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+
+HWY_BEFORE_NAMESPACE();
+namespace overspill::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// In every format, `load` reads plain elements, such as gradients, and `load_master` and
+// `store_master` handle a weight together with its remainder.
+template <typename T>
+struct Plain {
+  using Element = T;
+  using Remainder = T;  // never touched
+  using Real = T;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const T* data) {
+    return hn::LoadU(d, data);
+  }
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load_master(D d, const T* weight, const T* /*remainder*/, size_t i) {
+    return hn::LoadU(d, weight + i);
+  }
+
+  template <class D>
+  static HWY_INLINE void store_master(D d, hn::Vec<D> master, T* weight, T* /*remainder*/,
+                                      size_t i) {
+    hn::StoreU(master, d, weight + i);
+  }
+};
+
+struct BFloat16 {
+  using Element = uint16_t;
+  using Remainder = int16_t;
+  using Real = float;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const uint16_t* data) {
+    const hn::RebindToUnsigned<D> u32;
+    const hn::Rebind<uint16_t, D> u16;
+    return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(u32, hn::LoadU(u16, data))));
+  }
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load_master(D d, const uint16_t* weight, const int16_t* remainder,
+                                           size_t i) {
+    const hn::RebindToSigned<D> i32;
+    const hn::Rebind<int16_t, D> i16;
+    const auto low = hn::PromoteTo(i32, hn::LoadU(i16, remainder + i));
+    return hn::BitCast(d, hn::Add(hn::BitCast(i32, load(d, weight + i)), low));
+  }
+
+  template <class D>
+  static HWY_INLINE void store_master(D d, hn::Vec<D> master, uint16_t* weight, int16_t* remainder,
+                                      size_t i) {
+    const hn::RebindToUnsigned<D> u32;
+    const hn::Rebind<uint16_t, D> u16;
+    const hn::Rebind<int16_t, D> i16;
+    // Rounding could carry out of a NaN's payload and leave a zero, so drop the payload first.
+    const auto quiet_nan = hn::BitCast(d, hn::Set(u32, 0x7FC00000));
+    const auto bits = hn::BitCast(u32, hn::IfThenElse(hn::IsNaN(master), quiet_nan, master));
+    const auto high = hn::ShiftRight<16>(hn::Add(bits, hn::Set(u32, 0x8000)));
+    hn::StoreU(hn::TruncateTo(u16, high), u16, weight + i);
+    hn::StoreU(hn::BitCast(i16, hn::TruncateTo(u16, bits)), i16, remainder + i);
+  }
+};
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+
+template <class D, class Halves>
+HWY_INLINE hn::Vec<D> widen_half(D d, Halves halves) {
+  return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>(), halves));
+}
+
+template <class D>
+HWY_INLINE auto narrow_to_half(D /*d*/, hn::Vec<D> values) {
+  return hn::BitCast(hn::Rebind<uint16_t, D>(),
+                     hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), values));
+}
+
+#else  // Highway's emulation truncates, and knows neither infinity nor NaN.
+
+// The exponent biases of fp32 and fp16 differ by this, in an fp32's bits.
+inline constexpr int32_t kHalfRebias = (127 - 15) << 23;
+
+template <class D, class Halves>
+HWY_INLINE hn::Vec<D> widen_half(D d, Halves halves) {
+  const hn::RebindToSigned<D> i32;
+  const auto bits = hn::PromoteTo(i32, halves);
+  const auto magnitude = hn::And(bits, hn::Set(i32, 0x7FFF));
+  const auto normal = hn::Add(hn::ShiftLeft<13>(magnitude), hn::Set(i32, kHalfRebias));
+  const auto not_finite = hn::Or(normal, hn::Set(i32, 0x7F800000));
+  const auto subnormal = hn::Mul(hn::ConvertTo(d, magnitude), hn::Set(d, 0x1p-24F));
+  auto wide = hn::IfThenElse(hn::Lt(magnitude, hn::Set(i32, 0x7C00)), normal, not_finite);
+  wide = hn::IfThenElse(hn::Lt(magnitude, hn::Set(i32, 0x400)), hn::BitCast(i32, subnormal), wide);
+  return hn::BitCast(d, hn::Or(wide, hn::ShiftLeft<16>(hn::Xor(bits, magnitude))));
+}
+
+template <class D>
+HWY_INLINE auto narrow_to_half(D d, hn::Vec<D> values) {
+  const hn::RebindToSigned<D> i32;
+  const hn::RebindToUnsigned<D> u32;
+  const auto magnitude = hn::Abs(values);
+  const auto bits = hn::BitCast(i32, magnitude);
+
+  // Just under half a unit, plus the unit's own low bit, rounds ties to even.
+  const auto odd = hn::And(hn::ShiftRight<13>(bits), hn::Set(i32, 1));
+  const auto rounded = hn::Add(hn::Add(bits, hn::Set(i32, 0xFFF - kHalfRebias)), odd);
+  auto half = hn::Min(hn::ShiftRight<13>(rounded), hn::Set(i32, 0x7C00));
+
+  // Beside 0.5 an fp32's unit is 2^-24, a subnormal fp16's, so the addition does the rounding.
+  const auto anchor = hn::Set(d, 0.5F);
+  const auto subnormal =
+      hn::Sub(hn::BitCast(i32, hn::Add(magnitude, anchor)), hn::BitCast(i32, anchor));
+  half = hn::IfThenElse(hn::Lt(bits, hn::BitCast(i32, hn::Set(d, 0x1p-14F))), subnormal, half);
+  half = hn::IfThenElse(hn::Gt(bits, hn::Set(i32, 0x7F800000)), hn::Set(i32, 0x7E00), half);
+
+  const auto sign = hn::ShiftRight<16>(hn::BitCast(u32, hn::Xor(values, magnitude)));
+  return hn::TruncateTo(hn::Rebind<uint16_t, D>(), hn::Or(hn::BitCast(u32, half), sign));
+}
+
+#endif
+
+struct Float16 {
+  using Element = uint16_t;
+  using Remainder = float;
+  using Real = float;
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load(D d, const uint16_t* data) {
+    return widen_half(d, hn::LoadU(hn::Rebind<uint16_t, D>(), data));
+  }
+
+  template <class D>
+  static HWY_INLINE hn::Vec<D> load_master(D d, const uint16_t* weight, const float* remainder,
+                                           size_t i) {
+    // A plain sum would turn a weight of -0 into +0.
+    return hn::Sub(load(d, weight + i), hn::Sub(hn::Zero(d), hn::LoadU(d, remainder + i)));
+  }
+
+  template <class D>
+  static HWY_INLINE void store_master(D d, hn::Vec<D> master, uint16_t* weight, float* remainder,
+                                      size_t i) {
+    const auto halves = narrow_to_half(d, master);
+    const auto rounded = widen_half(d, halves);
+    hn::StoreU(halves, hn::Rebind<uint16_t, D>(), weight + i);
+    hn::StoreU(hn::IfThenElseZero(hn::IsFinite(rounded), hn::Sub(master, rounded)), d,
+               remainder + i);
+  }
+};
+
+}  // namespace overspill::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,18 @@
+// The vector loops behind optimizer.h, compiled once for each instruction set.
+#pragma once
+
+#include "overspill/optimizer.h"
+
+namespace overspill {
+
+// Kernels take multiples of this many elements: a whole number of vectors on every target.
+inline constexpr size_t kBlockElements = 64;
+
+// The types and arrays must have been checked.
+void update_blocks(const UpdateRule& rule, const UpdateArrays& arrays);
+double sum_blocks_of_squares(DType type, const void* data, size_t count);
+
+// Highway's bit for the instruction set that the kernels are dispatched to.
+int64_t dispatched_target();
+
+}  // namespace overspill

@@ -29,7 +29,7 @@ def with_dtype(config: Config, dtype: str) -> Config:
 
 def choose_dtype(config: Config, options: Options, stored_dtype: object) -> str:
     if options.dtype or options.config:
-        return {"bf16": "bfloat16", "fp16": "float16"}.get(config.precision, "float32")
+        return {"bf16": "bfloat16", "fp16": "float16"}.get(config.precision or "", "float32")
     # float16 is never chosen unasked: it overflows, and skips steps while it finds its scale.
     return "bfloat16" if str(stored_dtype).endswith("bfloat16") else "float32"
 

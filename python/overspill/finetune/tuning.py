@@ -42,7 +42,8 @@ def tune(
         dataset = prepare_data(options, base, contents, token_file)
         _check_vocabulary(skeleton, base, dataset)
         sizes = config.batch_sizes(1)
-        steps = options.steps or math.ceil(len(dataset) / sizes.total)
+        batch_size = sizes.micro or 1
+        steps = options.steps or math.ceil(len(dataset) / (batch_size * sizes.accumulation))
 
         torch.manual_seed(options.seed)
         model = overspill.from_pretrained(
@@ -53,7 +54,7 @@ def tune(
         # The scratch files may have taken the room, if they share the drive.
         output.check_room(output_bytes)
         _describe(model, dtype_name)
-        Training(engine, dataset, sizes.micro, sizes.accumulation).run(steps, report)
+        Training(engine, dataset, batch_size, sizes.accumulation).run(steps, report)
 
     with output.saving() as folder:
         tuned = lora.save_adapters_and_merge(model, folder / "adapter") if options.lora else model

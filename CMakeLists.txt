@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(overspill VERSION 0.1.0 LANGUAGES CXX)
 
-option(OVERSPILL_PYTHON "Build the Python module" "${SKBUILD}")
+option(OVERSPILL_PYTHON "Build the Python module" OFF)
 option(OVERSPILL_TESTS "Build the C++ tests" OFF)
 set(OVERSPILL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 

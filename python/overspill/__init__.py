@@ -1,15 +1,19 @@
 """Train PyTorch models that do not fit in memory, from SSDs."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from overspill._core import CheckpointError, ConfigError, Error, StorageError
 
-if TYPE_CHECKING:
+# The commands answer --help and check their input before they spend seconds on importing PyTorch.
+if TYPE_CHECKING or not os.path.basename([*sys.argv, ""][0]).startswith("overspill-"):
     from overspill import zero
     from overspill.engine import Engine, initialize
     from overspill.model import check_training, spill, stats
     from overspill.optim import SGD, Adagrad, Adam, AdamW, Lion
+if TYPE_CHECKING:
     from overspill.pretrained import from_pretrained
 
 __all__ = [
@@ -34,7 +38,7 @@ __all__ = [
 for _error in (Error, ConfigError, StorageError, CheckpointError):
     _error.__module__ = __name__
 
-# These need PyTorch, which takes seconds to import, so they load on first use.
+# Where the names that are not imported above come from, on first use.
 _HOMES = {
     **dict.fromkeys(("SGD", "Adagrad", "Adam", "AdamW", "Lion"), "optim"),
     **dict.fromkeys(("check_training", "spill", "stats"), "model"),

@@ -31,10 +31,8 @@ class ChunkJob {
   ChunkJob& operator=(const ChunkJob&) = delete;
   ~ChunkJob();
 
-  // The most staging buffers that a job takes: weight, remainder, gradient and moments.
-  static constexpr size_t kMostStaging = 3 + kMaxMoments;
-
-  // No chunk that is passed to these may be busy.
+  // No chunk that is passed to these may be busy, and each tensor that has no frame takes one
+  // staging buffer, which must be free.
   void load(const NodeRef& node, std::span<const size_t> chunks, bool guessed);
   void sum(const NodeRef& node, size_t chunk);
   void store(const NodeRef& node, std::span<const size_t> chunks);

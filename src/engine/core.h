@@ -9,6 +9,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "base/process_memory.h"
 #include "engine/mirror_file.h"
 #include "engine/pager.h"
 #include "engine/read_ahead.h"
@@ -34,6 +35,7 @@ struct Core {
   const BackendChoice backend;
   std::vector<std::string> notes;
   Traffic traffic;
+  HeapTrimmer heap;
   Drives drives;
 
   std::mutex mutex;  // guards all below

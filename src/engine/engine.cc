@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "engine/core.h"
+#include "engine/unlocked.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -29,6 +30,18 @@ TensorRef create(const std::shared_ptr<Core>& core, DType type, uint64_t count, 
   core->tensor_bytes += node->frame_bytes();
   core->read_ahead.add(*node);
   return std::make_shared<Tensor>(core, std::move(node));
+}
+
+// Dense gradients, casts and loaded weights of the operands' sizes come and go around an acquire.
+void trim_heap(Core& core, Lock& lock, std::span<const Operand> operands) {
+  uint64_t total_bytes = 0;
+  uint64_t written_bytes = 0;
+  for (const Operand& operand : operands) {
+    total_bytes += operand.node->size_bytes;
+    written_bytes += operand.writes ? operand.node->size_bytes : 0;
+  }
+  const uint64_t slack_bytes = core.frames.layout().heap_slack_bytes;
+  unlocked(lock, [&] { core.heap.note(total_bytes, written_bytes, slack_bytes); });
 }
 
 void check_update(const UpdateRule& rule, const UpdateTensors& tensors) {
@@ -100,6 +113,7 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
     }
   }
   Lock lock = core_->enter();
+  trim_heap(*core_, lock, operands);
   core_->pager.acquire(lock, operands);
   for (size_t i = 0; i < leases.size(); ++i) {
     leases[i]->held_ = true;

@@ -7,9 +7,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <fstream>
 #include <system_error>
 
+#include "base/process_memory.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
 
@@ -19,16 +19,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr uint64_t kTrimAfterBytes = 16 * kMiB;
-
-uint64_t page_bytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
-
-uint64_t mapped_file_bytes() {
-  uint64_t size = 0;
-  uint64_t resident = 0;
-  uint64_t shared = 0;
-  std::ifstream("/proc/self/statm") >> size >> resident >> shared;
-  return shared * page_bytes();
-}
 
 [[noreturn]] void fail(const File& file, uint64_t size_bytes) {
   throw StorageError(
@@ -95,18 +85,18 @@ void MirrorFile::copy(Direction direction, std::byte* mapping, uint64_t offset_b
 }
 
 void MirrorFile::trim_while_running() {
-  uint64_t baseline = mapped_file_bytes();
+  uint64_t baseline = resident_memory().file_bytes;
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     const auto now = std::chrono::steady_clock::now();
     wake_.wait_for(lock, now - last_activity_ < 10s ? 5ms : 1000ms);
-    const uint64_t mapped = mapped_file_bytes();
+    const uint64_t mapped = resident_memory().file_bytes;
     baseline = std::min(baseline, mapped);
     if (mapped - baseline < kTrimAfterBytes) continue;
     for (const auto& [mapping, region] : regions_) {
       madvise(mapping, region.size_bytes, MADV_DONTNEED);
     }
-    baseline = mapped_file_bytes();
+    baseline = resident_memory().file_bytes;
     last_activity_ = now;
   }
 }

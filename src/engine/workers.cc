@@ -27,6 +27,14 @@ bool blocked(const Node& node, size_t chunk, Goal goal) {
   return busy(node.owed->gradient) || std::ranges::any_of(node.owed->outputs, busy);
 }
 
+// How many of the tensors that the goal involves have no frame to work in.
+size_t staging_needed(const Node& node, size_t chunk, Goal goal) {
+  if (goal == Goal::kSummed) return node.frame == nullptr ? 1 : 0;
+  if (goal == Goal::kStored || !node.owes(chunk)) return 0;
+  return std::ranges::count(node.owed->outputs, nullptr, &Node::frame) +
+         (node.owed->gradient->frame == nullptr ? 1 : 0);
+}
+
 // Signals belong to the program's own threads. With SIGXFSZ blocked, a write past the file-size
 // limit fails instead of ending the process.
 void block_signals() {
@@ -179,24 +187,21 @@ void Workers::serve(BlockIo& io) {
 
 void Workers::run(const Task& task, BlockIo& io, Lock& lock) {
   const NodeRef& node = task.node;
-  const auto has_staging = [&] { return frames_.free_staging() >= ChunkJob::kMostStaging; };
   const auto wanted = [&](size_t chunk) {
     return !reached(*node, chunk, task.goal) && !blocked(*node, chunk, task.goal);
   };
   const ChunkJob::Context context{frames_, drives_, io, lock, progress_};
 
   for (const size_t chunk : task.chunks) {
-    const auto stages = [&] {
-      return task.goal == Goal::kSummed ? node->frame == nullptr
-                                        : task.goal == Goal::kCurrent && node->owes(chunk);
-    };
-    progress_.wait(lock, [&] { return !wanted(chunk) || !stages() || has_staging(); });
+    progress_.wait(lock, [&] {
+      return !wanted(chunk) || staging_needed(*node, chunk, task.goal) <= frames_.free_staging();
+    });
     node->work[chunk].queued &= ~bit_of(task.priority);
     if (node->abandoned()) {
       node->set_dirty(chunk, false);
     } else if (wanted(chunk) && task.goal == Goal::kSummed) {
       ChunkJob(context).sum(node, chunk);
-    } else if (wanted(chunk) && stages()) {
+    } else if (wanted(chunk) && task.goal == Goal::kCurrent && node->owes(chunk)) {
       ChunkJob(context).update(std::shared_ptr(node->owed), chunk);
     }
   }

@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <system_error>
 
+#include "base/process_memory.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
 
@@ -35,9 +35,8 @@ Arena::Arena(uint64_t size_bytes) : mapping_bytes_(size_bytes + 2 * kHugePageByt
 Arena::~Arena() { munmap(mapping_, mapping_bytes_); }
 
 void Arena::release(uint64_t begin, uint64_t end) const {
-  const auto page_bytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-  begin = round_up(begin, page_bytes);
-  end = round_down(end, page_bytes);
+  begin = round_up(begin, page_bytes());
+  end = round_down(end, page_bytes());
   if (begin < end) madvise(at(begin), end - begin, MADV_DONTNEED);
 }
 

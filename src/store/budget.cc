@@ -11,7 +11,9 @@ namespace overspill {
 namespace {
 
 constexpr uint64_t kSmallOperandBytes = 4 * kMiB;  // biases and the like, beside two large operands
-constexpr uint64_t kAllocatorSlackBytes = 96 * kMiB;
+constexpr uint64_t kLibraryBytes = 24 * kMiB;  // code and buffers that PyTorch touches in a step
+constexpr uint64_t kLeastHeapSlackBytes = 2 * kMiB;
+constexpr uint64_t kMostHeapSlackBytes = 64 * kMiB;
 constexpr uint64_t kReadAheadBytes = 128 * kMiB;
 
 uint64_t largest_frame(Demand demand) {
@@ -55,10 +57,12 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand) {
     spare -= taken;
     return taken;
   };
-  // A tied weight has two dense gradients at once, and malloc holds on to freed ones.
-  take(spare / 3 * 2, largest_frame(demand) + kAllocatorSlackBytes, 1);
+  take(spare / 4 * 3, kLibraryBytes, 1);
+  // A tied weight has two dense gradients at once.
+  const uint64_t heap_bytes = take(spare / 2, largest_frame(demand) + kMostHeapSlackBytes, 1);
 
   Layout layout;
+  layout.heap_slack_bytes = std::clamp(heap_bytes / 2, kLeastHeapSlackBytes, kMostHeapSlackBytes);
   layout.staging_bytes =
       kMinStagingBytes + take(spare / 3, kMaxStagingBytes - kMinStagingBytes, kMaxChunkBytes);
   const uint64_t window = minimum_window(demand);

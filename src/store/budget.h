@@ -21,9 +21,10 @@ struct Demand {
 // The parts of the arena. The rest of the budget is left free for the dense gradients that
 // autograd allocates.
 struct Layout {
-  uint64_t resident_bytes = 0;  // tensors that stay
-  uint64_t window_bytes = 0;    // tensors that pass through
-  uint64_t staging_bytes = 0;   // chunks of optimizer state, while they are updated
+  uint64_t resident_bytes = 0;    // tensors that stay
+  uint64_t window_bytes = 0;      // tensors that pass through
+  uint64_t staging_bytes = 0;     // chunks of optimizer state, while they are updated
+  uint64_t heap_slack_bytes = 0;  // of that rest, what malloc may hold on to after a free
 };
 
 uint64_t minimum_budget(Demand demand);

@@ -32,7 +32,7 @@ def tiny(name, seed=0, **options):
             return hf.LlamaForCausalLM(hf.LlamaConfig(**{**DECODER, **options}))
         case "mixtral":
             return hf.MixtralForCausalLM(
-                hf.MixtralConfig(**DECODER, num_local_experts=4, **options)
+                hf.MixtralConfig(**{**DECODER, **options}, num_local_experts=4)
             )
         case "gpt2":
             sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64}

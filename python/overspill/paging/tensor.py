@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
 from collections import OrderedDict
 from typing import Any, NoReturn
 
@@ -275,6 +276,10 @@ def require_pageable(tensor: torch.Tensor, name: str) -> None:
         )
 
 
+# PyTorch imports this, 35 MB of it, inside the first operator on any tensor subclass. A Ctrl-C
+# or a default dtype at that moment would catch it half way.
+if torch.distributed.is_available():
+    importlib.import_module("torch.distributed.tensor")
 # On the base class, because the tensor that is assigned to need not be paged.
 torch.Tensor.data = property(_PLAIN_DATA.__get__, _set_data)  # type: ignore[assignment,misc]
 # So that clip_grad_norm_ asks for all norms with _foreach_norm, which answers in full precision.

@@ -1,0 +1,131 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <random>
+
+#include "overspill/error.h"
+#include "store/budget.h"
+#include "store/drives.h"
+#include "store/frames.h"
+#include "store/range_allocator.h"
+#include "support/temp_folder.h"
+
+namespace overspill {
+namespace {
+
+TEST(RangeAllocator, NeverOverlapsAndJoinsWhatIsFreed) {
+  constexpr uint64_t kCapacity = 1000;
+  RangeAllocator space;
+  space.resize(kCapacity);
+  std::mt19937 random(1);
+  std::array<bool, kCapacity> taken{};
+  std::vector<std::pair<uint64_t, uint64_t>> held;
+  for (int i = 0; i < 5000; ++i) {
+    const uint64_t size = 1 + random() % 60;
+    if (const auto offset = random() % 2 == 0 ? space.allocate(size) : std::nullopt) {
+      for (uint64_t at = *offset; at < *offset + size; ++at) {
+        ASSERT_FALSE(std::exchange(taken.at(at), true));
+      }
+      held.emplace_back(*offset, size);
+    } else if (!held.empty() && random() % 4 != 0) {
+      std::swap(held[random() % held.size()], held.back());
+      space.release(held.back().first, held.back().second);
+      std::fill_n(taken.begin() + held.back().first, held.back().second, false);
+      held.pop_back();
+    }
+    ASSERT_EQ(space.used_bytes(), std::ranges::count(taken, true));
+  }
+  for (const auto& [offset, size] : held) space.release(offset, size);
+  space.resize(600);
+  EXPECT_EQ(space.allocate(601), std::nullopt);
+  EXPECT_EQ(space.allocate(600), 0);
+}
+
+TEST(Budget, TheMinimumIsExactAndWithinItsBound) {
+  for (const uint64_t largest : {uint64_t{0}, uint64_t{1}, 5 * kMiB + 1, 1900 * kMiB, 5 * kGiB}) {
+    const Demand demand{.largest_tensor_bytes = largest};
+    const uint64_t minimum = minimum_budget(demand);
+    EXPECT_LE(minimum, 16 * kMiB + 3 * largest);
+    EXPECT_THROW(divide_budget(minimum - 1, demand), ConfigError);
+    for (const uint64_t budget : {minimum, minimum + 12345, 2 * minimum, minimum + 64 * kGiB}) {
+      const Layout layout = divide_budget(budget, demand);
+      EXPECT_GE(layout.window_bytes, 2 * largest);
+      EXPECT_LE(layout.resident_bytes + layout.window_bytes + layout.staging_bytes + largest,
+                budget);
+    }
+  }
+}
+
+TEST(Drives, StripeBlocksReuseThemAndLeaveNoFile) {
+  const TempFolder first;
+  const TempFolder second;
+  Drives drives(std::array{first.path(), second.path()});
+  drives.reserve(8 * kMiB);
+  for (int round = 0; round < 3; ++round) {
+    std::vector<std::shared_ptr<Block>> blocks(16);
+    for (auto& block : blocks) block = drives.allocate(512 * kKiB);
+    EXPECT_EQ(std::ranges::count(blocks, blocks.front()->file, &Block::file), 8);
+  }
+  EXPECT_EQ(drives.capacity_bytes(), 8 * kMiB);
+  EXPECT_TRUE(std::filesystem::is_empty(first.path()));
+}
+
+TEST(Drives, RefuseWhatTheDiskCannotHoldWithoutTakingAny) {
+  const TempFolder folder;
+  Drives drives(std::array{folder.path(), folder.path()});
+  // Each folder alone would have room for its half.
+  EXPECT_THROW(drives.reserve(std::filesystem::space(folder.path()).available / 2 * 3),
+               StorageError);
+  EXPECT_EQ(drives.capacity_bytes(), 0);
+}
+
+// A window that is filled by four extents of 1 MiB.
+class FullWindow : public testing::Test {
+ protected:
+  static constexpr Demand kDemand{.operand_bytes = 4 * kMiB};
+  static constexpr uint64_t kNow = 10;
+
+  FullWindow() {
+    frames_.resize(frames_.layout_for(kDemand));
+    for (uint64_t i = 0; i < 4; ++i) {
+      extents_.emplace_back(kMiB, kMaxChunkBytes).used_at = 5;
+      frames_.place(extents_.back(), frames_.find_room(kMiB, kCertain, kNow)->offset_bytes);
+    }
+  }
+
+  std::optional<uint64_t> first_victim(uint64_t count, Frames::Need need) {
+    const auto room = frames_.find_room(count * kMiB, need, kNow);
+    if (!room) return std::nullopt;
+    EXPECT_EQ(room->occupants.size(), count);
+    return room->offset_bytes / kMiB;
+  }
+
+  static constexpr auto kCertain = Frames::Need::kCertain;
+  static constexpr auto kGuess = Frames::Need::kGuess;
+  Frames frames_{minimum_budget(kDemand)};
+  std::deque<Extent> extents_;
+};
+
+TEST_F(FullWindow, TheOldestGoesFirst) {
+  extents_[2].used_at = 1;
+  EXPECT_EQ(first_victim(1, kCertain), 2);
+}
+
+TEST_F(FullWindow, WaitingForAWriteBeatsReadingTwice) {
+  extents_[0].wanted_at = extents_[1].wanted_at = kNow;
+  extents_[2].set_dirty(0, true);
+  extents_[3].pins = 1;
+  EXPECT_EQ(first_victim(1, kCertain), 2);
+  EXPECT_EQ(first_victim(1, kGuess), std::nullopt);
+}
+
+TEST_F(FullWindow, APinSplitsIt) {
+  extents_[1].pins = 1;
+  EXPECT_EQ(first_victim(2, kCertain), 2);
+  EXPECT_EQ(first_victim(3, kCertain), std::nullopt);
+}
+
+}  // namespace
+}  // namespace overspill

@@ -1,4 +1,4 @@
-"""Trains a 1B-parameter Llama in bf16 with AdamW (14 GB of state) in 512 MiB.
+"""Trains a 1B-parameter Llama in bf16 with AdamW (14 GB of state) in 512 MiB, and saves it.
 
 It fails if peak resident memory is more than 1 GiB above that of the imports, or if a step moves
 more than 31 bytes a parameter to and from the disk.
@@ -7,6 +7,7 @@ more than 31 bytes a parameter to and from the disk.
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 
 import measure
@@ -29,7 +30,7 @@ MODEL = LlamaConfig(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--path", help="a folder on the drive to use, with 15 GB free")
+    parser.add_argument("--path", help="a folder on the drive to use, with 19 GB free")
     parser.add_argument("--steps", type=int, default=8, help="at least 4")
     arguments = parser.parse_args()
     if arguments.steps < 4:
@@ -62,6 +63,9 @@ def main() -> int:
             f"step {step}: loss {loss.item():.3f}, {seconds[-1]:.2f} s, "
             f"{traffic[-1]:.2f} bytes a parameter"
         )
+
+    with tempfile.TemporaryDirectory(dir=arguments.path) as folder:
+        model.save_pretrained(folder)
 
     # Step 1 applies no update, and step 2 has no optimizer state to read yet.
     print(overspill.stats(model))

@@ -7,11 +7,9 @@ pkg_check_modules(hwy REQUIRED IMPORTED_TARGET GLOBAL libhwy>=1.0.3)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET GLOBAL libxxhash>=0.8)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET GLOBAL yaml-cpp>=0.7)
 
-# Static where possible, so that the result needs one library fewer at run time. libaio.a cannot
-# go into a shared object such as the Python module: its symbols carry versions.
+# Static where possible, so that the result needs one library fewer at run time.
 find_library(URING_LIBRARY NAMES liburing.a uring REQUIRED)
-find_library(AIO_SHARED_LIBRARY NAMES aio REQUIRED)
-set(AIO_LIBRARY ${AIO_SHARED_LIBRARY})
+find_path(AIO_INCLUDE_DIR libaio.h REQUIRED)  # the library itself is opened at run time
 
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)
 check_cxx_symbol_exists(XXH3_64bits_dispatch xxh_x86dispatch.h HAVE_XXHASH_DISPATCH)

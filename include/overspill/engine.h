@@ -31,6 +31,9 @@ struct EngineOptions {
   IoBackend io = IoBackend::kAuto;
   // How long a request waits for room that only other leases can free, before it throws.
   std::chrono::milliseconds lease_timeout = std::chrono::minutes(1);
+  // Runs ten times a second on a thread that is waiting, and may throw to end the wait, as for
+  // Ctrl-C. The engine stays usable.
+  std::function<void()> check_interrupt;
   // For tests: wraps each queue that the engine makes.
   std::function<std::unique_ptr<IoQueue>(std::unique_ptr<IoQueue>)> wrap_queue;
 };

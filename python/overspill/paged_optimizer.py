@@ -197,7 +197,7 @@ def _gradient_storage(parameter: PagedTensor) -> Storage:
     if not (_matches(gradient, parameter, *dtypes) and gradient._paged_storage.is_gradient):
         dtype = gradient.dtype if gradient.dtype in dtypes else dtypes[1]
         gradient = page_gradient(parameter, gradient, dtype)
-    return gradient._paged_storage  # type: ignore[no-any-return]
+    return gradient._paged_storage
 
 
 def _new_moment(parameter: PagedTensor, values: torch.Tensor | float) -> PagedTensor:
@@ -219,7 +219,7 @@ def _moment(state: dict[str, Any], name: str, parameter: PagedTensor, initial: f
     old = state.get(name)
     if not _matches(old, parameter, moment_dtype(parameter.dtype)):
         state[name] = _new_moment(parameter, initial if old is None else old)
-    return state[name]._paged_storage  # type: ignore[no-any-return]
+    return state[name]._paged_storage
 
 
 def _defer(

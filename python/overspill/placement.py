@@ -38,7 +38,8 @@ def warn_if_left_in_memory(name: str, tensor: torch.Tensor) -> None:
 
 
 def stored_dtype(tensor: torch.Tensor, cast: torch.dtype | None) -> torch.dtype:
-    return cast if cast is not None and tensor.is_floating_point() else tensor.dtype
+    """8-bit floats are quantized weights, which no precision setting widens."""
+    return cast if cast and tensor.is_floating_point() and tensor.itemsize > 1 else tensor.dtype
 
 
 def stored_bytes(tensor: torch.Tensor, cast: torch.dtype | None = None) -> int:

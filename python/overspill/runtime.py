@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import warnings
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,6 +90,14 @@ def _sibling(settings: Settings) -> Runtime | None:
 
 
 def _start_engine(settings: Settings, budget_bytes: int) -> _core.Engine:
+    available_bytes = 2 * _core.default_memory_bytes()
+    if budget_bytes > available_bytes:
+        warnings.warn(
+            f"`memory` is {_core.format_size(budget_bytes)}, but only "
+            f"{_core.format_size(available_bytes)} are available. A model that fills the budget "
+            "will be killed for want of RAM: lower it.",
+            stacklevel=2,
+        )
     paths = list(settings.paths) or [_default_folder()]
     engine = _core.Engine(budget_bytes, paths, settings.io or _core.IoBackend.AUTO)
     for note in engine.notes():

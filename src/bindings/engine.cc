@@ -57,6 +57,11 @@ void defer_update(Engine& engine, const UpdateRule& rule, const TensorHandle& we
   engine.defer_update(rule, tensors);
 }
 
+void run_signal_handlers() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 nb::dict stats(const Engine& engine) {
   const EngineStats stats = engine.stats();
   nb::dict result;
@@ -119,6 +124,7 @@ void bind_engine(nb::module_& module) {
             options.memory_bytes = memory_bytes;
             options.paths = std::move(paths);
             options.io = io;
+            options.check_interrupt = run_signal_handlers;
             new (self) Engine(options);
           },
           "memory_bytes"_a, "paths"_a, "io"_a)

@@ -44,6 +44,7 @@ void ChunkJob::store(const NodeRef& node, std::span<const size_t> chunks) {
   for (const size_t chunk : chunks) claim(node, chunk, true);
   if (node->role == Role::kGradient && node->type != DType::kByte) {
     std::vector<double> sums;
+    sums.reserve(pieces_.size());
     unlocked(context_.lock, [&] {
       for (const Piece& piece : pieces_) sums.push_back(sum_over(*node, piece.data));
     });

@@ -37,7 +37,8 @@ Core::Core(EngineOptions engine_options)
       frames(options.memory_bytes),
       read_ahead(frames, workers),
       pager(frames, workers, read_ahead, options.lease_timeout),
-      workers(mutex, frames, drives, make_ios(*this), [this] { read_ahead.advance(); }) {
+      workers(mutex, frames, drives, make_ios(*this),
+              {[this] { read_ahead.advance(); }, options.check_interrupt}) {
   if (!backend.note.empty()) notes.push_back(backend.note);
   if (!drives.direct()) {
     notes.emplace_back(

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <numeric>
 
+#include "engine/unlocked.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -13,6 +14,7 @@ namespace {
 
 // Plain reads and writes go in batches. An update is a batch already, of its several tensors.
 constexpr size_t kChunksPerBatch = 4;
+constexpr std::chrono::milliseconds kInterruptInterval(100);
 
 uint8_t bit_of(Priority priority) { return 1U << static_cast<unsigned>(priority); }
 
@@ -52,12 +54,12 @@ std::vector<size_t> chunk_range(size_t first, size_t end) {
 }
 
 Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, std::vector<BlockIo> ios,
-                 std::function<void()> on_room)
+                 Callbacks callbacks)
     : mutex_(mutex),
       frames_(frames),
       drives_(drives),
       ios_(std::move(ios)),
-      on_room_(std::move(on_room)) {
+      callbacks_(std::move(callbacks)) {
   try {
     for (BlockIo& io : ios_) threads_.emplace_back([this, &io] { serve(io); });
   } catch (const std::system_error& error) {
@@ -82,7 +84,6 @@ bool Workers::reached(const Node& node, size_t chunk, Goal goal) {
   const Chunk& state = node.chunks[chunk];
   switch (goal) {
     case Goal::kCurrent:
-      // A busy chunk outside a frame may have a write in flight; loading it waits for that.
       return !node.owes(chunk) && (state.loaded || node.work[chunk].blank || node.frame == nullptr);
     case Goal::kSummed:
       return node.work[chunk].sum_of_squares.has_value();
@@ -146,8 +147,12 @@ void Workers::apply_readers(Lock& lock, const NodeRef& node) {
 void Workers::wait(Lock& lock) {
   throw_if_failed();
   const auto start = std::chrono::steady_clock::now();
-  progress_.wait_for(lock, std::chrono::seconds(1));
+  progress_.wait_for(lock, kInterruptInterval);
   time_waited_ += std::chrono::steady_clock::now() - start;
+  if (callbacks_.check_interrupt && time_waited_ >= next_interrupt_check_) {
+    next_interrupt_check_ = time_waited_ + kInterruptInterval;
+    unlocked(lock, callbacks_.check_interrupt);
+  }
   throw_if_failed();
 }
 
@@ -176,7 +181,8 @@ void Workers::serve(BlockIo& io) {
     ++running_;
     try {
       if (!failure_) run(task, io, lock);
-      if (!failure_ && !stopping_ && task.node->idle() && !task.node->resident) on_room_();
+      if (!failure_ && !stopping_ && task.node->idle() && !task.node->resident)
+        callbacks_.on_room();
     } catch (...) {
       if (!failure_) failure_ = std::current_exception();
     }

@@ -31,10 +31,14 @@ enum class Priority : uint8_t { kAwaited, kWriteBack, kReadAhead };
 
 class Workers {
  public:
-  // One thread for each BlockIo. `on_room` runs, with the lock held, when a frame may have become
-  // idle. Construction and destruction are without the lock.
+  struct Callbacks {
+    std::function<void()> on_room;          // with the lock held: a frame may have become idle
+    std::function<void()> check_interrupt;  // without it; see EngineOptions
+  };
+
+  // One thread for each BlockIo. Construction and destruction are without the lock.
   Workers(std::mutex& mutex, Frames& frames, Drives& drives, std::vector<BlockIo> ios,
-          std::function<void()> on_room);
+          Callbacks callbacks);
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
   ~Workers();
@@ -53,7 +57,7 @@ class Workers {
   void apply_owed(Lock& lock, const NodeRef& node);
   void apply_readers(Lock& lock, const NodeRef& node);
 
-  // Sleeps until some task advances or notify() is called, or for a second at most.
+  // Sleeps until some task advances or notify() is called, or for a moment at most.
   void wait(Lock& lock);
   void notify() { progress_.notify_all(); }
 
@@ -77,13 +81,14 @@ class Workers {
   Frames& frames_;
   Drives& drives_;
   std::vector<BlockIo> ios_;
-  std::function<void()> on_room_;
+  Callbacks callbacks_;
 
   std::array<std::deque<Task>, 3> queues_;  // by priority
   size_t running_ = 0;
   bool stopping_ = false;
   std::exception_ptr failure_;
   std::chrono::duration<double> time_waited_{};
+  std::chrono::duration<double> next_interrupt_check_{};  // in terms of time_waited_
   std::condition_variable task_ready_;
   std::condition_variable progress_;
   std::vector<std::thread> threads_;

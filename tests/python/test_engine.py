@@ -230,7 +230,7 @@ def test_deepspeeds_buffer_limits_do_not_matter(build, loss_of, buffers, tmp_pat
 
 @pytest.mark.parametrize("count", [14_412_000, 14_155_775, 14_155_777])
 def test_a_shard_of_an_awkward_size_comes_back_whole(count, tmp_path):
-    """With a config that asks for five buffers of 1e9 elements, and names no batch size or optimizer."""
+    """The config asks for five buffers of 1e9 elements, and has no batch size or optimizer."""
     torch.manual_seed(0)
     model = torch.nn.ParameterList(torch.randn(count).half() for _ in range(3))
     expected = [(p.detach().float() - 2).half() for p in model]

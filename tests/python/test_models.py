@@ -158,6 +158,17 @@ def test_lora_added_after_spilling_trains_saves_and_merges(tmp_path):
     assert_same_weights(paged.merge_and_unload(), plain.merge_and_unload())
 
 
+def test_lora_weights_can_be_looked_at_between_steps(tmp_path):
+    models = twins(tiny("lora"), tmp_path)
+    seen = [[], []]
+    for model, kind, log in zip(models, (torch.optim.SGD, overspill.SGD), seen, strict=True):
+        optimizer = kind(model.parameters(), lr=0.1)
+        for step in range(2):
+            train(model, optimizer, steps=1, start=step)
+            log += [(p.shape, p.numel(), p.norm(), p.clone()) for p in model.parameters()]
+    torch.testing.assert_close(*seen)
+
+
 class Assorted(torch.nn.Module):
     """What is not a transformer: recurrence, convolution, odd types and odd shapes."""
 

@@ -1,9 +1,9 @@
 """Any code may use a paged weight, and sees what it would see in plain PyTorch."""
 
 import copy
+import ctypes
 import io
 import os
-import ctypes
 import weakref
 
 import numpy as np
@@ -46,6 +46,9 @@ READS = {
     "cat": lambda w: torch.cat([w, w[:2]]),
     "zeros_like": torch.zeros_like,
     "item": lambda w: w[3, 4].item(),
+    "list of elements": lambda w: torch.tensor([w[0, 1], w[2, 3]]),
+    "rebuilt": lambda w: type(w)(w[1]) + 1,
+    "storage sizes": lambda w: (w[3].untyped_storage().nbytes(), w[3].storage_offset()),
     "tolist": lambda w: w[2].tolist(),
     "numpy": lambda w: w[2:].numpy(),
     "asarray": np.asarray,
@@ -299,6 +302,25 @@ def test_what_cannot_work_says_so(pair):
     with pytest.raises(IndexError):
         torch.nn.functional.embedding(torch.tensor([64]), weight)
     assert_same_weights(*pair)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(64))]
+)
+def test_torchscript_never_saves_zeros(pair, convert):
+    plain, paged = pair
+    torch.jit.save(convert(plain), io.BytesIO())
+    with pytest.raises(overspill.Error, match="TorchScript"):
+        torch.jit.save(convert(paged), io.BytesIO())
+
+
+def test_torch_compile_leaves_paged_operators_alone(pair):
+    plain, paged = pair
+    compiled = torch.compile(paged, backend="aot_eager")
+    train(plain, torch.optim.SGD(plain.parameters(), lr=0.1), mlp_loss)
+    train(compiled, overspill.SGD(paged.parameters(), lr=0.1), mlp_loss)
+    assert_same_weights(paged, plain)
 
 
 def test_printing(pair):

@@ -46,7 +46,8 @@ def _run(arguments: list[str], report: Report) -> int:
     try:
         finetune(parse_options(arguments), report)
     except (Error, OSError) as error:
-        report.error = str(error)
+        # The library names its settings; here they are flags.
+        report.error = str(error).replace("`memory`", "--memory").replace("`paths`", "--path")
         return BAD_INPUT if isinstance(error, ConfigError) else FAILED
     except Exception as error:
         # Nobody foresaw this one, so whoever mends it will need the traceback.

@@ -1,8 +1,10 @@
 """Tensors whose values live in the store, and the operators on them."""
 
-from overspill.paging import dispatch
+from overspill.paging import dispatch, torch_setup
 from overspill.paging.storage import Storage
 from overspill.paging.tensor import PagedTensor, page_gradient
 from overspill.paging.view import View
 
 __all__ = ["PagedTensor", "Storage", "View", "dispatch", "page_gradient"]
+
+torch_setup.install()

@@ -74,7 +74,7 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
     def lazy(like: torch.Tensor) -> torch.Tensor:
         if like.is_conj() or like.is_neg():
-            return op(base.to_plain(), *args[1:], **kwargs)  # type: ignore[no-any-return]
+            return op(base.to_plain(), *args[1:], **kwargs)
         return PagedTensor.over(storage, _checked_view(storage, like))
 
     like = base if op is aten.detach.default else op(_on_meta(base), *args[1:], **kwargs)

@@ -72,8 +72,10 @@ def execute(
         if storage.factor != 1:
             return storage.read(view)
         storage.before_read()
-        narrowed = first_ranges is not None and tensor is args[0]
-        uses.setdefault(storage, _Use()).ranges += first_ranges if narrowed else [view.byte_range]  # type: ignore[operator]
+        narrowed = first_ranges if args and tensor is args[0] else None
+        uses.setdefault(storage, _Use()).ranges += (
+            [view.byte_range] if narrowed is None else narrowed
+        )
         return tensor
 
     planned_args = map_tensors(plan, args)
@@ -117,7 +119,7 @@ def _call(
                 if real.shape != paged.shape:
                     raise _core.Error(f"{op} cannot resize a paged tensor. Assign to `.data`.")
                 return paged
-            if torch._C._is_alias_of(tensor, real):
+            if torch._C._is_alias_of(tensor, real):  # type: ignore[attr-defined]
                 return PagedTensor.over(paged._paged_storage, View.of(tensor))
         return tensor
 

@@ -227,8 +227,9 @@ class StorageStandIn:
 
     device = torch.device("cpu")
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, element_bytes: int = 1) -> None:
         self._storage = storage
+        self._element_bytes = element_bytes
 
     def data_ptr(self) -> int:
         return self._storage.address()
@@ -236,7 +237,10 @@ class StorageStandIn:
     def nbytes(self) -> int:
         return self._storage.size_bytes
 
-    size = __len__ = nbytes
+    def size(self) -> int:
+        return self.nbytes() // self._element_bytes
+
+    __len__ = size
 
     def is_shared(self) -> bool:
         return False

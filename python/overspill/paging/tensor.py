@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib
 from collections import OrderedDict
 from typing import Any, NoReturn
 
 import torch
-from torch.utils import _foreach_utils
 
 from overspill import _core, paging
 from overspill.paging.storage import Storage, StorageStandIn
 from overspill.paging.view import View
 
-_PLAIN_DATA: Any = torch._C.TensorBase.data
+PLAIN_DATA: Any = torch._C.TensorBase.data
 _OWN_ATTRIBUTES = ("_paged_storage", "_paged_is_parameter", "_paged_has_sink")
 
 
@@ -27,6 +25,10 @@ class PagedTensor(torch.Tensor):
     _paged_has_sink = False
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
+        """Libraries rebuild a parameter as `type(old)(data)`."""
+        return torch.nn.Parameter(data, requires_grad)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -52,7 +54,7 @@ class PagedTensor(torch.Tensor):
 
     def rebind(self, storage: Storage, view: View) -> None:
         with torch.inference_mode(self.is_inference()):
-            _PLAIN_DATA.__set__(self, PagedTensor.over(storage, view))
+            PLAIN_DATA.__set__(self, PagedTensor.over(storage, view))
         self._paged_storage = storage
         self._attach_gradient_sink()
 
@@ -75,7 +77,7 @@ class PagedTensor(torch.Tensor):
         if self._paged_has_sink or not (self._is_param and differentiable) or self.is_inference():
             return
         requires_grad = self.requires_grad
-        self.requires_grad_(True).register_post_accumulate_grad_hook(_sink_gradient)
+        self.requires_grad_(True).register_post_accumulate_grad_hook(sink_gradient)
         self.requires_grad_(requires_grad)
         self._paged_has_sink = True
 
@@ -98,6 +100,16 @@ class PagedTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.to_plain().tolist()
 
+    # torch.tensor([...]) calls these with dispatch switched off.
+    def __float__(self) -> float:
+        return float(self.to_plain())
+
+    def __int__(self) -> int:
+        return int(self.to_plain())
+
+    def __index__(self) -> int:
+        return self.to_plain().__index__()
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("copy") is False:
             raise BufferError("A paged tensor can only be exported as a copy.")
@@ -114,13 +126,16 @@ class PagedTensor(torch.Tensor):
     def untyped_storage(self) -> Any:
         return StorageStandIn(self._paged_storage)
 
+    def storage(self) -> Any:
+        return StorageStandIn(self._paged_storage, self.itemsize)
+
     def _no_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise _core.Error(
             "A paged tensor has no storage in memory to hand out or share. "
             "Use tensor.clone() for an ordinary copy."
         )
 
-    storage = _typed_storage = share_memory_ = _no_memory
+    _typed_storage = share_memory_ = _no_memory
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as an ordinary tensor, so the file opens without Overspill."""
@@ -148,22 +163,17 @@ class PagedTensor(torch.Tensor):
         return result
 
     def _twin(self, storage: Storage, attributes: dict[str, Any]) -> PagedTensor:
-        twin = _paged_class(type(self)).over_as(storage, View.of(self))
+        twin = PagedTensor.over(storage, View.of(self))
+        twin.__class__ = type(self)
         twin.requires_grad_(self.requires_grad)
         twin.__dict__.update(attributes)
         twin._is_param = self._is_param
         return twin
 
-    @classmethod
-    def over_as(cls, storage: Storage, view: View) -> PagedTensor:
-        tensor = PagedTensor.over(storage, view)
-        tensor.__class__ = cls
-        return tensor
-
     def _user_attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         prefix = "Parameter containing:\n" if self._is_param else ""
         return prefix + repr(self.to_plain().requires_grad_(self.requires_grad))
 
@@ -203,12 +213,12 @@ def become_paged(tensor: torch.Tensor, storage: Storage, view: View) -> None:
     tensor._is_param = is_parameter
     if gradient is not None and gradient.shape == tensor.shape:
         tensor.grad = gradient.to(tensor.dtype)
-        _sink_gradient(tensor)
+        sink_gradient(tensor)
 
 
 def swap_contents(tensor: torch.Tensor, replacement: torch.Tensor, new_class: type) -> None:
     """torch.utils.swap_tensors, but it also takes tensors with weak references or a live graph."""
-    if tensor.requires_grad and tensor._use_count() > 1:
+    if tensor.requires_grad and tensor._use_count() > 1:  # type: ignore[attr-defined]
         torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
     hooks = {
         name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -238,30 +248,12 @@ def page_gradient(
     return PagedTensor.over(storage.fill(view, values), view)
 
 
-def _sink_gradient(parameter: Any) -> None:
+def sink_gradient(parameter: Any) -> None:
     """A step's first gradient arrives dense; later ones reach the paged one as `add_`."""
     gradient = parameter.grad
     # One that is sparse, or part of a graph, must stay as it is.
     if type(gradient) is torch.Tensor and not gradient.requires_grad and not gradient.is_sparse:
         parameter.grad = page_gradient(parameter, gradient, gradient.dtype)
-
-
-def _set_data(tensor: torch.Tensor, value: Any) -> None:
-    """`tensor.data = value` bypasses dispatch. Left alone it would lose the value, or crash."""
-    if isinstance(value, PagedTensor):
-        if isinstance(tensor, torch.nn.Parameter):
-            value._paged_storage.before_read()
-        become_paged(tensor, value._paged_storage, View.of(value))
-    elif isinstance(tensor, PagedTensor) and isinstance(value, torch.Tensor):
-        require_pageable(value, "The value assigned to `.data`")
-        old, view = tensor._paged_storage, View.of(value).packed()
-        if old.is_gradient:
-            storage = old.new_gradient(view.dtype, view.numel)
-        else:
-            storage = Storage.weight(old.runtime, view.dtype, view.numel)
-        tensor.rebind(storage.fill(view, value), view)
-    else:
-        _PLAIN_DATA.__set__(tensor, value)
 
 
 def require_pageable(tensor: torch.Tensor, name: str) -> None:
@@ -274,13 +266,3 @@ def require_pageable(tensor: torch.Tensor, name: str) -> None:
         raise _core.Error(
             f"{name} is on {tensor.device}. Overspill computes on the CPU: keep it there."
         )
-
-
-# PyTorch imports this, 35 MB of it, inside the first operator on any tensor subclass. A Ctrl-C
-# or a default dtype at that moment would catch it half way.
-if torch.distributed.is_available():
-    importlib.import_module("torch.distributed.tensor")
-# On the base class, because the tensor that is assigned to need not be paged.
-torch.Tensor.data = property(_PLAIN_DATA.__get__, _set_data)  # type: ignore[assignment,misc]
-# So that clip_grad_norm_ asks for all norms with _foreach_norm, which answers in full precision.
-_foreach_utils._foreach_supported_types.append(PagedTensor)

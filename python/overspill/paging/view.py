@@ -63,7 +63,7 @@ class View(NamedTuple):
 
     def over(self, memory: torch.UntypedStorage) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
-        return tensor.set_(memory, self.offset, self.shape, self.strides)  # type: ignore[call-overload,no-any-return]
+        return tensor.set_(memory, self.offset, self.shape, self.strides)
 
     def allocate(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")

@@ -176,6 +176,26 @@ TEST(Mirror, HoldsTheValuesAndNoticesWrites) {
   EXPECT_EQ(Floats(values, values + 5001), ramp(5001, 2));
 }
 
+TEST(Engine, AWaitForAStuckDriveCanBeInterrupted) {
+  std::atomic<bool> stuck = false;
+  Rig rig(
+      kTightBytes,
+      [&](const IoRequest&) {
+        stuck.wait(true);
+        return Fault{};
+      },
+      IoBackend::kAuto,
+      [&] {
+        if (stuck) throw std::logic_error("interrupted");
+      });
+  const auto tensors = rig.many_weights();
+  stuck = true;
+  EXPECT_THROW(rig.read(tensors[0]), std::logic_error);
+  stuck = false;
+  stuck.notify_all();
+  for (int i = 0; i < 12; ++i) EXPECT_EQ(rig.read(tensors[i]), ramp(kFloatsPerMiB, i));
+}
+
 struct FaultCase {
   Direction direction;
   Fault fault;

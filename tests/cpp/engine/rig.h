@@ -24,8 +24,8 @@ inline Floats ramp(size_t count, float start) {
 class Rig {
  public:
   explicit Rig(uint64_t memory_bytes, const FaultyQueue::Hook& hook = {},
-               IoBackend io = IoBackend::kAuto)
-      : engine_(options(memory_bytes, hook, io)) {}
+               IoBackend io = IoBackend::kAuto, const std::function<void()>& check_interrupt = {})
+      : engine_(options(memory_bytes, hook, io, check_interrupt)) {}
 
   Engine* operator->() { return &engine_; }
   Engine& engine() { return engine_; }
@@ -69,11 +69,13 @@ class Rig {
   }
 
  private:
-  EngineOptions options(uint64_t memory_bytes, const FaultyQueue::Hook& hook, IoBackend io) {
+  EngineOptions options(uint64_t memory_bytes, const FaultyQueue::Hook& hook, IoBackend io,
+                        const std::function<void()>& check_interrupt) {
     EngineOptions options;
     options.memory_bytes = memory_bytes;
     options.paths = {folder_.path()};
     options.io = io;
+    options.check_interrupt = check_interrupt;
     options.lease_timeout = std::chrono::milliseconds(500);
     if (hook) {
       options.wrap_queue = [hook](std::unique_ptr<IoQueue> real) {

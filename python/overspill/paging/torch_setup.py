@@ -1,0 +1,89 @@
+"""Every change that importing Overspill makes to PyTorch. None affects ordinary tensors."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _foreach_utils
+
+from overspill import _core
+from overspill.paging.storage import Storage
+from overspill.paging.tensor import (
+    PLAIN_DATA,
+    PagedTensor,
+    become_paged,
+    require_pageable,
+    sink_gradient,
+)
+from overspill.paging.view import View
+
+
+def install() -> None:
+    # On the base class, because the tensor that is assigned to need not be paged.
+    torch.Tensor.data = property(PLAIN_DATA.__get__, _set_data)  # type: ignore[assignment]
+
+    # So that clip_grad_norm_ asks for its norms with _foreach_norm, which answers in fp32.
+    _foreach_utils._foreach_supported_types.append(PagedTensor)  # type: ignore[arg-type]
+
+    for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+        for name in vars(kind).keys() & {"save", "save_to_buffer", "_save_for_lite_interpreter"}:
+            setattr(kind, name, _refusing_paged(vars(kind)[name]))
+
+    for function in (PagedTensor.__torch_dispatch__, PagedTensor.to_plain, sink_gradient, _assign):
+        hide_from_compiler(function)
+
+    # PyTorch imports this, 35 MB of it, inside the first operator on any tensor subclass. A Ctrl-C
+    # or a default dtype at that moment would catch it half way.
+    if torch.distributed.is_available():
+        importlib.import_module("torch.distributed.tensor")
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """What torch.compiler.disable does, without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def _set_data(tensor: torch.Tensor, value: Any) -> None:
+    """`tensor.data = value` bypasses dispatch. Left alone it would lose the value, or crash."""
+    if isinstance(value, PagedTensor) or (
+        isinstance(tensor, PagedTensor) and torch.is_tensor(value)
+    ):
+        _assign(tensor, value)
+    else:
+        PLAIN_DATA.__set__(tensor, value)
+
+
+def _assign(tensor: Any, value: torch.Tensor) -> None:
+    if isinstance(value, PagedTensor):
+        if isinstance(tensor, torch.nn.Parameter):
+            value._paged_storage.before_read()  # a weight is stored, not a cast made at each use
+        become_paged(tensor, value._paged_storage, View.of(value))
+        return
+    require_pageable(value, "The value assigned to `.data`")
+    old, view = tensor._paged_storage, View.of(value).packed()
+    if old.is_gradient:
+        storage = old.new_gradient(view.dtype, view.numel)
+    else:
+        storage = Storage.weight(old.runtime, view.dtype, view.numel)
+    tensor.rebind(storage.fill(view, value), view)
+
+
+def _refusing_paged(save: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript's writer follows raw pointers, and would save zeros."""
+
+    @functools.wraps(save)
+    def checked(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(parameter, PagedTensor) for parameter in module.parameters()):
+            raise _core.Error(
+                "TorchScript cannot save paged weights. Save the state_dict, load it into an "
+                "ordinary model, and script that."
+            )
+        return save(module, *args, **kwargs)
+
+    return checked

@@ -19,7 +19,8 @@ ResidentMemory resident_memory() {
 }
 
 void HeapTrimmer::note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t slack_bytes) {
-  if ((unchecked_bytes_ += churn_bytes) < slack_bytes / 2) return;
+  unchecked_bytes_ += churn_bytes;
+  if (unchecked_bytes_ < slack_bytes / 2) return;
   unchecked_bytes_ = 0;
   const auto lasting_bytes = [passing_bytes] {
     return std::max(resident_memory().private_bytes, passing_bytes) - passing_bytes;

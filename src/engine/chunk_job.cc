@@ -82,7 +82,11 @@ void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
     if (!piece.staged) piece.node->set_dirty(chunk, true);
   }
   update->applied[chunk] = true;
-  if (update->chunks_left > 0 && --update->chunks_left == 0) update->retire();
+  if (update->chunks_left > 1) {
+    --update->chunks_left;
+  } else {
+    update->retire();  // or it was cancelled meanwhile, and this does nothing
+  }
 
   if (std::ranges::none_of(pieces_, &Piece::needs_write)) return;
   context_.progress.notify_all();  // compute can have the new weights while they are written

@@ -60,6 +60,7 @@ std::byte* MirrorFile::map(uint64_t size_bytes) {
     space_.release(*offset, size_bytes);
     fail(file_, size_bytes);
   }
+  madvise(mapping, size_bytes, MADV_HUGEPAGE);  // so that a fault reads 2 MiB ahead
   return regions_.emplace(static_cast<std::byte*>(mapping), Region{*offset, size_bytes})
       .first->first;
 }

@@ -128,7 +128,7 @@ TEST(Engine, APinnedVersionOutlivesWritesUpdatesAndItsTensor) {
     Floats saved;
     version->read([&](std::span<const std::byte> bytes) {
       const auto* values = reinterpret_cast<const float*>(bytes.data());
-      saved.insert(saved.end(), values, values + bytes.size() / sizeof(float));
+      std::copy_n(values, bytes.size() / sizeof(float), std::back_inserter(saved));
     });
     EXPECT_EQ(saved, Floats(kFloatsPerMiB, 7));
   }

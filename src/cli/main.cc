@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "base/spelling.h"
 #include "cli/external.h"
-#include "cli/spelling.h"
 #include "overspill/error.h"
 
 namespace overspill::cli {
@@ -50,9 +50,10 @@ void hand_over_unless_native(const CLI::App& app, const std::string& name,
         "package.",
         name));
   }
-  throw ConfigError(
-      fmt::format(R"("{}" is not a subcommand. The nearest is "{}"; --help lists them all.)", name,
-                  nearest_name(name, names)));
+  throw ConfigError(fmt::format(
+      R"("{}" is not a subcommand. The nearest is "{}"; --help lists them all.)", name,
+      *std::ranges::min_element(
+          names, {}, [&](const std::string& known) { return edit_distance(name, known); })));
 }
 
 int run(std::span<char*> argv) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <limits>
 
+#include "base/spelling.h"
 #include "config/text.h"
 
 namespace overspill {

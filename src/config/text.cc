@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -124,19 +123,6 @@ bool has_word(std::string_view words, std::string_view word) {
     words.remove_prefix(std::min(first.size() + 1, words.size()));
   }
   return false;
-}
-
-size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char c : from) {
-    size_t diagonal = row.front()++;
-    for (size_t i = 1; i < row.size(); ++i) {
-      const size_t replace = diagonal + (c == to[i - 1] ? 0 : 1);
-      diagonal = std::exchange(row[i], std::min({replace, row[i] + 1, row[i - 1] + 1}));
-    }
-  }
-  return row.back();
 }
 
 }  // namespace overspill

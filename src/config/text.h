@@ -26,6 +26,4 @@ std::string excerpt(std::string_view text);
 // `words` are separated by spaces.
 bool has_word(std::string_view words, std::string_view word);
 
-size_t edit_distance(std::string_view from, std::string_view to);
-
 }  // namespace overspill

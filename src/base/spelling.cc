@@ -1,14 +1,12 @@
-#include "cli/spelling.h"
+#include "base/spelling.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 #include <vector>
 
-namespace overspill::cli {
-namespace {
+namespace overspill {
 
-// Levenshtein's distance, one row of the table at a time.
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), size_t{0});
@@ -22,11 +20,4 @@ size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
-}  // namespace
-
-std::string nearest_name(std::string_view typed, std::span<const std::string> names) {
-  return *std::ranges::min_element(
-      names, {}, [&](const std::string& name) { return edit_distance(typed, name); });
-}
-
-}  // namespace overspill::cli
+}  // namespace overspill

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 #include "overspill/engine.h"
@@ -12,7 +14,7 @@ namespace overspill {
 // A fixed address for a tensor, for code that needs raw pointers to many tensors at once, as
 // torch.save and safetensors do. It maps a scratch file, so any number of mirrors can be in use
 // without RAM running out. The address is safe to read and write for as long as the mirror lives.
-// Not thread-safe.
+// Thread-safe.
 class Mirror {
  public:
   Mirror(Engine engine, TensorRef tensor);
@@ -23,18 +25,18 @@ class Mirror {
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] uint64_t size_bytes() const { return tensor_->size_bytes(); }
 
-  // Copies the tensor's current values to the address, unless it is filled already.
+  // Copies the tensor's current values to the address, unless it has not changed since the last
+  // time.
   void fill();
   // Whether anything has been written through the address since fill().
   [[nodiscard]] bool changed() const;
-  // Says that the tensor has changed. The address keeps the old values until the next fill().
-  void invalidate() { filled_ = false; }
 
  private:
   Engine engine_;
   TensorRef tensor_;
   std::byte* data_;
-  bool filled_ = false;
+  mutable std::mutex mutex_;
+  std::optional<uint64_t> generation_;  // of the tensor, when it was copied
   std::vector<uint64_t> checksums_;
 };
 

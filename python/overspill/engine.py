@@ -100,8 +100,9 @@ class Engine(torch.nn.Module):
         if self._step_applied:
             self._grad_norm = norm
             factor = _core.clip_factor(norm, self._config.gradient_clipping) / scale
-            for gradient in gradients if factor != 1 else ():
-                gradient.detach().mul_(factor)
+            with torch.no_grad():
+                for gradient in gradients if factor != 1 else ():
+                    gradient.mul_(factor)
             optimizer.step()
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step(**lr_kwargs)

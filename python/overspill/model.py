@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import warnings
 from typing import Any, TypeVar
 
@@ -49,7 +50,7 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
 
     cast = _cast_for([*plain, *paged], config)
     runtime = _reserve([*plain, *paged], config, cast, moments)
-    placement.move(runtime, paged, cast)
+    placement.move(runtime, paged, cast, placement.other_tensors(model.modules()))
     placement.page(runtime, plain, cast, placement.other_tensors(model.modules()))
     _cast_buffers(model, config, cast)
     if config.grad_accum_dtype is not None:
@@ -63,7 +64,17 @@ def check_training(model: torch.nn.Module, config: ConfigSource = None) -> None:
     memory, a folder or disk space. The model may be on the meta device."""
     parsed = load_config(config)
     parameters: list[torch.Tensor] = list(model.parameters())
-    _reserve(parameters, parsed, _cast_for(parameters, parsed), moments=2, saving=True)
+    cast = _cast_for(parameters, parsed)
+    runtime = _reserve(parameters, parsed, cast, moments=2)
+    # A save passes through a scratch copy in the first folder.
+    folder = runtime.settings.folders()[0]
+    needed = sum(stored_bytes(parameter, cast) for parameter in parameters)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise _core.StorageError(
+            f"Not enough disk space in {folder} to save the model after training: "
+            f"{_core.format_size(needed)} are needed and {_core.format_size(free)} would be free. "
+            "Free some space, or name a larger drive first in `paths`."
+        )
 
 
 def stats(model: torch.nn.Module) -> dict[str, Any]:
@@ -85,13 +96,11 @@ def _reserve(
     config: _core.Config,
     cast: torch.dtype | None,
     moments: int | None,
-    saving: bool = False,
 ) -> Runtime:
     """The runtime for these parameters, with its budget checked and its disk space set aside."""
     largest = extra = 0
     for parameter in parameters:
         largest = max(largest, stored_bytes(parameter, cast))
-        extra += on_disk(stored_bytes(parameter, cast)) if saving else 0
         if parameter.requires_grad:
             dtype = stored_dtype(parameter, cast)
             gradient = DTYPES.get(config.grad_accum_dtype or "", dtype)

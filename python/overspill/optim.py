@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -61,6 +62,9 @@ class AdamW(Adam):
             params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
         )
 
+    def algorithm(self, group: dict[str, Any]) -> _core.Algorithm:
+        return _core.Algorithm.ADAMW  # even with groups that were loaded from an Adam
+
 
 class SGD(PagedOptimizer):
     def __init__(
@@ -90,9 +94,9 @@ class SGD(PagedOptimizer):
     def algorithm(self, group: dict[str, Any]) -> _core.Algorithm:
         return _core.Algorithm.SGD
 
-    def count_step(self, state: dict[str, Any]) -> int:
+    def next_step(self, state: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         # As in torch.optim there is no counter: all that matters is whether the buffer is new.
-        return 1 if state.get("momentum_buffer") is None else 2
+        return (1 if state.get("momentum_buffer") is None else 2), {}
 
 
 class Lion(PagedOptimizer):
@@ -186,15 +190,24 @@ _TWINS: dict[type, type[Adam | SGD | Adagrad]] = {
 
 
 def take_over(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Our twin of a torch.optim optimizer, or else the optimizer itself.
+    """Turns a torch.optim optimizer into our twin of it, if there is one.
 
-    The two share their groups and state, so a scheduler that holds the original steers the twin.
+    It stays the same object, so its schedulers, hooks and state stay with it.
     """
     kind = _TWINS.get(type(optimizer))
     if kind is None:
         return optimizer
-    twin = kind(optimizer.param_groups)
-    twin.defaults.update(optimizer.defaults)
-    twin.param_groups, twin.state = optimizer.param_groups, optimizer.state
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # or its scheduler would warn
-    return twin
+    twin = kind(optimizer.param_groups)  # checks the groups, and adds our defaults to them
+    optimizer.defaults = {**twin.defaults, **optimizer.defaults}
+    optimizer.__class__ = kind
+    if "step" in vars(optimizer):  # a scheduler's wrapper of the old method, which notes each call
+        reference = weakref.ref(optimizer)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            self: Any = reference()
+            self._opt_called = True
+            return kind.step(self, *args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = True
+        vars(optimizer)["step"] = step
+    return optimizer

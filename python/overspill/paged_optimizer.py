@@ -6,6 +6,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -29,6 +30,13 @@ class HyperparameterError(_core.ConfigError, ValueError):
     """Also a ValueError, which is what torch.optim raises."""
 
 
+@dataclass
+class _Uncast:
+    """Carries a moment through torch.optim's loading, which would cast it to its weight's type."""
+
+    tensor: Any
+
+
 class PagedOptimizer(torch.optim.Optimizer):
     moment_names: ClassVar[tuple[str, ...]]
 
@@ -40,10 +48,10 @@ class PagedOptimizer(torch.optim.Optimizer):
     def algorithm(self, group: Group) -> _core.Algorithm:
         raise NotImplementedError
 
-    def count_step(self, state: dict[str, Any]) -> int:
+    def next_step(self, state: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        """The number of a parameter's coming update, and the entries that record it."""
         step = int(state.get("step", 0)) + 1
-        state["step"] = torch.tensor(step, dtype=torch.float64, device="cpu")
-        return step
+        return step, {"step": torch.tensor(step, dtype=torch.float64, device="cpu")}
 
     # torch.optim wraps these two for its compiler, and importing that costs 75 MB and a second.
     zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
@@ -66,9 +74,9 @@ class PagedOptimizer(torch.optim.Optimizer):
         if not all(math.isfinite(gradient.sum_of_squares()) for _, _, gradient in work):
             warn_of_skipped_step()
             return loss
-        rules = {id(group): self._rule(group) for group in self.param_groups}
-        for group, parameter, gradient in work:
-            self._record(group, rules[id(group)], parameter, gradient)
+        # All that can fail for want of room comes first, so that the step is whole or not at all.
+        for update in [self._prepare(*each) for each in work]:
+            update()
         # As after any in-place change, a graph that saved the old weights must refuse to run.
         torch.autograd.graph.increment_version([parameter for _, parameter, _ in work])
         for engine in {gradient.runtime.engine for _, _, gradient in work}:
@@ -77,18 +85,29 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch.optim, it keeps the moments of 16-bit weights in fp32."""
-        super().load_state_dict({**state_dict, "state": {}})
-        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+
+        def hide_moments(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
+            state = {
+                index: {k: _Uncast(v) if k in self.moment_names else v for k, v in entries.items()}
+                for index, entries in loaded["state"].items()
+            }
+            return {**loaded, "state": state}
+
+        with self.register_load_state_dict_pre_hook(hide_moments):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for parameter, entries in state["state"].items():
+            for name, value in entries.items():
+                if isinstance(value, _Uncast):
+                    pageable = isinstance(parameter, PagedTensor) and value.tensor is not None
+                    entries[name] = (
+                        _new_moment(parameter, value.tensor) if pageable else value.tensor
+                    )
+        super().__setstate__(state)
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
-            for parameter, index in zip(group["params"], indices, strict=False):
-                for name, value in state_dict["state"].get(index, {}).items():
-                    is_moment = name in self.moment_names and value is not None
-                    if is_moment and isinstance(parameter, PagedTensor):
-                        self.state[parameter][name] = _new_moment(parameter, value)
-                    else:
-                        self.state[parameter][name] = value
 
     def _check(self, group: Group) -> None:
         for name in (*_RULE_NUMBERS, "initial_accumulator_value"):
@@ -144,30 +163,61 @@ class PagedOptimizer(torch.optim.Optimizer):
             placement.page(placement.runtime_of(self._parameters()) or newest_runtime(), plain)
             self._reserve()
 
-    def _record(
-        self, group: Group, rule: _core.UpdateRule, parameter: PagedTensor, gradient: Storage
-    ) -> None:
-        state = self.state[parameter]
-        rule.step = self.count_step(state)
+    def _prepare(
+        self, group: Group, parameter: PagedTensor, gradient: Storage
+    ) -> Callable[[], None]:
+        """Changes no value. What it returns records the update."""
+        state = self.state.get(parameter, {})
+        rule = self._rule(group)
+        rule.step, entries = self.next_step(state)
         rule.gradient_scale = gradient.factor
-        moments = [
-            _moment(state, name, parameter, group.get("initial_accumulator_value", 0))
-            for name in self.moment_names[: _core.moment_count(rule)]
-        ]
-        if parameter._paged_storage.is_filled_by(View.of(parameter)):
-            _defer(rule, parameter._paged_storage, gradient, moments)
-            return
+        names = self.moment_names[: _core.moment_count(rule)]
+        for name in names:
+            old = state.get(name)
+            if _matches(old, parameter, moment_dtype(parameter.dtype)):
+                entries[name] = old
+            else:
+                initial = group.get("initial_accumulator_value", 0)
+                entries[name] = _new_moment(parameter, initial if old is None else old)
+        moments = [entries[name]._paged_storage for name in names]
 
-        # It is a part of a larger tensor, so a packed copy takes the step in its place.
-        if "packed" not in state:
+        target = self._target(parameter)
+        weight = target._paged_storage
+        for storage in (parameter._paged_storage, weight, *moments):
+            storage.before_write()
+        dtype = remainder_dtype(weight.dtype)
+        if dtype is not None and weight.remainder is None:
+            weight.remainder = weight.new_state(dtype, weight.size_bytes // 2)
+
+        def record() -> None:
+            if target is not parameter:  # elements that were not edited keep their masters
+                values = parameter.to_plain()
+                edited = target != values
+                target[edited] = values[edited]
+            weight.runtime.engine.defer_update(
+                rule,
+                weight.stored,
+                weight.remainder.stored if weight.remainder else None,
+                gradient.stored,
+                [moment.stored for moment in moments],
+            )
+            if entries:
+                self.state[parameter].update(entries)
+            if target is not parameter:
+                parameter.copy_(target)
+
+        return record
+
+    def _target(self, parameter: PagedTensor) -> PagedTensor:
+        """For a parameter that is part of a larger tensor, a packed copy takes the step."""
+        if parameter._paged_storage.is_filled_by(View.of(parameter)):
+            return parameter
+        copies = vars(self).setdefault("_packed_copies", {})
+        if not _matches(copies.get(parameter), parameter, parameter.dtype):
             view = View.of(parameter).packed()
-            storage = Storage.weight(gradient.runtime, view.dtype, view.numel)
-            state["packed"] = PagedTensor.over(storage, view)
-        packed, values = state["packed"], parameter.to_plain()
-        edited = packed != values
-        packed[edited] = values[edited]
-        _defer(rule, packed._paged_storage, gradient, moments)
-        parameter.copy_(packed)
+            storage = Storage.weight(parameter._paged_storage.runtime, view.dtype, view.numel)
+            copies[parameter] = PagedTensor.over(storage, view)
+        return copies[parameter]
 
 
 def warn_of_skipped_step(detail: str = "") -> None:
@@ -213,27 +263,3 @@ def _new_moment(parameter: PagedTensor, values: torch.Tensor | float) -> PagedTe
     elif values != 0:
         moment.fill_(complex(values, values) if moment.is_complex() else values)
     return moment
-
-
-def _moment(state: dict[str, Any], name: str, parameter: PagedTensor, initial: float) -> Storage:
-    old = state.get(name)
-    if not _matches(old, parameter, moment_dtype(parameter.dtype)):
-        state[name] = _new_moment(parameter, initial if old is None else old)
-    return state[name]._paged_storage
-
-
-def _defer(
-    rule: _core.UpdateRule, weight: Storage, gradient: Storage, moments: list[Storage]
-) -> None:
-    for storage in (weight, *moments):
-        storage.before_write()
-    dtype = remainder_dtype(weight.dtype)
-    if dtype is not None and weight.remainder is None:
-        weight.remainder = weight.new_state(dtype, weight.size_bytes // 2)
-    weight.runtime.engine.defer_update(
-        rule,
-        weight.stored,
-        weight.remainder.stored if weight.remainder else None,
-        gradient.stored,
-        [moment.stored for moment in moments],
-    )

@@ -64,7 +64,7 @@ def other_tensors(modules: Iterable[torch.nn.Module]) -> Iterator[torch.Tensor]:
     """Buffers and plain attributes: some of them may be views of parameters."""
     for module in modules:
         for value in (*module._buffers.values(), *vars(module).values()):
-            if isinstance(value, torch.Tensor) and can_page(value) and value.is_cpu:
+            if isinstance(value, torch.Tensor) and value.is_cpu:
                 yield value
 
 
@@ -77,28 +77,32 @@ def page(
     """Tensors that overlap in memory stay views of one another; `others` move only for that."""
     parameters = list(parameters)
     wanted = set(map(id, parameters))
+    others = filter(can_page, others)
     for group in _overlapping({id(tensor): tensor for tensor in (*parameters, *others)}.values()):
         if any(id(tensor) in wanted for tensor in group):
             _page_group(runtime, group, stored_dtype(group[0], cast))
 
 
-def move(runtime: Runtime, parameters: Iterable[PagedTensor], cast: torch.dtype | None) -> None:
-    """Gives paged parameters another engine or another type."""
+def move(
+    runtime: Runtime,
+    parameters: Iterable[PagedTensor],
+    cast: torch.dtype | None,
+    others: Iterable[torch.Tensor] = (),
+) -> None:
+    """Gives paged parameters another engine or type. Those `others` that view them go along."""
     by_storage: dict[int, list[PagedTensor]] = defaultdict(list)
     for parameter in parameters:
         by_storage[id(parameter._paged_storage)].append(parameter)
+    for other in others:
+        if isinstance(other, PagedTensor) and id(other._paged_storage) in by_storage:
+            by_storage[id(other._paged_storage)].append(other)
     for group in by_storage.values():
         old, dtype = group[0]._paged_storage, stored_dtype(group[0], cast)
         if dtype == group[0].dtype:
             if old.runtime.engine is runtime.engine:
                 continue
             dtype = old.dtype
-        new = Storage.weight(runtime, dtype, old.count)
-        new.fill(new.whole, old.read(old.whole))
-        if old.remainder is not None and dtype == old.dtype:
-            rest = old.remainder
-            new.remainder = new.new_state(rest.dtype, rest.count)
-            new.remainder.fill(rest.whole, rest.read(rest.whole))
+        new = old.copy(runtime, dtype)
         for parameter in group:
             gradient, parameter.grad = parameter.grad, None
             parameter.rebind(new, View.of(parameter)._replace(dtype=stored_dtype(parameter, cast)))

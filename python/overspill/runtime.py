@@ -38,6 +38,9 @@ class Settings:
             self.io if config.io is None else config.io,
         )
 
+    def folders(self) -> list[Path]:
+        return list(self.paths) or [_default_folder()]
+
     def budget_bytes(self) -> int:
         return _core.default_memory_bytes() if self.memory_bytes is None else self.memory_bytes
 
@@ -98,8 +101,7 @@ def _start_engine(settings: Settings, budget_bytes: int) -> _core.Engine:
             "will be killed for want of RAM: lower it.",
             stacklevel=2,
         )
-    paths = list(settings.paths) or [_default_folder()]
-    engine = _core.Engine(budget_bytes, paths, settings.io or _core.IoBackend.AUTO)
+    engine = _core.Engine(budget_bytes, settings.folders(), settings.io or _core.IoBackend.AUTO)
     for note in engine.notes():
         if note not in _notes_logged:
             _notes_logged.add(note)

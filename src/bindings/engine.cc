@@ -105,8 +105,7 @@ void bind_handles(nb::module_& module) {
                    [](const Mirror& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def("bytes", &bytes_of<Mirror>)
       .def("fill", &Mirror::fill, ReleaseGil())
-      .def("changed", &Mirror::changed, ReleaseGil())
-      .def("invalidate", &Mirror::invalidate);
+      .def("changed", &Mirror::changed, ReleaseGil());
 }
 
 }  // namespace

@@ -31,13 +31,14 @@ void ChunkJob::load(const NodeRef& node, std::span<const size_t> chunks, bool gu
 
 void ChunkJob::sum(const NodeRef& node, size_t chunk) {
   claim(node, chunk, false);
+  const uint64_t generation = node->generation;
   double sum = 0;
   unlocked(context_.lock, [&] {
     read();
     sum = sum_over(*node, pieces_.front().data);
   });
   mark_loaded();
-  node->work[chunk].sum_of_squares = sum;
+  if (node->generation == generation) node->work[chunk].sum_of_squares = sum;
 }
 
 void ChunkJob::store(const NodeRef& node, std::span<const size_t> chunks) {

@@ -147,6 +147,7 @@ void Engine::defer_update(const UpdateRule& rule, const UpdateTensors& tensors) 
   }
   for (const NodeRef& node : update->outputs) {
     node->owed = update;
+    ++node->generation;
     node->requested = false;
   }
   update->gradient->readers.push_back(update.get());

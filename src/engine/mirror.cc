@@ -29,10 +29,18 @@ Mirror::~Mirror() {
 }
 
 void Mirror::fill() {
-  if (filled_) return;
   Core& core = *engine_.core_;
+  Lock engine_lock = core.enter();
+  const uint64_t generation = engine_.node_of(tensor_)->generation;
+  engine_lock.unlock();
+  Lock lock(mutex_);
+  if (generation_ == generation) return;
+
+  lock.unlock();  // a signal handler may run during the wait, and want this mirror
   const Access access{tensor_, AccessMode::kRead, {{0, size_bytes()}}};
   const auto leases = engine_.acquire({&access, 1});
+  lock.lock();
+  generation_.reset();
   const std::span values(leases.front()->data(), size_bytes());
   core.mirror_file->copy(Direction::kWrite, data_, 0, values);
   core.traffic.bytes_written += values.size();
@@ -40,13 +48,14 @@ void Mirror::fill() {
   for (uint64_t at = 0; at < values.size(); at += kPieceBytes) {
     checksums_.push_back(checksum(values.subspan(at, std::min(kPieceBytes, values.size() - at))));
   }
-  filled_ = true;
+  generation_ = generation;
 }
 
 bool Mirror::changed() const {
-  if (!filled_) return false;
   Core& core = *engine_.core_;
   core.enter();
+  const std::scoped_lock lock(mutex_);
+  if (!generation_) return false;
   const Arena buffer(kPieceBytes);
   for (size_t i = 0; i < checksums_.size(); ++i) {
     const std::span piece(buffer.at(0), std::min(kPieceBytes, size_bytes() - i * kPieceBytes));

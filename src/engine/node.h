@@ -56,6 +56,7 @@ struct Node : Extent, std::enable_shared_from_this<Node> {
 
   std::shared_ptr<Update> owed;  // the update that will write it
   std::vector<Update*> readers;  // the updates that still need it as their gradient
+  uint64_t generation = 0;       // counts writes and recorded updates
   size_t writers = 0;            // leases that may be changing its frame
   bool orphaned = false;         // its Tensor is gone
   bool spent = false;            // a gradient that a step has taken: no more will be added to it

@@ -74,6 +74,7 @@ void Pager::acquire(Lock& lock, std::span<const Operand> operands) {
 }
 
 void Pager::commit(Node& node, std::span<const size_t> chunks) {
+  ++node.generation;
   for (const size_t chunk : chunks) {
     if (std::exchange(node.work[chunk].blank, false)) node.chunks[chunk].loaded = true;
     if (!node.chunks[chunk].loaded) continue;

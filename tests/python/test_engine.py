@@ -163,6 +163,30 @@ def test_a_torch_optimizer_and_its_scheduler_can_be_passed_in(name, tmp_path):
     assert_same_weights(model, plain)
 
 
+def test_a_scheduler_still_steers_after_the_optimizer_state_is_loaded(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    seen = []
+    optimizer.register_step_post_hook(lambda *_: seen.append("step"))
+    optimizer.register_load_state_dict_post_hook(lambda each: seen.append(len(each.state)))
+    engine = overspill.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=schedule, config=tight(model, tmp_path)
+    )[0]
+    run_engine(engine, mlp_loss, steps=1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    run_engine(engine, mlp_loss, steps=2)
+    assert engine.get_lr() == [0.125]
+    assert seen == ["step", 8, "step", "step"]
+
+
+def test_sparse_gradients_are_clipped(tmp_path):
+    plain = torch.nn.Embedding(50, 8, sparse=True)
+    engine = start(plain, tmp_path, SGD_BLOCK)
+    run_engine(engine, lambda model, _: 100 * model(torch.tensor([1, 1, 4])).sum(), steps=1)
+    assert (engine.module.weight - plain.weight).norm().item() == pytest.approx(0.5)
+
+
 def test_the_loader_and_a_config_file_named_in_args(tmp_path):
     (tmp_path / "config.json").write_text(
         json.dumps({**tight(mlp(), tmp_path), "train_batch_size": 4})

@@ -107,6 +107,36 @@ def test_two_jobs_share_a_folder_and_a_stopped_one_leaves_nothing(stop, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+def test_an_interrupt_at_any_moment_leaves_whole_values_and_a_free_budget(tmp_path):
+    script = """
+    import signal, time
+    _, model = twins(mlp(width=1024, depth=5), folder)
+    weight, ones, kept = model[0].weight, torch.ones(1024, 1024), []
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def interrupted(action, delay):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            action()
+            time.sleep(9)
+        except KeyboardInterrupt as error:
+            kept.append(error)  # with its traceback, as a notebook does
+
+    for attempt in range(1, 30):
+        weight.data.zero_()
+        mlp_loss(model, 0).backward()  # pushes the weight out
+        weight.data[:9].sum()  # and brings one chunk back
+        interrupted(lambda: weight.data.uniform_(2, 3), attempt * 2e-4)
+        assert (weight >= 2).float().mean().item() in (0, 1)
+        weight.grad.fill_(1).mul_(0.5)
+        interrupted(lambda: weight.grad.add_(0), attempt * 3e-5)
+        assert (weight.grad == 0.5).all()
+        interrupted(lambda: setattr(model[2].weight, "data", ones), attempt * 1e-4)
+        torch.addcmul(model[4].weight, model[6].weight, model[8].weight)  # needs the whole window
+    """
+    support.run_python(PRELUDE + script, tmp_path)
+
+
 def test_a_model_that_is_dropped_closes_its_files(tmp_path):
     model = overspill.spill(mlp(), tight(mlp(), tmp_path))
     train(model, overspill.AdamW(model.parameters()), mlp_loss)

@@ -216,6 +216,34 @@ def test_state_is_readable_and_survives_a_round_trip(dtype, tmp_path):
         )
 
 
+def test_wider_copies_fit_the_budget_that_trains(tmp_path):
+    _, model = twins(mlp(width=1024).bfloat16(), tmp_path)
+    optimizer = overspill.AdamW(model.parameters())
+    before = model[4].weight.detach().float()
+    cast = model[4].weight.float()  # lazy, so the step has to store it
+    train(model, optimizer, mlp_loss, steps=1)
+    assert_identical(cast.detach().clone(), before)
+    copied = copy.deepcopy(optimizer.state_dict())["state"][0]["exp_avg"]
+    assert_identical(copied.clone(), optimizer.state[model[0].weight]["exp_avg"].clone())
+    assert_identical(master_of(copy.deepcopy(model)[0].bias), master_of(model[0].bias))
+
+
+def test_parts_of_one_tensor_resume_and_move(tmp_path):
+    models = [mlp(), mlp()]
+    for model in models:
+        model[2].bias = torch.nn.Parameter(model[0].weight.data[3])
+        model.register_buffer("column", model[0].weight.data[:, 0])
+    overspill.spill(models[1], tight(models[1], tmp_path))
+    for model, kind in zip(models, (torch.optim.SGD, overspill.SGD), strict=True):
+        optimizer = kind(model.parameters(), lr=0.1, momentum=0.9)
+        train(model, optimizer, mlp_loss)
+        if kind is overspill.SGD:
+            overspill.spill(model, support.roomy(tmp_path))
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        train(model, optimizer, mlp_loss)
+    assert_same_weights(*models)
+
+
 def test_an_optimizer_made_before_spilling(tmp_path):
     plain, paged = mlp(), mlp()
     optimizer = overspill.AdamW(paged.parameters())

@@ -280,7 +280,10 @@ def test_raw_pointers_read_and_write_the_weight(pair):
     plain, paged = pair
     row = (ctypes.c_float * 64).from_address(paged[0].weight.data[2].data_ptr())
     torch.testing.assert_close(torch.tensor(row[:]), plain[0].weight.data[2])
+    start = ctypes.c_float.from_address(paged[2].weight.untyped_storage().data_ptr())
+    assert start.value == paged[2].weight[0, 0]
     row[5] = 42
+    assert paged[0].weight.double()[2, 5] == 42
     assert paged[0].weight[2, 5] == 42
     assert (
         paged[0].weight.data_ptr() == paged[0].weight.data.data_ptr() != paged[2].weight.data_ptr()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from overspill import _core
-from overspill.paging.storage import Storage, memory_of
+from overspill.paging.storage import Storage, memory_of, takes_leases
 from overspill.paging.tensor import PagedTensor
 from overspill.paging.view import View
 
@@ -85,76 +84,93 @@ def execute(
         if overwrites and use.written and len(use.ranges) == 1 and use.written[0].dense:
             use.mode = Mode.OVERWRITE
 
+    call = _Call(op, uses)
     try:
-        result, edits = _call(op, planned_args, planned_kwargs, uses, overwrites)
+        result = call.run(planned_args, planned_kwargs)
+        for storage, view, changed in call.edits:
+            storage.clear_remainder(view, changed)
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # their locals would hold the leases
+        # An overwrite that is refused writes nothing. Otherwise there is no telling what was
+        # written, and a new weight with an old remainder would make a wrong master.
+        if not (overwrites and isinstance(error, Exception)):
+            for storage in call.written:
+                storage.remainder = None
         raise
-    for storage, view, changed in edits:
-        storage.clear_remainder(view, changed)
     return result
 
 
-def _call(
-    op: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    uses: dict[Storage, _Use],
-    overwrites: bool,
-) -> tuple[Any, list[tuple[Storage, View, torch.Tensor | None]]]:
-    """Gives the result, and the elements of 16-bit weights that were written."""
-    leases = _acquire(uses)
-    memory = {storage: memory_of(lease) for storage, lease in leases.items()}
-    paged_in: list[tuple[torch.Tensor, PagedTensor]] = []
+class _Call:
+    def __init__(self, op: Any, uses: dict[Storage, _Use]) -> None:
+        self.written: list[Storage] = []  # set just before the operator starts
+        # The elements of 16-bit weights that it wrote: a view, and perhaps a mask over it.
+        self.edits: list[tuple[Storage, View, torch.Tensor | None]] = []
+        self._op = op
+        self._uses = uses
+        self._leases: dict[Storage, _core.Lease] = {}
+        self._memory: dict[Storage, torch.UntypedStorage] = {}
+        self._paged_in: list[tuple[torch.Tensor, PagedTensor]] = []
 
-    def page_in(tensor: torch.Tensor) -> torch.Tensor:
+    @takes_leases
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            self._acquire()
+            watched = self._watch_writes()
+            result = self._invoke(args, kwargs)
+            for storage, bits, old in watched:
+                self.edits.append((storage, bits, bits.over(self._memory[storage]) != old))
+            return map_tensors(self._page_out, result)
+        finally:
+            self._leases, self._memory, self._paged_in = {}, {}, []
+
+    def _acquire(self) -> None:
+        by_engine: dict[_core.Engine, list[Storage]] = {}
+        for storage in self._uses:
+            by_engine.setdefault(storage.runtime.engine, []).append(storage)
+        for engine, storages in by_engine.items():
+            accesses = [(s.stored, self._uses[s].mode, self._uses[s].ranges) for s in storages]
+            for storage, lease in zip(storages, engine.acquire(accesses), strict=True):
+                self._leases[storage], self._memory[storage] = lease, memory_of(lease)
+
+    def _watch_writes(self) -> list[tuple[Storage, View, torch.Tensor]]:
+        """Only the values tell which elements a masked or indexed write has reached."""
+        watched = []
+        for storage, use in self._uses.items():
+            for view in use.written if storage.remainder is not None else ():
+                # A collective may still be running when it returns, so it cannot be watched.
+                all_of_it = self._op.overloadpacket in _OVERWRITING or self._op.namespace == "c10d"
+                if all_of_it and view.dtype.itemsize == storage.dtype.itemsize:
+                    self.edits.append((storage, view, None))
+                else:
+                    begin, end = view.byte_range
+                    bits = View.flat(torch.int16, (end + 1) // 2 - begin // 2, begin // 2)
+                    watched.append((storage, bits, bits.over(self._memory[storage]).clone()))
+        return watched
+
+    def _invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        real_kwargs = {name: map_tensors(self._page_in, value) for name, value in kwargs.items()}
+        steps = [functools.partial(self._op._op, *map_tensors(self._page_in, args), **real_kwargs)]
+        self.written = [storage for storage, use in self._uses.items() if use.written]
+        steps += [functools.partial(self._leases[storage].commit) for storage in self.written]
+        # No Python runs between these, so a Ctrl-C cannot part a write from its commit.
+        result, *_ = map(functools.partial.__call__, steps)
+        return result
+
+    def _page_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, PagedTensor):
             return tensor
-        paged_in.append((View.of(tensor).over(memory[tensor._paged_storage]), tensor))
-        return paged_in[-1][0]
+        real = View.of(tensor).over(self._memory[tensor._paged_storage])
+        self._paged_in.append((real, tensor))
+        return real
 
-    def page_out(tensor: torch.Tensor) -> torch.Tensor:
-        for real, paged in paged_in:
+    def _page_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        for real, paged in self._paged_in:
             if tensor is real:
                 if real.shape != paged.shape:
-                    raise _core.Error(f"{op} cannot resize a paged tensor. Assign to `.data`.")
+                    raise _core.Error(f"{self._op} cannot resize a paged tensor. Set its `.data`.")
                 return paged
             if torch._C._is_alias_of(tensor, real):  # type: ignore[attr-defined]
                 return PagedTensor.over(paged._paged_storage, View.of(tensor))
         return tensor
-
-    edits: list[tuple[Storage, View, torch.Tensor | None]] = []
-    watched = []
-    for storage, use in uses.items():
-        for view in use.written if storage.remainder is not None else ():
-            if overwrites and view.dtype.itemsize == storage.dtype.itemsize:
-                edits.append((storage, view, None))
-            else:
-                # Only the values tell which elements a masked or indexed write has reached.
-                begin, end = view.byte_range
-                bits = View.flat(torch.int16, (end + 1) // 2 - begin // 2, begin // 2)
-                watched.append((storage, bits, bits.over(memory[storage]).clone()))
-
-    result = op(
-        *map_tensors(page_in, args),
-        **{name: map_tensors(page_in, value) for name, value in kwargs.items()},
-    )
-    for storage, use in uses.items():
-        if use.written:
-            leases[storage].commit()
-    edits += [(storage, bits, bits.over(memory[storage]) != old) for storage, bits, old in watched]
-    return map_tensors(page_out, result), edits
-
-
-def _acquire(uses: dict[Storage, _Use]) -> dict[Storage, _core.Lease]:
-    by_engine: dict[_core.Engine, list[Storage]] = {}
-    for storage in uses:
-        by_engine.setdefault(storage.runtime.engine, []).append(storage)
-    leases: dict[Storage, _core.Lease] = {}
-    for engine, storages in by_engine.items():
-        accesses = [(s.stored, uses[s].mode, uses[s].ranges) for s in storages]
-        leases.update(zip(storages, engine.acquire(accesses), strict=True))
-    return leases
 
 
 def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PagedTensor]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -21,6 +23,8 @@ _NATIVE_TYPES = {
 _TORCH_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
 
 Create = Callable[[_core.DType, int], _core.Tensor]
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 def native_type(dtype: torch.dtype) -> _core.DType:
@@ -43,6 +47,20 @@ def memory_of(holder: _core.Lease | _core.Mirror) -> torch.UntypedStorage:
     return torch.from_dlpack(holder.bytes()).untyped_storage()
 
 
+def takes_leases(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Keeps a traceback from holding the function's leases, and with them part of the budget."""
+
+    @functools.wraps(function)
+    def releasing(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    return releasing
+
+
 class Storage:
     """A tensor in the store, with the things that are owed to it but not yet done.
 
@@ -56,6 +74,7 @@ class Storage:
         self.dtype = dtype
         self.count = count
         self.size_bytes = count * dtype.itemsize
+        self.is_weight = False  # only weights and gradients set the least budget
         self.is_gradient = False
         # A gradient's true values are the stored ones times this.
         self.factor = 1.0
@@ -70,7 +89,9 @@ class Storage:
 
     @staticmethod
     def weight(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
-        return Storage(runtime, dtype, count)._create(runtime.engine.create_weight)
+        weight = Storage(runtime, dtype, count)._create(runtime.engine.create_weight)
+        weight.is_weight = True
+        return weight
 
     def new_state(self, dtype: torch.dtype, count: int) -> Storage:
         return Storage(self.runtime, dtype, count)._create(self.runtime.engine.create_state)
@@ -82,8 +103,20 @@ class Storage:
         gradient.is_gradient = True
         return gradient
 
+    def copy(self, runtime: Runtime, dtype: torch.dtype) -> Storage:
+        """A weight that keeps its type keeps its master too."""
+        if self.is_weight:
+            copy = Storage.weight(runtime, dtype, self.count)
+        else:
+            copy = Storage(runtime, dtype, self.count)._create(runtime.engine.create_state)
+        copy.fill(copy.whole, self.read(self.whole))
+        if self.remainder is not None and dtype == self.dtype:
+            copy.remainder = self.remainder.copy(runtime, self.remainder.dtype)
+        return copy
+
     def lazy_copy(self, view: View, layout: View) -> Storage:
         """A copy that takes no room until it, or this storage, is changed."""
+        self._take_back_mirror()
         copy = Storage(self.runtime, layout.dtype, layout.numel)
         copy.origin = (self, view, layout)
         if self._copies is None:
@@ -98,6 +131,7 @@ class Storage:
     def is_filled_by(self, view: View) -> bool:
         return view.dtype == self.dtype and view.numel == self.count and view.dense
 
+    @takes_leases
     def read(self, view: View, layout: View | None = None) -> torch.Tensor:
         """An ordinary tensor with the view's values."""
         result = (layout or view.packed()).allocate()
@@ -109,8 +143,9 @@ class Storage:
         values = view.over(memory_of(self._lease(_core.AccessMode.READ, view)))
         return result.copy_(values if self.factor == 1 else values * self.factor)
 
+    @takes_leases
     def fill(self, view: View, values: torch.Tensor) -> Storage:
-        """Gives a new storage its values. The view is dense."""
+        """Stores the values, and sees to nothing else. The view is dense."""
         lease = self._lease(_core.AccessMode.OVERWRITE, view)
         view.over(memory_of(lease)).copy_(values.detach())
         lease.commit()
@@ -121,10 +156,9 @@ class Storage:
         if self.origin is not None:
             source, view, layout = self.origin
             values = source.read(view, layout)
-            self._create(self.runtime.engine.create_weight).fill(layout, values)
+            self._create(self.runtime.engine.create_state).fill(layout, values)
             self.origin = None
-        if self._lent:
-            self._take_back_mirror()
+        self._take_back_mirror()
 
     def before_change(self) -> None:
         """Call before the values change in any way."""
@@ -132,16 +166,16 @@ class Storage:
         for copy in list(self._copies or ()):
             copy.before_read()
         self._copies = None
-        if self._mirror is not None:
-            self._mirror.invalidate()
 
+    @takes_leases
     def before_write(self) -> None:
         """Makes `stored` alone the current values, and ready to be written."""
         self.before_change()
         if self.factor != 1:
-            lease = self._lease(_core.AccessMode.MODIFY, self.whole)
-            self.whole.over(memory_of(lease)).mul_(self.factor)
-            self.factor = 1.0
+            values = self.whole.over(memory_of(self._lease(_core.AccessMode.MODIFY, self.whole)))
+            # In this order: a Ctrl-C during the product is raised only once it is complete.
+            factor, self.factor = self.factor, 1.0
+            values.mul_(factor)
 
     def scale(self, factor: float) -> None:
         self.before_change()
@@ -158,6 +192,7 @@ class Storage:
         self.before_read()
         return self.runtime.engine.sum_of_squares(self.stored) * self.factor * self.factor
 
+    @takes_leases
     def clear_remainder(self, view: View, where: torch.Tensor | None = None) -> None:
         """Makes the master equal to the weight, for elements that the user has written."""
         if self.remainder is None:
@@ -172,41 +207,38 @@ class Storage:
         else:
             values.masked_fill_(where, 0)
 
-    def address(self) -> int:
-        """Tells storages apart. It holds the values only after `mirrored`."""
-        return self._ensure_mirror().address
-
     def mirrored(self, *, writable: bool) -> torch.UntypedStorage:
-        """The current values at `address`. Writes are picked up at the next use, if allowed."""
+        """The current values, at a fixed address. Writes, if allowed, are taken at the next use."""
         if self.factor != 1:
             self.before_write()
-        mirror = self._ensure_mirror()
-        mirror.fill()
-        self._lent |= writable
-        # Sharing with another process moves a storage elsewhere.
-        if self._mirror_memory is None or self._mirror_memory.data_ptr() != mirror.address:
-            self._mirror_memory = memory_of(mirror)
-        return self._mirror_memory
-
-    def _ensure_mirror(self) -> _core.Mirror:
         if self._mirror is None:
             self.before_read()
             self._mirror = _core.Mirror(self.runtime.engine, self.stored)
-        return self._mirror
+        self._mirror.fill()
+        self._lent |= writable
+        # Sharing with another process moves a storage elsewhere.
+        if self._mirror_memory is None or self._mirror_memory.data_ptr() != self._mirror.address:
+            self._mirror_memory = memory_of(self._mirror)
+        return self._mirror_memory
 
     def _take_back_mirror(self) -> None:
-        self._lent = False
-        mirror = self._ensure_mirror()
-        if not mirror.changed():
+        if not self._lent or self._mirror is None:
             return
+        self._lent = False
+        try:
+            if self._mirror.changed():
+                self._store_changes(memory_of(self._mirror))
+        except BaseException:
+            self._lent = True
+            raise
+
+    @takes_leases
+    def _store_changes(self, memory: torch.UntypedStorage) -> None:
         self.before_change()
-        lease = self._lease(_core.AccessMode.MODIFY, self.whole)
         bits = View.flat(torch.uint8, self.size_bytes)
-        old, new = bits.over(memory_of(lease)), bits.over(memory_of(mirror))
-        changed = (old != new).view(self.count, -1).any(dim=1)
-        old.copy_(new)
-        del lease, old
-        self.clear_remainder(self.whole, changed)
+        new = bits.over(memory)
+        self.clear_remainder(self.whole, (self.read(bits) != new).view(self.count, -1).any(dim=1))
+        self.fill(bits, new)
 
     def _create(self, create: Create) -> Storage:
         native = native_type(self.dtype)
@@ -232,7 +264,7 @@ class StorageStandIn:
         self._element_bytes = element_bytes
 
     def data_ptr(self) -> int:
-        return self._storage.address()
+        return self._storage.mirrored(writable=True).data_ptr()
 
     def nbytes(self) -> int:
         return self._storage.size_bytes

@@ -155,8 +155,7 @@ class PagedTensor(torch.Tensor):
             raise RuntimeError("Only tensors that are graph leaves support deepcopy.")
         source = self._paged_storage
         if id(source) not in memo:  # views of one storage stay views of one copy
-            storage = Storage.weight(source.runtime, source.dtype, source.count)
-            memo[id(source)] = storage.fill(source.whole, source.read(source.whole))
+            memo[id(source)] = source.copy(source.runtime, source.dtype)
             memo.setdefault(id(memo), []).append(source)
         result = memo[id(self)] = self._twin(memo[id(source)], {})
         result.__dict__.update(copy.deepcopy(self._user_attributes(), memo))

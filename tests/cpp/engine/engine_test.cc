@@ -171,7 +171,6 @@ TEST(Mirror, HoldsTheValuesAndNoticesWrites) {
   values[7] = 0;
   EXPECT_TRUE(mirror.changed());
   rig.write(tensor, ramp(5001, 2));
-  mirror.invalidate();
   mirror.fill();
   EXPECT_EQ(Floats(values, values + 5001), ramp(5001, 2));
 }

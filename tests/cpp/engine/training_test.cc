@@ -136,6 +136,18 @@ TEST(Training, AStepMovesNoMoreThanItMustAndIsForeseen) {
   EXPECT_LE(after.disk_bytes, 18 * kLayers * kCount + 4 * kMiB);
 }
 
+TEST(Training, TheNormFollowsWritesInQuickSuccession) {
+  Rig rig(512 * kMiB);
+  const TensorRef gradient = rig->create_gradient(rig.weight({0}), DType::kFloat32, 500'000);
+  const Floats ones(500'000, 1);
+  const Floats zeros(100'000);
+  for (int i = 0; i < 300; ++i) {
+    rig.write(gradient, ones);
+    rig.write(gradient, zeros, 1000 * i);
+    ASSERT_EQ(rig->sum_of_squares(gradient), 400'000);
+  }
+}
+
 std::vector<uint64_t> play(UseOrder& order, const std::vector<uint64_t>& keys) {
   for (const uint64_t key : keys) order.record({.key = key});
   std::vector<uint64_t> expected(order.expected_count());

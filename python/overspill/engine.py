@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +49,9 @@ class Engine(torch.nn.Module):
         self._scaler = _core.LossScaler(config.loss_scale) if scales_loss else None
         self._grad_norm: float | None = None
         self._step_applied = False
+        self._has_gradients = False  # from backward(), and not yet unscaled and clipped
+        if optimizer is not None:
+            optimizer.register_step_pre_hook(functools.partial(_check_step, weakref.ref(self)))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -70,6 +75,7 @@ class Engine(torch.nn.Module):
         if scale_wrt_gas and self._batch.accumulation > 1:
             loss = loss / self._batch.accumulation
         scaled = loss if self._scaler is None else loss.float() * self._scaler.scale
+        self._has_gradients = True
         scaled.backward(retain_graph=retain_graph)
         return loss
 
@@ -92,6 +98,12 @@ class Engine(torch.nn.Module):
             for parameter in group["params"]
             if parameter.grad is not None
         ]
+        if gradients and not self._has_gradients and (self._scaler or self._batch.accumulation > 1):
+            raise _core.Error(
+                "These gradients lack the loss scale or the division by the accumulation steps. "
+                "Call engine.backward(loss), not loss.backward()."
+            )
+        self._has_gradients = False
         scale = self.loss_scale
         norm = _total_norm(gradients) / scale
         self._step_applied = math.isfinite(norm)
@@ -156,6 +168,19 @@ class Engine(torch.nn.Module):
 
     def bfloat16_enabled(self) -> bool:
         return self._config.precision == "bf16"
+
+
+def _check_step(reference: weakref.ref[Engine], *_: Any) -> None:
+    engine = reference()
+    if (
+        engine is not None
+        and engine._has_gradients
+        and (engine._scaler or engine.gradient_clipping())
+    ):
+        raise _core.Error(
+            "These gradients have not been unscaled and clipped. After engine.backward(loss), "
+            "call engine.step(), not optimizer.step()."
+        )
 
 
 def _total_norm(gradients: list[torch.Tensor]) -> float:

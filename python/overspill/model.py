@@ -51,7 +51,15 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
     cast = _cast_for([*plain, *paged], config)
     runtime = _reserve([*plain, *paged], config, cast, moments)
     placement.move(runtime, paged, cast, placement.other_tensors(model.modules()))
+    scripted = [
+        (module, name, parameter)
+        for module in model.modules()
+        if isinstance(module, torch.jit.ScriptModule)
+        for name, parameter in module._parameters.items()
+    ]
     placement.page(runtime, plain, cast, placement.other_tensors(model.modules()))
+    for module, name, value in scripted:  # they hold a tensor's contents, not the object
+        module._parameters[name] = value
     _cast_buffers(model, config, cast)
     if config.grad_accum_dtype is not None:
         for parameter in (*plain, *paged):

@@ -71,6 +71,10 @@ _notes_logged: set[str] = set()
 os.register_at_fork(after_in_child=_live.clear)
 
 
+def any_runtime() -> bool:
+    return any(ref() is not None for ref in _live)
+
+
 def newest_runtime() -> Runtime:
     """For parameters that reach an optimizer unpaged, such as adapters added after `spill`."""
     return next(filter(None, (ref() for ref in reversed(_live))), None) or Runtime(Settings())

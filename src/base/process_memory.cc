@@ -26,11 +26,14 @@ void HeapTrimmer::note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t sl
     return std::max(resident_memory().private_bytes, passing_bytes) - passing_bytes;
   };
   const std::scoped_lock lock(mutex_);
+  // A step that needs no more than the last one is left alone, but a spike is forgotten in time.
+  const auto now = std::chrono::steady_clock::now();
+  if (now - trimmed_at_ > std::chrono::seconds(30)) trimmed_bytes_ = 0;
   if (lasting_bytes() <= trimmed_bytes_ + slack_bytes) return;
+  trimmed_at_ = now;
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif
-  // It never falls, so that a step which needs no more than the last one is left alone.
   trimmed_bytes_ = std::max(trimmed_bytes_, lasting_bytes());
 }
 

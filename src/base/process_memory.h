@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <mutex>
 
@@ -30,6 +31,7 @@ class HeapTrimmer {
   std::atomic<uint64_t> unchecked_bytes_ = 0;
   std::mutex mutex_;
   uint64_t trimmed_bytes_ = 0;
+  std::chrono::steady_clock::time_point trimmed_at_;
 };
 
 }  // namespace overspill

@@ -180,6 +180,20 @@ def test_a_scheduler_still_steers_after_the_optimizer_state_is_loaded(tmp_path):
     assert seen == ["step", 8, "step", "step"]
 
 
+def test_half_of_each_loop_is_refused(tmp_path):
+    engine = start(mlp(), tmp_path, {**SGD_BLOCK, "fp16": {"enabled": True, "loss_scale": 64}})
+    mlp_loss(engine, 0).backward()
+    with pytest.raises(overspill.Error, match=r"Call engine.backward\(loss\)"):
+        engine.step()
+    engine.zero_grad()
+    engine.backward(mlp_loss(engine, 0))
+    with pytest.raises(overspill.Error, match=r"call engine.step\(\)"):
+        engine.optimizer.step()
+    assert_same_weights(engine.module, mlp().half(), rtol=0, atol=0)
+    engine.step()
+    assert engine.was_step_applied()
+
+
 def test_sparse_gradients_are_clipped(tmp_path):
     plain = torch.nn.Embedding(50, 8, sparse=True)
     engine = start(plain, tmp_path, SGD_BLOCK)

@@ -272,6 +272,9 @@ def test_a_job_that_never_updated_the_model_fails(job, tmp_path):
     (tmp_path / "config.json").write_text('{"fp16": {"enabled": true, "initial_scale_power": 60}}')
     with pytest.raises(Error, match="overflowed at every step"):
         job.run(f"--steps 2 --config {tmp_path}/config.json")
+    (tmp_path / "config.json").write_text('{"scheduler": {"type": "WarmupLR"}}')
+    with pytest.raises(Error, match="kept the learning rate at 0"):
+        job.run(f"--steps 2 --config {tmp_path}/config.json")
     assert job.left_nothing()
 
 

@@ -318,6 +318,32 @@ def test_torchscript_never_saves_zeros(pair, convert):
         torch.jit.save(convert(paged), io.BytesIO())
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module_trains_or_says_why_not(tmp_path):
+    plain, paged, unspilled = (torch.jit.script(mlp()) for _ in range(3))
+    overspill.spill(paged, tight(paged, tmp_path))
+    for model, kind in ((plain, torch.optim.SGD), (paged, overspill.SGD)):
+        train(model, kind(model.parameters(), lr=0.1), mlp_loss)
+    assert_same_weights(paged, plain)
+    with pytest.raises(overspill.Error, match="TorchScript"):
+        train(unspilled, overspill.SGD(unspilled.parameters()), mlp_loss)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_of_weights_used_twice_do_not_wait_in_ram(dtype, tmp_path):
+    models = twins(mlp().to(dtype), tmp_path)
+    sums = []
+    for model in models:
+        model[2].weight.register_hook(lambda total: sums.append(type(total)))
+        for step in range(2):
+            penalty = sum(parameter.pow(2).sum() for parameter in model.parameters())
+            loss = mlp_loss(model, step) - mlp_loss(model, 5) + penalty / 100
+            loss.backward(retain_graph=True)
+            loss.backward()
+    assert sums == [torch.Tensor] * 4 + [type(models[1][2].weight)] * 4
+    assert_identical(*([p.grad.clone() for p in model.parameters()] for model in models))
+
+
 def test_torch_compile_leaves_paged_operators_alone(pair):
     plain, paged = pair
     compiled = torch.compile(paged, backend="aot_eager")

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+import warnings
 
 from overspill import ConfigError, Error
 from overspill.finetune import interrupts
@@ -33,6 +34,7 @@ def main() -> int:
         # The signal may have come in the middle of a write to sys.stderr.
         os.write(2, f"\n{PROGRAM}: {report.error}\n".encode())
 
+    warnings.formatwarning = lambda message, *_, **__: f"{PROGRAM}: warning: {message}\n"
     interrupts.stop_on_signals(announce_stop)
     status = _run(arguments, report)
     interrupts.ignore_signals()

@@ -157,6 +157,6 @@ def _as_pair(place: str, example: Example) -> Pair:
     if isinstance(example, Chat) and [m.role for m in example.messages] == ["user", "assistant"]:
         return Pair(*(message.content for message in example.messages))
     raise ConfigError(
-        f"{place}: an encoder-decoder model learns only from pairs. Give it JSONL records with "
-        '"prompt" and "completion", or choose a causal language model.'
+        f"{place}: an encoder-decoder model learns only from pairs and chats of one exchange. "
+        'Give it records with "prompt" and "completion", or choose a causal language model.'
     )

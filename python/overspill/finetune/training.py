@@ -23,18 +23,20 @@ class Training:
         started = time.monotonic()
         loading_bytes = _traffic_bytes(overspill.stats(self._engine.module))
         tokens = 0
-        updated = False
+        applied = updated = False
         with tqdm(total=steps, desc="Training", unit="step", dynamic_ncols=True) as bar:
             for step in range(steps):
                 indices = range(step * self._accumulation, (step + 1) * self._accumulation)
                 batches = [self._dataset.batch(index, self._batch_size) for index in indices]
+                rate = max(self._engine.get_lr())
                 loss = self._step(batches)
                 if not math.isfinite(loss):
                     raise overspill.Error(
                         f"The loss is {loss} at step {step + 1}, so nothing was saved. Lower --lr; "
                         "in float16, try --dtype bfloat16."
                     )
-                updated = updated or self._engine.was_step_applied()
+                applied = applied or self._engine.was_step_applied()
+                updated = updated or (self._engine.was_step_applied() and rate > 0)
                 report.losses.append(loss)
                 report.stats = overspill.stats(self._engine.module)
 
@@ -47,10 +49,15 @@ class Training:
                     refresh=False,
                 )
                 bar.update()
-        if not updated:
+        if not applied:
             raise overspill.Error(
                 "The gradients overflowed at every step, so the model is unchanged and nothing was "
                 "saved. In float16, give it more --steps or use --dtype bfloat16."
+            )
+        if not updated:
+            raise overspill.Error(
+                "The config's schedule kept the learning rate at 0, so the model is unchanged and "
+                "nothing was saved. Give it more --steps, or a shorter warm-up."
             )
 
     def _step(self, batches: list[Batch]) -> float:

@@ -14,6 +14,7 @@ import torch
 
 from overspill import _core
 from overspill.paging.execute import execute, map_tensors
+from overspill.paging.shared_gradients import add_in_store
 from overspill.paging.storage import Storage, moment_dtype, native_type
 from overspill.paging.tensor import PagedTensor
 from overspill.paging.view import View
@@ -234,6 +235,7 @@ def _list_of_one(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 _SHORTCUTS: dict[Any, Handler] = {
     aten._to_copy: _cast,
+    aten.add: add_in_store,
     aten.embedding: _lookup,
     aten._embedding_bag: _lookup,
     aten._embedding_bag_forward_only: _lookup,

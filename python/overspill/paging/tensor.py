@@ -97,6 +97,9 @@ class PagedTensor(torch.Tensor):
         array.flags.writeable = False
         return array
 
+    def apply_(self, callable: Any) -> torch.Tensor:
+        return self.copy_(self.to_plain().apply_(callable))
+
     def tolist(self) -> Any:
         return self.to_plain().tolist()
 
@@ -217,8 +220,6 @@ def become_paged(tensor: torch.Tensor, storage: Storage, view: View) -> None:
 
 def swap_contents(tensor: torch.Tensor, replacement: torch.Tensor, new_class: type) -> None:
     """torch.utils.swap_tensors, but it also takes tensors with weak references or a live graph."""
-    if tensor.requires_grad and tensor._use_count() > 1:  # type: ignore[attr-defined]
-        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
     hooks = {
         name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
     }
@@ -228,12 +229,14 @@ def swap_contents(tensor: torch.Tensor, replacement: torch.Tensor, new_class: ty
     for name, registered in hooks.items():
         if registered is not None:
             setattr(tensor, name, registered)
+    if replacement.requires_grad:  # the old contents, which native code may still hold
+        replacement.register_hook(_refuse_old_weight)
 
 
-def _refuse_old_graph(gradients: Any) -> NoReturn:
+def _refuse_old_weight(gradient: Any) -> NoReturn:
     raise _core.Error(
-        "This graph was built before its weights were paged, so their gradients would be lost. "
-        "Run the forward pass again."
+        "This graph uses a weight as it was before it was paged, so its gradient would be lost. "
+        "Run the forward pass again; a TorchScript module must go through overspill.spill first."
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.utils import _foreach_utils
 
 from overspill import _core
+from overspill.paging.shared_gradients import with_shared_gradients_paged
 from overspill.paging.storage import Storage
 from overspill.paging.tensor import (
     PLAIN_DATA,
@@ -28,6 +29,9 @@ def install() -> None:
 
     # So that clip_grad_norm_ asks for its norms with _foreach_norm, which answers in fp32.
     _foreach_utils._foreach_supported_types.append(PagedTensor)  # type: ignore[arg-type]
+
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = with_shared_gradients_paged(autograd._engine_run_backward)
 
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
         for name in vars(kind).keys() & {"save", "save_to_buffer", "_save_for_lite_interpreter"}:

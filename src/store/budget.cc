@@ -58,7 +58,7 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand) {
     return taken;
   };
   take(spare / 4 * 3, kLibraryBytes, 1);
-  // A tied weight has two dense gradients at once.
+  // A freed gradient may linger in the heap beside the next one.
   const uint64_t heap_bytes = take(spare / 2, largest_frame(demand) + kMostHeapSlackBytes, 1);
 
   Layout layout;

@@ -302,6 +302,8 @@ def test_what_cannot_work_says_so(pair):
         weight.resize_(100, 100)
     with pytest.raises(overspill.Error, match=r"Assign to `\.data`"):
         torch.zeros(1).set_(weight)
+    with pytest.raises(RuntimeError, match="floating point"):
+        pair[1][0].weight.data = torch.ones(3, dtype=torch.int64)
     with pytest.raises(IndexError):
         torch.nn.functional.embedding(torch.tensor([64]), weight)
     assert_same_weights(*pair)

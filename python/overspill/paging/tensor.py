@@ -54,8 +54,14 @@ class PagedTensor(torch.Tensor):
 
     def rebind(self, storage: Storage, view: View) -> None:
         with torch.inference_mode(self.is_inference()):
-            PLAIN_DATA.__set__(self, PagedTensor.over(storage, view))
-        self._paged_storage = storage
+            layout = PagedTensor.over(storage, view)
+            # Nothing between these two lets a Ctrl-C in.
+            old, self._paged_storage = self._paged_storage, storage
+            try:
+                PLAIN_DATA.__set__(self, layout)
+            except RuntimeError:
+                self._paged_storage = old
+                raise
         self._attach_gradient_sink()
 
     def to_plain(self) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Every change that importing Overspill makes to PyTorch. None affects ordinary tensors."""
+"""Every change that importing Overspill makes to PyTorch. None changes a result for ordinary tensors."""
 
 from __future__ import annotations
 

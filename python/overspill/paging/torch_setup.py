@@ -1,4 +1,4 @@
-"""Every change that importing Overspill makes to PyTorch. None changes a result for ordinary tensors."""
+"""Every change that importing Overspill makes to PyTorch. Ordinary tensors keep their results."""
 
 from __future__ import annotations
 

@@ -81,9 +81,6 @@ Config config_from_json(std::string_view json);
 // Lays the keys of `json` over those that `base` was read from. A null or "auto" changes nothing.
 Config with_overrides(const Config& base, std::string_view json);
 
-// "fp32", "bf16" or "fp16", as in a config.
-std::string_view dtype_name(DType type);
-
 // Half of what the machine and every enclosing cgroup have left, counting file cache as free.
 // `root` is the folder that holds proc/ and sys/.
 uint64_t default_memory_bytes(const std::filesystem::path& root = "/");

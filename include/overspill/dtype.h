@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 namespace overspill {
 
@@ -21,6 +22,23 @@ constexpr size_t element_bytes(DType type) {
       break;
   }
   return 1;
+}
+
+// "fp32", "bf16" and so on, as in a config.
+constexpr std::string_view dtype_name(DType type) {
+  switch (type) {
+    case DType::kBFloat16:
+      return "bf16";
+    case DType::kFloat16:
+      return "fp16";
+    case DType::kFloat32:
+      return "fp32";
+    case DType::kFloat64:
+      return "fp64";
+    case DType::kByte:
+      break;
+  }
+  return "non-floating-point";
 }
 
 }  // namespace overspill

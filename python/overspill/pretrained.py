@@ -10,6 +10,7 @@ import transformers
 
 from overspill import _core, zero
 from overspill.config import ConfigSource, load_config
+from overspill.messages import first_line
 from overspill.placement import DTYPES
 
 _HUB_KEYWORDS = (
@@ -52,7 +53,7 @@ def from_pretrained(
             return model_class.from_pretrained(name, **kwargs)
         except (OSError, safetensors.SafetensorError) as error:
             raise _core.ConfigError(
-                f"Cannot read the weights of {os.fspath(name)!r}: {_first_line(error)} "
+                f"Cannot read the weights of {os.fspath(name)!r}: {first_line(error)}. "
                 "Check that its weight files are all there and whole."
             ) from error
 
@@ -63,7 +64,7 @@ def _read_model_config(name: str | os.PathLike[str], kwargs: dict[str, Any]) -> 
         return transformers.AutoConfig.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise _core.ConfigError(
-            f"Cannot find the model {os.fspath(name)!r}: {_first_line(error)} Give a folder that "
+            f"Cannot find the model {os.fspath(name)!r}: {first_line(error)}. Give a folder that "
             'holds a config.json, or a hub name such as "openai-community/gpt2".'
         ) from error
 
@@ -83,7 +84,3 @@ def _class_for(name: str | os.PathLike[str], model_config: Any) -> Any:
         f"(architectures: {architectures}). Pass one, as in "
         "model_class=transformers.AutoModelForCausalLM."
     )
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") + "."

@@ -7,6 +7,7 @@ import logging
 import os
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,19 +72,22 @@ _notes_logged: set[str] = set()
 os.register_at_fork(after_in_child=_live.clear)
 
 
+def _newest_first() -> Iterator[Runtime]:
+    return filter(None, (ref() for ref in reversed(_live)))
+
+
 def any_runtime() -> bool:
-    return any(ref() is not None for ref in _live)
+    return any(_newest_first())
 
 
 def newest_runtime() -> Runtime:
     """For parameters that reach an optimizer unpaged, such as adapters added after `spill`."""
-    return next(filter(None, (ref() for ref in reversed(_live))), None) or Runtime(Settings())
+    return next(_newest_first(), None) or Runtime(Settings())
 
 
 def _sibling(settings: Settings) -> Runtime | None:
     def find() -> Runtime | None:
-        runtimes = filter(None, (ref() for ref in reversed(_live)))
-        return next((runtime for runtime in runtimes if runtime.settings == settings), None)
+        return next((runtime for runtime in _newest_first() if runtime.settings == settings), None)
 
     if find() is not None:
         gc.collect()  # a dead model in a reference cycle would keep its share of the budget

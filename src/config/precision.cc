@@ -94,20 +94,4 @@ void read_precision(Settings& settings, Config& config) {
   read_data_types(settings, config);
 }
 
-std::string_view dtype_name(DType type) {
-  switch (type) {
-    case DType::kBFloat16:
-      return "bf16";
-    case DType::kFloat16:
-      return "fp16";
-    case DType::kFloat32:
-      return "fp32";
-    case DType::kFloat64:
-      return "fp64";
-    case DType::kByte:
-      break;
-  }
-  return "byte";
-}
-
 }  // namespace overspill

@@ -15,22 +15,6 @@ namespace {
 // Beside an eps this large, the root of a subnormal second moment is lost in rounding.
 constexpr double kSmallestFlushableEps = 1e-10;
 
-std::string_view type_name(DType type) {
-  switch (type) {
-    case DType::kBFloat16:
-      return "bf16";
-    case DType::kFloat16:
-      return "fp16";
-    case DType::kFloat32:
-      return "fp32";
-    case DType::kFloat64:
-      return "fp64";
-    case DType::kByte:
-      break;
-  }
-  return "non-floating-point";
-}
-
 void check(const UpdateRule& rule, const UpdateArrays& arrays) {
   const bool split = remainder_type(arrays.weight_type).has_value();
   const bool paired = arrays.gradient_type == arrays.weight_type ||
@@ -39,7 +23,7 @@ void check(const UpdateRule& rule, const UpdateArrays& arrays) {
     throw Error(fmt::format(
         "Cannot update {} weights from {} gradients. Weights must be floating-point, and gradients "
         "of the same type, or fp32 for 16-bit weights.",
-        type_name(arrays.weight_type), type_name(arrays.gradient_type)));
+        dtype_name(arrays.weight_type), dtype_name(arrays.gradient_type)));
   }
   if (rule.step < 1) throw Error(fmt::format("Steps count from 1, but got step {}.", rule.step));
 

@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from overspill import ConfigError
-from overspill.finetune.console import first_line
+from overspill.messages import first_line
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")

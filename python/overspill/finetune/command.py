@@ -7,10 +7,11 @@ import warnings
 
 from overspill import ConfigError, Error
 from overspill.finetune import interrupts
-from overspill.finetune.console import PROGRAM, first_line, note
+from overspill.finetune.console import PROGRAM, note
 from overspill.finetune.job import finetune
 from overspill.finetune.options import parse_options
 from overspill.finetune.report import Report
+from overspill.messages import first_line
 
 FAILED = 1
 BAD_INPUT = 2

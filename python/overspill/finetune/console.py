@@ -11,8 +11,3 @@ def note(message: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def first_line(error: BaseException) -> str:
-    """Libraries follow the cause with advice that is meant for programmers."""
-    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

@@ -6,7 +6,7 @@ from typing import Any
 from transformers.pytorch_utils import Conv1D
 
 from overspill import ConfigError
-from overspill.finetune.console import first_line
+from overspill.messages import first_line
 
 
 def add_adapters(model: Any, rank: int) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from overspill import ConfigError, StorageError
 from overspill.finetune import interrupts
-from overspill.finetune.console import first_line
+from overspill.messages import first_line
 
 _STAGING_PREFIX = ".overspill-saving-"
 _CONFIG = Path("config.json")

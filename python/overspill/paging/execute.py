@@ -66,8 +66,7 @@ def execute(
             return tensor
         storage, view = tensor._paged_storage, View.of(tensor)
         if storage.origin is not None:
-            source, source_view, layout = storage.origin
-            return view.over(source.read(source_view, layout).untyped_storage())
+            return storage.origin.evaluate(view)
         if storage.factor != 1:
             return storage.read(view)
         storage.before_read()

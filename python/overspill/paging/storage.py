@@ -6,7 +6,7 @@ import functools
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -61,6 +61,18 @@ def takes_leases(function: Callable[Parameters, Result]) -> Callable[Parameters,
     return releasing
 
 
+class Origin(NamedTuple):
+    """What a lazy copy holds: a view of another storage, in a layout of its own."""
+
+    source: Storage
+    source_view: View
+    layout: View
+
+    def evaluate(self, view: View) -> torch.Tensor:
+        """Makes the copy in RAM, and gives this view of it."""
+        return view.over(self.source.read(self.source_view, self.layout).untyped_storage())
+
+
 class Storage:
     """A tensor in the store, with the things that are owed to it but not yet done.
 
@@ -80,8 +92,8 @@ class Storage:
         self.factor = 1.0
         # What a 16-bit weight lacks of its fp32 master. None stands for zeros.
         self.remainder: Storage | None = None
-        # While this is set nothing is stored: the values are a copy of that view, in that layout.
-        self.origin: tuple[Storage, View, View] | None = None
+        # While this is set, nothing is stored.
+        self.origin: Origin | None = None
         self._copies: weakref.WeakSet[Storage] | None = None
         self._mirror: _core.Mirror | None = None
         self._mirror_memory: torch.UntypedStorage | None = None
@@ -118,7 +130,7 @@ class Storage:
         """A copy that takes no room until it, or this storage, is changed."""
         self._take_back_mirror()
         copy = Storage(self.runtime, layout.dtype, layout.numel)
-        copy.origin = (self, view, layout)
+        copy.origin = Origin(self, view, layout)
         if self._copies is None:
             self._copies = weakref.WeakSet()
         self._copies.add(copy)
@@ -136,9 +148,7 @@ class Storage:
         """An ordinary tensor with the view's values."""
         result = (layout or view.packed()).allocate()
         if self.origin is not None:
-            source, source_view, own_layout = self.origin
-            values = source.read(source_view, own_layout)
-            return result.copy_(view.over(values.untyped_storage()))
+            return result.copy_(self.origin.evaluate(view))
         self.before_read()
         values = view.over(memory_of(self._lease(_core.AccessMode.READ, view)))
         return result.copy_(values if self.factor == 1 else values * self.factor)
@@ -154,9 +164,8 @@ class Storage:
     def before_read(self) -> None:
         """Makes `stored` times `factor` the current values."""
         if self.origin is not None:
-            source, view, layout = self.origin
-            values = source.read(view, layout)
-            self._create(self.runtime.engine.create_state).fill(layout, values)
+            values = self.origin.evaluate(self.whole)
+            self._create(self.runtime.engine.create_state).fill(self.whole, values)
             self.origin = None
         self._take_back_mirror()
 

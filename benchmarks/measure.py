@@ -1,5 +1,6 @@
 """What the kernel says about this process."""
 
+import ctypes
 from pathlib import Path
 
 MIB = 1 << 20
@@ -18,9 +19,23 @@ def peak_resident_bytes() -> int:
     return _field("status", "VmHWM") * 1024
 
 
+def forget_peak() -> None:
+    """Gives freed memory back to the system, and starts the peak again from there."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def read_bytes() -> int:
+    """Bytes that really came from a drive."""
+    return _field("io", "read_bytes")
+
+
+def written_bytes() -> int:
+    return _field("io", "write_bytes")
+
+
 def disk_bytes() -> int:
-    """Bytes that really went to or came from a drive."""
-    return _field("io", "read_bytes") + _field("io", "write_bytes")
+    return read_bytes() + written_bytes()
 
 
 def report(name: str, value: float, limit: float, unit: str) -> bool:

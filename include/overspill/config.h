@@ -47,6 +47,8 @@ struct Config {
   std::optional<uint64_t> memory_bytes;
   std::vector<std::string> paths;
   std::optional<IoBackend> io;
+  std::optional<bool> activations_on_disk;
+  std::optional<std::string> timeline;  // a file
 
   std::optional<DType> precision;  // 16-bit weights over fp32 masters
   bool fp16_auto_cast = false;

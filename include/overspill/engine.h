@@ -15,8 +15,10 @@
 #include <string>
 #include <vector>
 
+#include "overspill/drive_stats.h"
 #include "overspill/dtype.h"
 #include "overspill/io_queue.h"
+#include "overspill/meter.h"
 #include "overspill/optimizer.h"
 
 namespace overspill {
@@ -35,13 +37,13 @@ struct EngineOptions {
   // Ctrl-C. The engine stays usable.
   std::function<void()> check_interrupt;
   // For tests: wraps each queue that the engine makes.
-  std::function<std::unique_ptr<IoQueue>(std::unique_ptr<IoQueue>)> wrap_queue;
+  QueueWrapper wrap_queue;
 };
 
 struct EngineStats {
   uint64_t bytes_read = 0;
   uint64_t bytes_written = 0;
-  double io_wait_seconds = 0;  // callers' time spent waiting for reads, updates and room
+  double io_wait_seconds = 0;  // callers' time spent waiting while a drive worked
   uint64_t peak_memory_bytes = 0;
   uint64_t resident_bytes = 0;
   uint64_t disk_bytes = 0;
@@ -51,6 +53,7 @@ struct EngineStats {
   uint64_t pending_tasks = 0;
   IoBackend io_backend = IoBackend::kAuto;
   bool direct_io = false;
+  std::vector<DriveStats> drives;
 };
 
 // A flat array in the store. Its memory and disk space are freed with the last reference.
@@ -155,8 +158,9 @@ class Engine {
   [[nodiscard]] const std::vector<std::string>& notes() const;
 
   // Checks the budget and reserves disk space for `new_bytes` beside the tensors that exist, so
-  // that a job that cannot work is refused before it starts.
-  void expect(uint64_t largest_tensor_bytes, uint64_t new_bytes);
+  // that a job that cannot work is refused before it starts. `new_state_bytes` of them are
+  // optimizer state, which is the last to get memory.
+  void expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes = 0);
 
   // New tensors hold zeros, which cost no I/O.
   TensorRef create_weight(DType type, uint64_t count);
@@ -172,10 +176,20 @@ class Engine {
   // gradient is changed or the next step is recorded.
   void defer_update(const UpdateRule& rule, const UpdateTensors& tensors);
 
-  // Starts on what is expected next. Call it after the last defer_update of a step.
+  // Starts on what is expected next.
   void read_ahead();
 
-  // For a gradient this needs no I/O: the sums are taken as it streams out.
+  // Call it after the last defer_update of a step. It reads ahead, applies the updates that need
+  // no I/O, and ends the meter's step.
+  void end_step();
+
+  // While an engine lives, malloc keeps freed memory from one step to the next. Report each large
+  // allocation that is about to be freed, such as a dense gradient: if those grow the process, the
+  // heap is trimmed. trim_heap does that at once.
+  void note_temporary(uint64_t size_bytes);
+  void trim_heap();
+
+  // For a gradient this needs no I/O: the sums are taken as it streams out, or in memory.
   double sum_of_squares(const TensorRef& tensor);
 
   std::unique_ptr<Version> pin(const TensorRef& tensor);
@@ -184,9 +198,11 @@ class Engine {
   void synchronize();
 
   [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] Meter& meter() const;
 
  private:
   friend class Mirror;
+  friend class Stash;
   [[nodiscard]] const std::shared_ptr<Node>& node_of(const TensorRef& tensor) const;
 
   std::shared_ptr<Core> core_;

@@ -36,10 +36,14 @@ class File {
   [[nodiscard]] uint64_t size_bytes() const;
   [[nodiscard]] uint64_t free_bytes() const;  // on its file system, for this user; 2^56 if unknown
   [[nodiscard]] uint64_t device_id() const;   // equal for files on one file system
+  [[nodiscard]] bool in_memory() const;       // on tmpfs or ramfs
 
   // Grows the file to `size_bytes`, with real blocks where the file system can promise them.
   // Never shrinks it. A failure restores the old size, so do not write past the end meanwhile.
   void allocate(uint64_t size_bytes) const;
+
+  // Returns once all that was written is on the drive, and drops it from the page cache.
+  void flush() const;
 
  private:
   File(std::string name, int buffered, int direct);

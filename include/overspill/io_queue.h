@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -63,6 +64,12 @@ BackendChoice choose_backend(IoBackend wanted);
 
 // `backend` is not kAuto. Throws StorageError if the kernel has no room for another queue.
 std::unique_ptr<IoQueue> make_queue(IoBackend backend, size_t depth);
+
+using QueueFactory = std::function<std::unique_ptr<IoQueue>()>;
+using QueueWrapper = std::function<std::unique_ptr<IoQueue>(std::unique_ptr<IoQueue>)>;
+
+// make_queue, then `wrap` unless it is empty. The result may be called on any thread.
+QueueFactory queue_factory(IoBackend backend, size_t depth, QueueWrapper wrap = {});
 
 // Any address, length and offset.
 struct Transfer {

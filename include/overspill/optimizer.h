@@ -59,6 +59,9 @@ constexpr std::optional<DType> remainder_type(DType weight) {
   return std::nullopt;
 }
 
+// So many elements of each array fit in the first-level cache together.
+inline constexpr size_t kTileElements = 1024;
+
 // Arrays of `count` elements, aligned to their element size only.
 struct UpdateArrays {
   DType weight_type = DType::kFloat32;
@@ -68,6 +71,7 @@ struct UpdateArrays {
   void* remainder = nullptr;
   const void* gradient = nullptr;
   std::array<void*, kMaxMoments> moments{};
+  bool prefetch = false;  // for a caller that goes tile by tile: fetch the next one meanwhile
 };
 
 // Throws Error for types that do not go together, a missing array or a step below 1.

@@ -17,6 +17,7 @@ from overspill import _core, optim
 from overspill.config import ConfigSource, load_config
 from overspill.model import page_model
 from overspill.paged_optimizer import PagedOptimizer, warn_of_skipped_step
+from overspill.paging.dispatch import whole_gradient
 from overspill.paging.execute import map_tensors
 from overspill.placement import DTYPES
 from overspill.schedule import ConfigScheduler
@@ -184,10 +185,15 @@ def _check_step(reference: weakref.ref[Engine], *_: Any) -> None:
 
 
 def _total_norm(gradients: list[torch.Tensor]) -> float:
-    dense = [g.coalesce().values() if g.is_sparse else g.detach() for g in gradients]
-    wide = [torch.complex128 if g.is_complex() else torch.float64 for g in dense]
-    norms = (torch.linalg.vector_norm(g, dtype=dtype) for g, dtype in zip(dense, wide, strict=True))
-    return math.hypot(*map(float, norms))
+    return math.hypot(*map(_norm, gradients))
+
+
+def _norm(gradient: torch.Tensor) -> float:
+    if (storage := whole_gradient(gradient)) is not None:
+        return math.sqrt(storage.sum_of_squares())
+    dense = gradient.coalesce().values() if gradient.is_sparse else gradient.detach()
+    wide = torch.complex128 if dense.is_complex() else torch.float64
+    return float(torch.linalg.vector_norm(dense, dtype=wide))
 
 
 def initialize(

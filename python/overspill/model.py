@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import warnings
 from typing import Any, TypeVar
 
 import torch
 
-from overspill import _core, placement
+from overspill import _core, activations, placement
 from overspill.config import ConfigSource, load_config
 from overspill.paging import PagedTensor
 from overspill.paging.tensor import require_pageable
@@ -50,6 +51,8 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
 
     cast = _cast_for([*plain, *paged], config)
     runtime = _reserve([*plain, *paged], config, cast, moments)
+    if config.timeline is not None:
+        runtime.meter.write_timeline(os.path.abspath(config.timeline))
     placement.move(runtime, paged, cast, placement.other_tensors(model.modules()))
     scripted = [
         (module, name, parameter)
@@ -61,6 +64,12 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
     for module, name, value in scripted:  # they hold a tensor's contents, not the object
         module._parameters[name] = value
     _cast_buffers(model, config, cast)
+    runtime.engine.trim_heap()
+    wanted = config.activations_on_disk
+    if activations.spills_activations(model) if wanted is None else wanted:
+        activations.spill_activations(model, runtime)
+    else:
+        activations.keep_activations(model)
     if config.grad_accum_dtype is not None:
         for parameter in (*plain, *paged):
             if parameter.is_floating_point():
@@ -106,7 +115,7 @@ def _reserve(
     moments: int | None,
 ) -> Runtime:
     """The runtime for these parameters, with its budget checked and its disk space set aside."""
-    largest = extra = 0
+    largest = extra = state = 0
     for parameter in parameters:
         largest = max(largest, stored_bytes(parameter, cast))
         if parameter.requires_grad:
@@ -114,7 +123,8 @@ def _reserve(
             gradient = DTYPES.get(config.grad_accum_dtype or "", dtype)
             largest = max(largest, stored_bytes(parameter, gradient))
             if moments is not None:
-                extra += placement.training_bytes(parameter.numel(), dtype, gradient, moments)
+                extra += on_disk(parameter.numel() * gradient.itemsize)
+                state += placement.state_bytes(parameter.numel(), dtype, moments)
 
     runtime = placement.runtime_of(parameters)
     settings = (runtime.settings if runtime else Settings()).overridden_by(config)
@@ -123,7 +133,7 @@ def _reserve(
     for parameter in parameters:
         if placement.runtime_of([parameter]) is not runtime:
             extra += on_disk(stored_bytes(parameter, cast))
-    runtime.engine.expect(largest, extra)
+    runtime.engine.expect(largest, extra + state, state)
     return runtime
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from overspill import _core, placement
+from overspill import _core, pace, placement
 from overspill.paging import PagedTensor, Storage, View, page_gradient
 from overspill.paging.storage import moment_dtype, remainder_dtype
 from overspill.paging.tensor import require_pageable
@@ -79,8 +80,8 @@ class PagedOptimizer(torch.optim.Optimizer):
             update()
         # As after any in-place change, a graph that saved the old weights must refuse to run.
         torch.autograd.graph.increment_version([parameter for _, parameter, _ in work])
-        for engine in {gradient.runtime.engine for _, _, gradient in work}:
-            engine.read_ahead()
+        for _, parameter, gradient in {each[2].runtime.engine: each for each in work}.values():
+            pace.end_step(gradient.runtime, parameter.dtype)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -139,16 +140,17 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def _reserve(self) -> None:
         """Sets disk space aside for the state that the first step will make."""
-        needs: dict[_core.Engine, int] = {}
+        gradients: Counter[_core.Engine] = Counter()
+        state: Counter[_core.Engine] = Counter()
         for group in self.param_groups:
             moments = _core.moment_count(self._rule(group))
             for p in group["params"]:
                 if isinstance(p, PagedTensor) and p.requires_grad and not self.state.get(p):
-                    size = placement.training_bytes(p.numel(), p.dtype, p.dtype, moments)
                     engine = p._paged_storage.runtime.engine
-                    needs[engine] = needs.get(engine, 0) + size
-        for engine, size_bytes in needs.items():
-            engine.expect(0, size_bytes)
+                    gradients[engine] += placement.on_disk(placement.stored_bytes(p))
+                    state[engine] += placement.state_bytes(p.numel(), p.dtype, moments)
+        for engine, size_bytes in gradients.items():
+            engine.expect(0, size_bytes + state[engine], state[engine])
 
     def _page_new_parameters(self) -> None:
         plain = [p for _, p in self._with_gradients() if not isinstance(p, PagedTensor)]

@@ -50,9 +50,9 @@ def on_disk(size_bytes: int) -> int:
     return -(-size_bytes // _PAGE_BYTES) * _PAGE_BYTES
 
 
-def training_bytes(count: int, dtype: torch.dtype, gradient: torch.dtype, moments: int) -> int:
-    """What training adds to a weight: its gradient, the rest of its master, and its moments."""
-    dtypes = [gradient, remainder_dtype(dtype), *[moment_dtype(dtype)] * moments]
+def state_bytes(count: int, dtype: torch.dtype, moments: int) -> int:
+    """What an optimizer adds to a weight: the rest of its master, and its moments."""
+    dtypes = [remainder_dtype(dtype), *[moment_dtype(dtype)] * moments]
     return sum(on_disk(count * each.itemsize) for each in dtypes if each is not None)
 
 

@@ -18,6 +18,10 @@ _COUNTERS = (
     "bytes_read",
     "bytes_written",
     "io_wait_seconds",
+    "update_wait_seconds",
+    "io_busy_seconds",
+    "flops",
+    "steps",
     "prefetch_hits",
     "prefetch_misses",
     "wasted_read_bytes",
@@ -57,6 +61,7 @@ class Runtime:
         self.engine: _core.Engine = (
             sibling.engine if sibling else _start_engine(settings, self.budget_bytes)
         )
+        self.meter: _core.Meter = self.engine.meter
         self._counters_at_start = self.engine.stats()
         _live[:] = [*(ref for ref in _live if ref() is not None), weakref.ref(self)]
 
@@ -64,7 +69,13 @@ class Runtime:
         stats = dict(self.engine.stats())
         for name in _COUNTERS:
             stats[name] -= self._counters_at_start[name]
-        return {**stats, "memory_budget_bytes": self.budget_bytes, "simd": _core.simd_target()}
+        uses = stats["prefetch_hits"] + stats["prefetch_misses"]
+        return {
+            **stats,
+            "prefetch_hit_rate": stats["prefetch_hits"] / uses if uses else 1.0,
+            "memory_budget_bytes": self.budget_bytes,
+            "simd": _core.simd_target(),
+        }
 
 
 _live: list[weakref.ref[Runtime]] = []

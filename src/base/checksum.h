@@ -2,11 +2,26 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
+
+struct XXH3_state_s;
 
 namespace overspill {
 
 // XXH3, 64 bits.
 uint64_t checksum(std::span<const std::byte> data);
+
+// The same, of data that comes in parts.
+class RunningChecksum {
+ public:
+  RunningChecksum();
+
+  void add(std::span<const std::byte> data);
+  [[nodiscard]] uint64_t value() const;
+
+ private:
+  std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
+};
 
 }  // namespace overspill

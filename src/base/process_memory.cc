@@ -4,9 +4,37 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <fstream>
+#include <limits>
 
 namespace overspill {
+namespace {
+
+constexpr std::chrono::minutes kMemory(2);  // how long a spike counts as the usual size
+std::atomic<int> live_trimmers = 0;
+
+void trim() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+// NOLINTBEGIN(concurrency-mt-unsafe): mallopt takes malloc's lock, and nothing here sets variables
+void keep_freed_memory([[maybe_unused]] bool keep) {
+#ifdef __GLIBC__
+  for (const char* name : {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}) {
+    if (std::getenv(name) != nullptr) return;  // the user has tuned malloc
+  }
+  // Setting one threshold stops glibc from adapting either. These are the highest that it picks.
+  constexpr int kMmapBytes = 32 << 20;
+  mallopt(M_MMAP_THRESHOLD, kMmapBytes);
+  mallopt(M_TRIM_THRESHOLD, keep ? std::numeric_limits<int>::max() : 2 * kMmapBytes);
+#endif
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
+}  // namespace
 
 uint64_t page_bytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
 
@@ -18,8 +46,23 @@ ResidentMemory resident_memory() {
   return {(resident_pages - file_pages) * page_bytes(), file_pages * page_bytes()};
 }
 
-void HeapTrimmer::note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t slack_bytes) {
-  unchecked_bytes_ += churn_bytes;
+HeapTrimmer::HeapTrimmer() {
+  if (live_trimmers++ == 0) keep_freed_memory(true);
+}
+
+HeapTrimmer::~HeapTrimmer() {
+  if (--live_trimmers == 0) keep_freed_memory(false);
+  trim();
+}
+
+void HeapTrimmer::restart() {
+  const std::scoped_lock lock(mutex_);
+  trimmed_bytes_ = 0;
+  trim();
+}
+
+void HeapTrimmer::note(uint64_t passing_bytes, uint64_t slack_bytes) {
+  unchecked_bytes_ += passing_bytes;
   if (unchecked_bytes_ < slack_bytes / 2) return;
   unchecked_bytes_ = 0;
   const auto lasting_bytes = [passing_bytes] {
@@ -28,12 +71,10 @@ void HeapTrimmer::note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t sl
   const std::scoped_lock lock(mutex_);
   // A step that needs no more than the last one is left alone, but a spike is forgotten in time.
   const auto now = std::chrono::steady_clock::now();
-  if (now - trimmed_at_ > std::chrono::seconds(30)) trimmed_bytes_ = 0;
+  if (now - trimmed_at_ > kMemory) trimmed_bytes_ = 0;
   if (lasting_bytes() <= trimmed_bytes_ + slack_bytes) return;
   trimmed_at_ = now;
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
+  trim();
   trimmed_bytes_ = std::max(trimmed_bytes_, lasting_bytes());
 }
 

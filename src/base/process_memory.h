@@ -18,14 +18,25 @@ uint64_t page_bytes();
 // Zeros where /proc is not mounted.
 ResidentMemory resident_memory();
 
-// glibc seldom reuses the hole that an aligned allocation leaves, so a backward pass that frees
-// each dense gradient at once still grows the heap by most of them. This gives such holes back
-// to the system whenever the process has outgrown its last trimmed size. Thread-safe.
+// Decides when malloc gives memory back to the system. Thread-safe.
+//
+// By itself glibc gives back too much and too little. It shrinks the heap after every backward
+// pass, so that each forward pass faults its activations in again. And it seldom reuses the hole
+// that an aligned allocation leaves, so dense gradients that are freed at once still grow the heap.
+// While one of these lives, memory is given back only if such temporaries have grown the process
+// past its trimmed size.
 class HeapTrimmer {
  public:
-  // Says that about `churn_bytes` may have been allocated and freed, and that `passing_bytes` are
-  // allocated now but soon will not be. Most calls only count.
-  void note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t slack_bytes);
+  HeapTrimmer();
+  HeapTrimmer(const HeapTrimmer&) = delete;
+  HeapTrimmer& operator=(const HeapTrimmer&) = delete;
+  ~HeapTrimmer();
+
+  // Trims now, and forgets the earlier sizes.
+  void restart();
+
+  // Says that `passing_bytes` are allocated now, and soon will not be. Most calls only count.
+  void note(uint64_t passing_bytes, uint64_t slack_bytes);
 
  private:
   std::atomic<uint64_t> unchecked_bytes_ = 0;

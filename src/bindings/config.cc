@@ -71,6 +71,8 @@ void bind_config(nb::module_& module) {
       .def_ro("memory_bytes", &Config::memory_bytes)
       .def_ro("paths", &Config::paths)
       .def_ro("io", &Config::io)
+      .def_ro("activations_on_disk", &Config::activations_on_disk)
+      .def_ro("timeline", &Config::timeline)
       .def_prop_ro("precision", named(&Config::precision))
       .def_ro("fp16_auto_cast", &Config::fp16_auto_cast)
       .def_ro("loss_scale", &Config::loss_scale)

@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -11,6 +12,7 @@
 
 #include "bindings/bindings.h"
 #include "overspill/mirror.h"
+#include "overspill/stash.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -19,7 +21,7 @@ namespace overspill {
 namespace {
 
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
-using Bytes = nb::ndarray<nb::array_api, uint8_t, nb::ndim<1>, nb::device::cpu>;
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::device::cpu>;
 
 // Held by value, so that C++ never owns a reference to a Python object.
 struct TensorHandle {
@@ -77,6 +79,23 @@ nb::dict stats(const Engine& engine) {
   result["pending_tasks"] = stats.pending_tasks;
   result["io_backend"] = to_string(stats.io_backend);
   result["direct_io"] = stats.direct_io;
+  const MeterStats pace = engine.meter().stats();
+  result["update_wait_seconds"] = pace.update_wait_seconds;
+  result["io_busy_seconds"] = pace.io_busy_seconds;
+  result["flops"] = pace.flops;
+  result["steps"] = pace.steps;
+  result["io_wait_share"] = pace.io_wait_share;
+  result["tflops"] = pace.tflops;
+  result["tokens_per_step"] = pace.tokens_per_step;
+  nb::list drives;
+  for (const DriveStats& drive : stats.drives) {
+    nb::dict entry;
+    entry["path"] = nb::str(nb::cast(drive.path));
+    entry["stored_bytes"] = drive.stored_bytes;
+    entry["bytes_per_second"] = drive.bytes_per_second;
+    drives.append(entry);
+  }
+  result["drives"] = drives;
   return result;
 }
 
@@ -108,10 +127,46 @@ void bind_handles(nb::module_& module) {
       .def("changed", &Mirror::changed, ReleaseGil());
 }
 
+void bind_stash(nb::module_& module) {
+  using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  static constexpr auto kSpan = [](const Memory& memory) {
+    return std::as_writable_bytes(std::span(memory.data(), memory.size()));
+  };
+  nb::class_<Stash>(module, "Stash")
+      .def(
+          "__init__",
+          [](Stash* self, const Engine& engine, const Memory& data) {
+            const nb::gil_scoped_release released;
+            new (self) Stash(engine, kSpan(data));
+          },
+          "engine"_a, "data"_a.noconvert())
+      .def_prop_ro("size_bytes", &Stash::size_bytes)
+      .def(
+          "read",
+          [](Stash& self, const Memory& target) {
+            const nb::gil_scoped_release released;
+            self.read(kSpan(target));
+          },
+          "target"_a.noconvert());
+}
+
+void bind_meter(nb::module_& module) {
+  nb::class_<Meter>(module, "Meter")
+      .def("write_timeline", &Meter::write_timeline, "file"_a)
+      .def("count_product", &Meter::count_product, "flops"_a, "rows"_a)
+      .def("begin_backward", &Meter::begin_backward)
+      .def("end_backward", &Meter::end_backward)
+      .def("flush_timeline", &Meter::flush_timeline)
+      .def("disk_became_the_limit", &Meter::disk_became_the_limit)
+      .def("describe_limit", &Meter::describe_limit, "flops_per_second"_a);
+}
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
   bind_handles(module);
+  bind_stash(module);
+  bind_meter(module);
   module.def("check_budget", &check_budget, "memory_bytes"_a, "largest_tensor_bytes"_a);
 
   nb::class_<Engine>(module, "Engine")
@@ -128,7 +183,9 @@ void bind_engine(nb::module_& module) {
           },
           "memory_bytes"_a, "paths"_a, "io"_a)
       .def("notes", &Engine::notes)
-      .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a, ReleaseGil())
+      .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a,
+           "new_state_bytes"_a = 0, ReleaseGil())
+      .def_prop_ro("meter", &Engine::meter)
       .def(
           "create_weight",
           [](Engine& self, DType type, uint64_t count) {
@@ -151,6 +208,9 @@ void bind_engine(nb::module_& module) {
       .def("defer_update", &defer_update, "rule"_a, "weight"_a, "remainder"_a.none(), "gradient"_a,
            "moments"_a, ReleaseGil())
       .def("read_ahead", &Engine::read_ahead)
+      .def("end_step", &Engine::end_step, ReleaseGil())
+      .def("note_temporary", &Engine::note_temporary, "size_bytes"_a, ReleaseGil())
+      .def("trim_heap", &Engine::trim_heap, ReleaseGil())
       .def(
           "sum_of_squares",
           [](Engine& self, const TensorHandle& handle) {

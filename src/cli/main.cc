@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/spelling.h"
+#include "cli/bench.h"
 #include "cli/external.h"
 #include "overspill/error.h"
 
@@ -65,6 +66,7 @@ int run(std::span<char*> argv) {
       throw ConfigError("The subcommand must be the first argument.");
     });
   }
+  add_bench(app);
 
   if (argv.size() > 1 && argv[1][0] != '-') hand_over_unless_native(app, argv[1], argv.subspan(2));
   try {

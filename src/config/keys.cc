@@ -18,7 +18,8 @@ constexpr auto kKeys = std::to_array<Key>({
     {"overspill.paths", kHonoured},
     {"overspill.io", kHonoured},
     {"overspill.device_memory", kHonoured},
-    {"overspill.activations", kMissing, "memory"},
+    {"overspill.activations", kHonoured},
+    {"overspill.timeline", kHonoured},
 
     {"train_batch_size", kHonoured},
     {"train_micro_batch_size_per_gpu", kHonoured},

@@ -23,24 +23,34 @@ std::optional<uint64_t> read_size(const Setting& setting) {
   setting.expected(R"(a number of bytes above 0, or a size such as "512MiB" or "1.5 GB")");
 }
 
-void add_path(const Setting& setting, std::vector<std::string>& paths) {
+// `kind` is "folder" or "file".
+std::string read_path(const Setting& setting, std::string_view kind) {
   const std::string text(trimmed(setting.value().text));
   const bool control = std::ranges::any_of(text, [](unsigned char c) { return c < ' '; });
-  if (!setting.is_set() || text.empty() || control) setting.expected("the path of a folder");
+  if (!setting.is_set() || text.empty() || control) {
+    setting.expected(fmt::format("the path of a {}", kind));
+  }
   if (text.find(kReplacement) != std::string::npos) {
     setting.fail("has characters that cannot be decoded. Save the file as UTF-8.");
   }
   // Hjson runs an unquoted string to the end of its line, and such a folder would be created.
   const auto has = [&](std::string_view part) { return text.find(part) != std::string::npos; };
   if (text.ends_with(',') || has(",/") || has(", /") || has(" #") || has(" //")) {
-    setting.expected("one folder in quotes, or several as a list in overspill.paths");
+    setting.expected(kind == "file"
+                         ? "one file in quotes"
+                         : "one folder in quotes, or several as a list in overspill.paths");
   }
   const std::optional<std::string> path = expand_home(text);
   if (!path) setting.expected("the full path, as that home folder is not known");
+  return *path;
+}
+
+void add_path(const Setting& setting, std::vector<std::string>& paths) {
+  const std::string path = read_path(setting, "folder");
   const auto normal = [](const std::filesystem::path& folder) {
     return (folder / "").lexically_normal().string();
   };
-  if (std::ranges::find(paths, normal(*path), normal) == paths.end()) paths.push_back(*path);
+  if (std::ranges::find(paths, normal(path), normal) == paths.end()) paths.push_back(path);
 }
 
 std::vector<std::string> read_paths(Settings& settings) {
@@ -74,6 +84,14 @@ void read_storage(Settings& settings, Config& config) {
   config.memory_bytes = read_size(settings.take("overspill.memory"));
   config.paths = read_paths(settings);
   config.io = read_backend(settings.take("overspill.io"));
+  if (const auto index = settings.take("overspill.activations").choice({"memory", "disk"})) {
+    config.activations_on_disk = *index == 1;
+  }
+  if (const Setting file = settings.take("overspill.timeline"); file.is_set()) {
+    const std::optional<bool> flag = file.value().flag();
+    if (flag == true) file.expected(R"(the path of a file, such as "timeline.json")");
+    if (!flag) config.timeline = read_path(file, "file");
+  }
   if (read_size(settings.take("overspill.device_memory"))) {
     settings.add_needless("overspill.device_memory");
   }

@@ -1,7 +1,9 @@
 #include "engine/chunk_job.h"
 
 #include <algorithm>
+#include <cstring>
 
+#include "engine/checked_update.h"
 #include "engine/unlocked.h"
 
 namespace overspill {
@@ -9,6 +11,11 @@ namespace {
 
 double sum_over(const Node& node, std::span<const std::byte> data) {
   return sum_of_squares(node.type, data.data(), data.size() / element_bytes(node.type));
+}
+
+bool all_bits_zero(std::span<const std::byte> data) {
+  return data.front() == std::byte{0} &&
+         std::memcmp(data.data(), data.data() + 1, data.size() - 1) == 0;
 }
 
 }  // namespace
@@ -47,10 +54,13 @@ void ChunkJob::store(const NodeRef& node, std::span<const size_t> chunks) {
     std::vector<double> sums;
     sums.reserve(pieces_.size());
     unlocked(context_.lock, [&] {
-      for (const Piece& piece : pieces_) sums.push_back(sum_over(*node, piece.data));
+      for (Piece& piece : pieces_) {
+        sums.push_back(sum_over(*node, piece.data));
+        piece.all_zeros = sums.back() == 0 && all_bits_zero(piece.data);
+      }
     });
     for (size_t i = 0; i < chunks.size(); ++i) node->work[chunks[i]].sum_of_squares = sums[i];
-    context_.progress.notify_all();  // step() needs the norm, not the write
+    context_.announce();  // step() needs the norm, not the write
   }
   unlocked(context_.lock, [&] { write(); });
   mark_stored();
@@ -58,23 +68,12 @@ void ChunkJob::store(const NodeRef& node, std::span<const size_t> chunks) {
 
 void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
   for (const NodeRef& node : update->outputs) claim(node, chunk, !node->resident && !node->writers);
-  const std::span<const Piece> outputs(pieces_.data(), pieces_.size());
-  const Node& weight = *outputs.front().node;
-  UpdateArrays arrays{.weight_type = weight.type,
-                      .gradient_type = update->gradient->type,
-                      .count = weight.bytes_of(chunk) / element_bytes(weight.type),
-                      .weight = outputs.front().data.data()};
-  const size_t first_moment = remainder_type(weight.type) ? 2 : 1;
-  if (first_moment == 2) arrays.remainder = outputs[1].data.data();
-  for (size_t i = first_moment; i < outputs.size(); ++i) {
-    arrays.moments.at(i - first_moment) = outputs[i].data.data();
-  }
   claim(update->gradient, chunk, false);
-  arrays.gradient = pieces_.back().data.data();
-
   unlocked(context_.lock, [&] {
-    read();
-    apply_update(update->rule, arrays);
+    context_.io.read_unverified(copies_to_read());
+    const auto start = Clock::now();
+    update_pieces(update->rule);
+    context_.io.timeline().add(Track::kUpdates, "update", start, Clock::now());
   });
   mark_loaded();
   for (const Piece& piece : std::span(pieces_).first(pieces_.size() - 1)) {
@@ -90,7 +89,7 @@ void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
   }
 
   if (std::ranges::none_of(pieces_, &Piece::needs_write)) return;
-  context_.progress.notify_all();  // compute can have the new weights while they are written
+  context_.announce();  // compute can have the new weights while they are written
   unlocked(context_.lock, [&] { write(); });
   mark_stored();
 }
@@ -106,12 +105,30 @@ void ChunkJob::claim(const NodeRef& node, size_t chunk, bool needs_write) {
   node->set_busy(chunk, true);
 }
 
-void ChunkJob::read() {
+std::vector<BlockCopy> ChunkJob::copies_to_read() const {
   std::vector<BlockCopy> copies;
   for (const Piece& piece : pieces_) {
     if (piece.needs_read) copies.push_back({piece.block.get(), piece.data});
   }
-  context_.io.read(copies);
+  return copies;
+}
+
+// Damage is found only after the update, but then the failure sticks and nothing is written.
+void ChunkJob::update_pieces(const UpdateRule& rule) {
+  std::vector<CheckedArray> arrays;
+  arrays.reserve(pieces_.size());
+  for (const Piece& piece : pieces_) {
+    CheckedArray& array = arrays.emplace_back(CheckedArray{piece.node->type, piece.data});
+    if (piece.needs_read && piece.block) array.before.emplace();
+    if (piece.needs_write) array.after.emplace();
+  }
+  update_and_check(rule, arrays);
+  for (size_t i = 0; i < pieces_.size(); ++i) {
+    Piece& piece = pieces_[i];
+    const auto& [type, data, before, after] = arrays[i];
+    if (before) BlockIo::verify({piece.block.get(), data}, before->value());
+    if (after) piece.checksum = after->value();
+  }
 }
 
 void ChunkJob::mark_loaded() {
@@ -124,12 +141,17 @@ void ChunkJob::write() {
   std::vector<BlockCopy> copies;
   for (Piece& piece : pieces_) {
     if (!piece.needs_write) continue;
+    if (piece.all_zeros) {  // as is most of an embedding's gradient
+      piece.block.reset();
+      continue;
+    }
     if (!piece.block || piece.block_is_pinned) {
       piece.block = context_.drives.allocate(round_up(piece.data.size(), kIoAlignment));
     }
+    piece.block->checksum = piece.checksum ? *piece.checksum : checksum(piece.data);
     copies.push_back({piece.block.get(), piece.data});
   }
-  context_.io.write(copies);
+  context_.io.write_checksummed(copies);
 }
 
 void ChunkJob::mark_stored() {

@@ -2,9 +2,10 @@
 // of those, and the chunks are marked busy meanwhile.
 #pragma once
 
-#include <condition_variable>
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -23,7 +24,7 @@ class ChunkJob {
     Drives& drives;
     BlockIo& io;
     Lock& lock;
-    std::condition_variable& progress;
+    std::function<void()> announce;  // tells callers that something they wait for may be ready
   };
 
   explicit ChunkJob(const Context& context) : context_(context) {}
@@ -48,15 +49,19 @@ class ChunkJob {
     bool needs_write;
     std::shared_ptr<Block> block;
     bool block_is_pinned;
+    bool all_zeros = false;
+    std::optional<uint64_t> checksum{};  // of the data to write, if it is known
   };
 
   void claim(const NodeRef& node, size_t chunk, bool needs_write);
-  void read();
+  [[nodiscard]] std::vector<BlockCopy> copies_to_read() const;
+  void read() { context_.io.read(copies_to_read()); }
+  void update_pieces(const UpdateRule& rule);
   void mark_loaded();
   void write();
   void mark_stored();
 
-  Context context_;
+  const Context& context_;
   std::vector<Piece> pieces_;
 };
 

@@ -12,18 +12,21 @@ namespace overspill {
 namespace {
 
 constexpr size_t kQueueDepth = 8;
+constexpr uint64_t kMostElements = uint64_t{1} << 47;
 
-// A worker sleeps through its reads and writes, so even a small machine needs several to keep a
-// drive busy.
-size_t worker_count() {
+// A worker sleeps through its reads and writes, so even a small machine needs many to keep a drive
+// busy: as many as the staging buffers can serve, at three for an update.
+size_t worker_count(const Layout& layout) {
   cpu_set_t cpus;
-  const int count = sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
-  return std::clamp(count, 8, 32);
+  const size_t cores = sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+  return std::clamp<size_t>(std::max<size_t>(cores, layout.staging_bytes / kMaxChunkBytes / 3), 8,
+                            32);
 }
 
 std::vector<BlockIo> make_ios(Core& core) {
   std::vector<BlockIo> ios;
-  for (size_t i = worker_count(); i > 0; --i) ios.emplace_back(core.new_queue(), core.traffic);
+  for (size_t i = worker_count(core.frames.layout()); i > 0; --i)
+    ios.emplace_back(core.new_queue(), core.traffic);
   return ios;
 }
 
@@ -33,11 +36,12 @@ Core::Core(EngineOptions engine_options)
     : options(std::move(engine_options)),
       process_id(getpid()),
       backend(choose_backend(options.io)),
-      drives(options.paths),
+      new_queue(queue_factory(backend.backend, kQueueDepth, options.wrap_queue)),
+      drives(options.paths, new_queue),
       frames(options.memory_bytes),
       read_ahead(frames, workers),
       pager(frames, workers, read_ahead, options.lease_timeout),
-      workers(mutex, frames, drives, make_ios(*this),
+      workers(mutex, frames, drives, traffic, meter, make_ios(*this),
               {[this] { read_ahead.advance(); }, options.check_interrupt}) {
   if (!backend.note.empty()) notes.push_back(backend.note);
   if (!drives.direct()) {
@@ -60,9 +64,33 @@ Lock Core::enter() {
 
 bool Core::forked() const { return getpid() != process_id; }
 
-std::unique_ptr<IoQueue> Core::new_queue() const {
-  auto queue = make_queue(backend.backend, kQueueDepth);
-  return options.wrap_queue ? options.wrap_queue(std::move(queue)) : std::move(queue);
+void Core::add(Node& node) {
+  nodes.insert(&node);
+  (node.role == Role::kStashed ? stash_bytes : tensor_bytes) += node.frame_bytes();
+  if (node.role == Role::kWeight) weight_bytes += node.frame_bytes();
+  read_ahead.add(node);
+}
+
+void Core::remove(Node& node) {
+  nodes.erase(&node);
+  (node.role == Role::kStashed ? stash_bytes : tensor_bytes) -= node.frame_bytes();
+  if (node.role == Role::kWeight) weight_bytes -= node.frame_bytes();
+  read_ahead.remove(node);
+}
+
+TensorRef create_tensor(const std::shared_ptr<Core>& core, DType type, uint64_t count, Role role,
+                        std::optional<uint64_t> key) {
+  if (count > kMostElements) throw Error(fmt::format("{} elements are too many.", count));
+  Lock lock = core->enter();
+  // State is updated a chunk at a time, so its size asks nothing of the budget.
+  if (role == Role::kWeight || role == Role::kGradient) {
+    core->pager.provide_for(lock, {.largest_tensor_bytes = count * element_bytes(type)});
+  }
+  auto node =
+      std::make_shared<Node>(core->frames, type, count, role, key ? *key : core->next_key++);
+  if (count > 0 && role != Role::kStashed) core->frames.make_resident(*node);
+  core->add(*node);
+  return std::make_shared<Tensor>(core, std::move(node));
 }
 
 }  // namespace overspill

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -28,25 +29,38 @@ struct Core {
   Lock enter();
   // A child has none of the threads, and the lock may have been held when it forked.
   [[nodiscard]] bool forked() const;
-  [[nodiscard]] std::unique_ptr<IoQueue> new_queue() const;
+
+  // With the lock held: a node has got a Tensor, or has lost it.
+  void add(Node& node);
+  void remove(Node& node);
 
   const EngineOptions options;
   const pid_t process_id;
   const BackendChoice backend;
+  const QueueFactory new_queue;
   std::vector<std::string> notes;
   Traffic traffic;
+  Meter meter{traffic};
   HeapTrimmer heap;
   Drives drives;
 
   std::mutex mutex;  // guards all below
   Frames frames;
   std::unordered_set<Node*> nodes;  // those that have a Tensor
-  uint64_t tensor_bytes = 0;
+  uint64_t tensor_bytes = 0;        // of those, but for stashed ones
+  uint64_t weight_bytes = 0;
+  uint64_t stash_bytes = 0;
+  uint64_t expected_disk_bytes = 0;  // what is set aside for the tensors
   uint64_t next_key = 1;
+  bool sums_requested = false;              // of all resident gradients, in this step
   std::unique_ptr<MirrorFile> mirror_file;  // made on first use
   ReadAhead read_ahead;
   Pager pager;
   Workers workers;  // last, so that its threads stop first
 };
+
+// Without the lock. A tensor that is given no key gets a new one.
+TensorRef create_tensor(const std::shared_ptr<Core>& core, DType type, uint64_t count, Role role,
+                        std::optional<uint64_t> key = std::nullopt);
 
 }  // namespace overspill

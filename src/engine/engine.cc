@@ -1,9 +1,6 @@
 #include "overspill/engine.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <optional>
 #include <unordered_set>
 
 #include "engine/core.h"
@@ -12,37 +9,6 @@
 
 namespace overspill {
 namespace {
-
-constexpr uint64_t kMostElements = uint64_t{1} << 47;
-
-TensorRef create(const std::shared_ptr<Core>& core, DType type, uint64_t count, Role role,
-                 std::optional<uint64_t> key = std::nullopt) {
-  if (count > kMostElements) throw Error(fmt::format("{} elements are too many.", count));
-  Lock lock = core->enter();
-  // State is updated a chunk at a time, so its size asks nothing of the budget.
-  if (role != Role::kState) {
-    core->pager.provide_for(lock, {.largest_tensor_bytes = count * element_bytes(type)});
-  }
-  auto node =
-      std::make_shared<Node>(core->frames, type, count, role, key ? *key : core->next_key++);
-  if (count > 0) core->frames.make_resident(*node);
-  core->nodes.insert(node.get());
-  core->tensor_bytes += node->frame_bytes();
-  core->read_ahead.add(*node);
-  return std::make_shared<Tensor>(core, std::move(node));
-}
-
-// Dense gradients, casts and loaded weights of the operands' sizes come and go around an acquire.
-void trim_heap(Core& core, Lock& lock, std::span<const Operand> operands) {
-  uint64_t total_bytes = 0;
-  uint64_t written_bytes = 0;
-  for (const Operand& operand : operands) {
-    total_bytes += operand.node->size_bytes;
-    written_bytes += operand.writes ? operand.node->size_bytes : 0;
-  }
-  const uint64_t slack_bytes = core.frames.layout().heap_slack_bytes;
-  unlocked(lock, [&] { core.heap.note(total_bytes, written_bytes, slack_bytes); });
-}
 
 void check_update(const UpdateRule& rule, const UpdateTensors& tensors) {
   const Tensor& weight = *tensors.weight;
@@ -77,28 +43,35 @@ Engine::Engine(const EngineOptions& options)
 
 const std::vector<std::string>& Engine::notes() const { return core_->notes; }
 
-void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes) {
+Meter& Engine::meter() const {
+  if (core_->forked()) core_->enter();
+  return core_->meter;
+}
+
+void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes) {
   Lock lock = core_->enter();
   core_->pager.provide_for(lock, {.largest_tensor_bytes = largest_tensor_bytes});
   const uint64_t total_bytes = core_->tensor_bytes + new_bytes;
+  core_->pager.plan_for(
+      lock, {core_->weight_bytes + new_bytes - std::min(new_bytes, new_state_bytes), total_bytes});
   const uint64_t resident_bytes = core_->frames.layout().resident_bytes;
-  lock.unlock();
-  if (total_bytes > resident_bytes) {
-    // Residents leave gaps, and an old gradient can overlap with its successor.
-    core_->drives.reserve(total_bytes - resident_bytes + largest_tensor_bytes);
-  }
+  if (total_bytes <= resident_bytes) return;
+  // Residents leave gaps, and an old gradient can overlap with its successor.
+  const uint64_t disk_bytes = total_bytes - resident_bytes + largest_tensor_bytes;
+  unlocked(lock, [&] { core_->drives.reserve(disk_bytes); });
+  core_->expected_disk_bytes = std::max(core_->expected_disk_bytes, disk_bytes);
 }
 
 TensorRef Engine::create_weight(DType type, uint64_t count) {
-  return create(core_, type, count, Role::kWeight);
+  return create_tensor(core_, type, count, Role::kWeight);
 }
 
 TensorRef Engine::create_state(DType type, uint64_t count) {
-  return create(core_, type, count, Role::kState);
+  return create_tensor(core_, type, count, Role::kState);
 }
 
 TensorRef Engine::create_gradient(const TensorRef& weight, DType type, uint64_t count) {
-  return create(core_, type, count, Role::kGradient, node_of(weight)->key | kGradientKeyBit);
+  return create_tensor(core_, type, count, Role::kGradient, node_of(weight)->key | kGradientKeyBit);
 }
 
 std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> accesses) {
@@ -113,7 +86,6 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
     }
   }
   Lock lock = core_->enter();
-  trim_heap(*core_, lock, operands);
   core_->pager.acquire(lock, operands);
   for (size_t i = 0; i < leases.size(); ++i) {
     leases[i]->held_ = true;
@@ -159,6 +131,33 @@ void Engine::read_ahead() {
   core_->read_ahead.advance();
 }
 
+void Engine::end_step() {
+  Lock lock = core_->enter();
+  core_->sums_requested = false;
+  core_->read_ahead.advance();
+  // With no I/O to hide, an update would only take a core from an operator, whose other threads
+  // would then wait for that one.
+  std::vector<NodeRef> in_memory;
+  for (Node* node : core_->nodes) {
+    const Update* update = node->owed.get();
+    if (update != nullptr && update->outputs.front().get() == node && update->gradient->resident &&
+        std::ranges::all_of(update->outputs, &Node::resident)) {
+      in_memory.push_back(update->outputs.front());
+    }
+  }
+  core_->workers.apply_all(lock, in_memory);
+  core_->meter.end_step();
+}
+
+void Engine::note_temporary(uint64_t size_bytes) {
+  Lock lock = core_->enter();
+  const uint64_t slack_bytes = core_->frames.layout().heap_slack_bytes;
+  lock.unlock();
+  core_->heap.note(size_bytes, slack_bytes);
+}
+
+void Engine::trim_heap() { core_->heap.restart(); }
+
 double Engine::sum_of_squares(const TensorRef& tensor) {
   const NodeRef& node = node_of(tensor);
   if (node->type == DType::kByte) throw Error("Only floating-point tensors have a norm.");
@@ -166,6 +165,19 @@ double Engine::sum_of_squares(const TensorRef& tensor) {
   core_->workers.apply_owed(lock, node);
   // The sums come free with the writes that are queued.
   if (!node->resident) core_->workers.request_all(node, Goal::kStored, Priority::kAwaited);
+  // One norm is asked for with all the others, and together they keep every core busy.
+  const auto lacks_sums = [](const Node& other) {
+    return other.resident && other.role == Role::kGradient && other.type != DType::kByte &&
+           other.writers == 0 && !other.owed && !other.spent &&
+           !std::ranges::all_of(other.work,
+                                [](auto& work) { return work.sum_of_squares.has_value(); });
+  };
+  if (lacks_sums(*node) && !std::exchange(core_->sums_requested, true)) {
+    for (Node* other : core_->nodes) {
+      if (!lacks_sums(*other)) continue;
+      core_->workers.request_all(other->shared_from_this(), Goal::kSummed, Priority::kAwaited);
+    }
+  }
   core_->workers.reach_all(lock, node, Goal::kSummed);
   double total = 0;
   for (const ChunkWork& work : node->work) total += work.sum_of_squares.value_or(0);
@@ -194,19 +206,17 @@ void Engine::synchronize() {
   for (Node* node : core_->nodes) {
     if (node->owed) owing.push_back(node->owed->outputs.front());
   }
-  for (const NodeRef& node : owing) {
-    if (node->owed) core_->workers.request_all(node, Goal::kCurrent, Priority::kReadAhead);
-  }
-  for (const NodeRef& node : owing) core_->workers.apply_owed(lock, node);
+  core_->workers.apply_all(lock, owing);
   while (core_->workers.pending_tasks() > 0) core_->workers.wait(lock);
 }
 
 EngineStats Engine::stats() const {
   if (core_->forked()) core_->enter();
+  const MeterStats pace = core_->meter.stats();
   const std::scoped_lock lock(core_->mutex);  // figures stay readable after a failure
   return {.bytes_read = core_->traffic.bytes_read,
           .bytes_written = core_->traffic.bytes_written,
-          .io_wait_seconds = core_->workers.time_waited().count(),
+          .io_wait_seconds = pace.io_wait_seconds,
           .peak_memory_bytes = core_->frames.peak_bytes(),
           .resident_bytes = core_->frames.resident_bytes(),
           .disk_bytes = core_->drives.capacity_bytes(),
@@ -215,7 +225,8 @@ EngineStats Engine::stats() const {
           .wasted_read_bytes = core_->frames.wasted_read_bytes(),
           .pending_tasks = core_->workers.pending_tasks(),
           .io_backend = core_->backend.backend,
-          .direct_io = core_->drives.direct()};
+          .direct_io = core_->drives.direct(),
+          .drives = core_->drives.stats()};
 }
 
 const NodeRef& Engine::node_of(const TensorRef& tensor) const {

@@ -27,9 +27,7 @@ Tensor::~Tensor() {
   }
   const std::scoped_lock lock(core_->mutex);
   node_->orphaned = true;
-  core_->nodes.erase(node_.get());
-  core_->tensor_bytes -= node_->frame_bytes();
-  core_->read_ahead.remove(*node_);
+  core_->remove(*node_);
   if (const auto update = node_->owed;
       update && std::ranges::all_of(update->outputs, &Node::orphaned)) {
     update->retire();

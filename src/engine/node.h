@@ -31,7 +31,7 @@ struct Update {
   size_t chunks_left = 0;
 };
 
-enum class Role : uint8_t { kWeight, kGradient, kState };
+enum class Role : uint8_t { kWeight, kGradient, kState, kStashed };
 
 struct ChunkWork {
   std::optional<double> sum_of_squares;

@@ -89,11 +89,7 @@ void Pager::release(const NodeRef& node, std::span<const size_t> chunks, bool wr
     for (const size_t chunk : chunks) node->work[chunk].blank = false;
     commit(*node, chunks);
     --node->writers;
-    if (!node->resident) {
-      workers_.request_all(node, Goal::kStored, Priority::kWriteBack);
-    } else if (node->role == Role::kGradient && node->type != DType::kByte) {
-      workers_.request(node, chunks, Goal::kSummed, Priority::kWriteBack);
-    }
+    if (!node->resident) workers_.request_all(node, Goal::kStored, Priority::kWriteBack);
   }
   if (!node->resident) read_ahead_.advance();
   workers_.notify();
@@ -108,18 +104,28 @@ void Pager::provide_for(Lock& lock, Demand demand) {
         merged.operand_bytes == demand_.operand_bytes) {
       return;
     }
-    const Layout layout = frames_.layout_for(merged);
-    Outcome outcome = vacate(frames_.displaced_by(layout));
-    if (outcome == Outcome::kDone && workers_.pending_tasks() > 0) {
-      outcome = Outcome::kWaitForWorkers;  // they hold staging buffers
-    }
-    if (outcome == Outcome::kDone) {
-      frames_.resize(layout);
-      demand_ = merged;
-      return;
-    }
+    const Outcome outcome = divide_anew(merged, footprint_);
+    if (outcome == Outcome::kDone) return;
     wait_for_room(lock, outcome, last_progress);
   }
+}
+
+void Pager::plan_for(Lock& lock, Footprint footprint) {
+  const ReadAhead::Pause pause(read_ahead_);
+  while (divide_anew(demand_, footprint) == Outcome::kWaitForWorkers) workers_.wait(lock);
+}
+
+Pager::Outcome Pager::divide_anew(Demand demand, Footprint footprint) {
+  const Layout layout = frames_.layout_for(demand, footprint);
+  if (layout != frames_.layout()) {
+    const Outcome outcome = vacate(frames_.displaced_by(layout));
+    if (outcome != Outcome::kDone) return outcome;
+    if (workers_.pending_tasks() > 0) return Outcome::kWaitForWorkers;  // they hold staging buffers
+    frames_.resize(layout);
+  }
+  demand_ = demand;
+  footprint_ = footprint;
+  return Outcome::kDone;
 }
 
 void Pager::record(std::span<const Operand> operands) {
@@ -133,7 +139,11 @@ void Pager::record(std::span<const Operand> operands) {
       use.first_chunk = static_cast<uint32_t>(reads.front());
       use.end_chunk = static_cast<uint32_t>(reads.back() + 1);
     }
-    uses.push_back(use);
+    if (node.role == Role::kStashed) {
+      read_ahead_.stashes().mark_read(node);
+    } else {
+      uses.push_back(use);
+    }
     if (reads.empty()) continue;
     const bool foreseen = node.frame != nullptr && std::ranges::all_of(reads, [&](size_t chunk) {
                             return Workers::reached(node, chunk, Goal::kCurrent) ||

@@ -38,14 +38,16 @@ class Pager {
 
   // Divides the budget anew if the demand has grown. Throws ConfigError if it cannot be met.
   void provide_for(Lock& lock, Demand demand);
+  // The same for what the tensors will add up to, unless a lease is in the way.
+  void plan_for(Lock& lock, Footprint footprint);
 
   [[nodiscard]] uint64_t hits() const { return hits_; }
   [[nodiscard]] uint64_t misses() const { return misses_; }
 
  private:
-  using Clock = std::chrono::steady_clock;
   enum class Outcome : uint8_t { kDone, kWaitForWorkers, kNoRoom };
 
+  Outcome divide_anew(Demand demand, Footprint footprint);
   void record(std::span<const Operand> operands);
   void pin_all(Lock& lock, std::span<const Operand> operands);
   Outcome place_each(std::span<Node* const> nodes);
@@ -59,6 +61,7 @@ class Pager {
   ReadAhead& read_ahead_;
   std::chrono::milliseconds timeout_;
   Demand demand_;
+  Footprint footprint_;
   uint64_t hits_ = 0;
   uint64_t misses_ = 0;
 };

@@ -4,7 +4,16 @@
 
 namespace overspill {
 
+void ReadAhead::add(Node& node) {
+  if (node.role == Role::kStashed) return stashes_.add(node);
+  by_key_[node.key] = &node;
+}
+
 void ReadAhead::remove(const Node& node) {
+  if (node.role == Role::kStashed) {
+    std::erase(expected_pieces_, &node);
+    return stashes_.remove(node);
+  }
   const auto found = by_key_.find(node.key);
   if (found != by_key_.end() && found->second == &node) by_key_.erase(found);
 }
@@ -17,6 +26,11 @@ void ReadAhead::record(const std::vector<Use>& uses) {
   // way out. The last guess may overshoot, unless a gradient needs room before it is used.
   const uint64_t limit_bytes = frames_.layout().window_bytes / 2;
   uint64_t bytes = 0;
+  expected_pieces_ = stashes_.expected(limit_bytes / 2);
+  for (Node* piece : expected_pieces_) {
+    piece->wanted_at = now_;
+    bytes += piece->frame_bytes();
+  }
   bool after_gradient = false;
   for (horizon_ = 0; horizon_ < order_.expected_count() && bytes < limit_bytes; ++horizon_) {
     const Use& use = order_.expected(horizon_);
@@ -31,6 +45,7 @@ void ReadAhead::record(const std::vector<Use>& uses) {
 
 void ReadAhead::advance() {
   if (pauses_ > 0) return;
+  advance_stashes();
   for (size_t i = 0; i < horizon_; ++i) {
     const Use& use = order_.expected(i);
     Node* node = worth_reading(use);
@@ -46,6 +61,14 @@ void ReadAhead::advance() {
     workers_.request(node->shared_from_this(), chunk_range(first, end), Goal::kCurrent,
                      Priority::kReadAhead);
     node->requested = end - first == count;
+  }
+}
+
+void ReadAhead::advance_stashes() {
+  for (Node* piece : expected_pieces_) {
+    if (piece->frame != nullptr) continue;
+    if (!give_frame(*piece)) return;
+    workers_.request_all(piece->shared_from_this(), Goal::kCurrent, Priority::kReadAhead);
   }
 }
 

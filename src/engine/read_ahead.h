@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/node.h"
+#include "engine/stash_order.h"
 #include "engine/use_order.h"
 #include "engine/workers.h"
 #include "store/frames.h"
@@ -21,8 +22,10 @@ class ReadAhead {
   ReadAhead(Frames& frames, Workers& workers) : frames_(frames), workers_(workers) {}
 
   // A node stands for its key until it is removed or another takes its place.
-  void add(Node& node) { by_key_[node.key] = &node; }
+  void add(Node& node);
   void remove(const Node& node);
+
+  StashOrder& stashes() { return stashes_; }
 
   // Moves the clock on, and protects the frames of the uses that are now expected.
   void record(const std::vector<Use>& uses);
@@ -45,10 +48,13 @@ class ReadAhead {
  private:
   [[nodiscard]] Node* worth_reading(const Use& use) const;
   bool give_frame(Node& node);
+  void advance_stashes();
 
   Frames& frames_;
   Workers& workers_;
   UseOrder order_;
+  StashOrder stashes_;
+  std::vector<Node*> expected_pieces_;
   std::unordered_map<uint64_t, Node*> by_key_;
   uint64_t now_ = 1;
   size_t horizon_ = 0;  // how many expected uses fit in the window

@@ -3,9 +3,9 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <csignal>
 #include <numeric>
 
+#include "base/threads.h"
 #include "engine/unlocked.h"
 #include "overspill/error.h"
 
@@ -37,14 +37,6 @@ size_t staging_needed(const Node& node, size_t chunk, Goal goal) {
          (node.owed->gradient->frame == nullptr ? 1 : 0);
 }
 
-// Signals belong to the program's own threads. With SIGXFSZ blocked, a write past the file-size
-// limit fails instead of ending the process.
-void block_signals() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-}
-
 }  // namespace
 
 std::vector<size_t> chunk_range(size_t first, size_t end) {
@@ -53,14 +45,17 @@ std::vector<size_t> chunk_range(size_t first, size_t end) {
   return chunks;
 }
 
-Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, std::vector<BlockIo> ios,
-                 Callbacks callbacks)
+Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, const Traffic& traffic,
+                 Meter& meter, std::vector<BlockIo> ios, Callbacks callbacks)
     : mutex_(mutex),
       frames_(frames),
       drives_(drives),
+      traffic_(traffic),
+      meter_(meter),
       ios_(std::move(ios)),
       callbacks_(std::move(callbacks)) {
   try {
+    const BlockedSignals blocked;
     for (BlockIo& io : ios_) threads_.emplace_back([this, &io] { serve(io); });
   } catch (const std::system_error& error) {
     stop();
@@ -137,6 +132,13 @@ void Workers::apply_owed(Lock& lock, const NodeRef& node) {
   }
 }
 
+void Workers::apply_all(Lock& lock, std::span<const NodeRef> weights) {
+  for (const NodeRef& weight : weights) {
+    if (weight->owed) request_all(weight, Goal::kCurrent, Priority::kAwaited);
+  }
+  for (const NodeRef& weight : weights) apply_owed(lock, weight);
+}
+
 void Workers::apply_readers(Lock& lock, const NodeRef& node) {
   while (!node->readers.empty()) {
     const NodeRef weight = node->readers.front()->outputs.front();
@@ -146,9 +148,13 @@ void Workers::apply_readers(Lock& lock, const NodeRef& node) {
 
 void Workers::wait(Lock& lock) {
   throw_if_failed();
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
+  const Clock::duration busy_before = traffic_.busy.total();
   progress_.wait_for(lock, kInterruptInterval);
-  time_waited_ += std::chrono::steady_clock::now() - start;
+  const auto end = Clock::now();
+  meter_.count_wait(start, end, traffic_.busy.total() - busy_before);
+  spin_damper_.note_wait(end - start);
+  time_waited_ += end - start;
   if (callbacks_.check_interrupt && time_waited_ >= next_interrupt_check_) {
     next_interrupt_check_ = time_waited_ + kInterruptInterval;
     unlocked(lock, callbacks_.check_interrupt);
@@ -167,7 +173,6 @@ size_t Workers::pending_tasks() const {
 }
 
 void Workers::serve(BlockIo& io) {
-  block_signals();
   pthread_setname_np(pthread_self(), "overspill");
   Lock lock(mutex_);
   while (!stopping_) {
@@ -187,6 +192,15 @@ void Workers::serve(BlockIo& io) {
       if (!failure_) failure_ = std::current_exception();
     }
     --running_;
+    job_ended_.notify_all();
+    announce();
+  }
+}
+
+// A caller cannot go on while tasks that it asked for are still queued, and waking it for every
+// chunk would take a core from them.
+void Workers::announce() {
+  if (failure_ || queues_.at(static_cast<size_t>(Priority::kAwaited)).empty()) {
     progress_.notify_all();
   }
 }
@@ -200,10 +214,10 @@ void Workers::run(const Task& task, BlockIo& io, Lock& lock) {
     }
     return !reached(*node, chunk, task.goal) && !blocked(*node, chunk, task.goal);
   };
-  const ChunkJob::Context context{frames_, drives_, io, lock, progress_};
+  const ChunkJob::Context context{frames_, drives_, io, lock, [this] { announce(); }};
 
   for (const size_t chunk : task.chunks) {
-    progress_.wait(lock, [&] {
+    job_ended_.wait(lock, [&] {
       return !wanted(chunk) || staging_needed(*node, chunk, task.goal) <= frames_.free_staging();
     });
     node->work[chunk].queued &= ~bit_of(task.priority);

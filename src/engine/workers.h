@@ -16,8 +16,10 @@
 #include <thread>
 #include <vector>
 
+#include "base/spin_damper.h"
 #include "engine/chunk_job.h"
 #include "engine/node.h"
+#include "overspill/meter.h"
 
 namespace overspill {
 
@@ -37,8 +39,8 @@ class Workers {
   };
 
   // One thread for each BlockIo. Construction and destruction are without the lock.
-  Workers(std::mutex& mutex, Frames& frames, Drives& drives, std::vector<BlockIo> ios,
-          Callbacks callbacks);
+  Workers(std::mutex& mutex, Frames& frames, Drives& drives, const Traffic& traffic, Meter& meter,
+          std::vector<BlockIo> ios, Callbacks callbacks);
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
   ~Workers();
@@ -55,6 +57,7 @@ class Workers {
 
   // Applies the update that the node is owed, and those that need it as a gradient.
   void apply_owed(Lock& lock, const NodeRef& node);
+  void apply_all(Lock& lock, std::span<const NodeRef> weights);
   void apply_readers(Lock& lock, const NodeRef& node);
 
   // Sleeps until some task advances or notify() is called, or for a moment at most.
@@ -63,7 +66,6 @@ class Workers {
 
   void throw_if_failed() const;
   [[nodiscard]] size_t pending_tasks() const;
-  [[nodiscard]] std::chrono::duration<double> time_waited() const { return time_waited_; }
 
  private:
   struct Task {
@@ -75,13 +77,17 @@ class Workers {
 
   void serve(BlockIo& io);
   void run(const Task& task, BlockIo& io, Lock& lock);
+  void announce();
   void stop();
 
   std::mutex& mutex_;
   Frames& frames_;
   Drives& drives_;
+  const Traffic& traffic_;
+  Meter& meter_;
   std::vector<BlockIo> ios_;
   Callbacks callbacks_;
+  SpinDamper spin_damper_;
 
   std::array<std::deque<Task>, 3> queues_;  // by priority
   size_t running_ = 0;
@@ -90,7 +96,8 @@ class Workers {
   std::chrono::duration<double> time_waited_{};
   std::chrono::duration<double> next_interrupt_check_{};  // in terms of time_waited_
   std::condition_variable task_ready_;
-  std::condition_variable progress_;
+  std::condition_variable job_ended_;  // for workers that lack staging
+  std::condition_variable progress_;   // for callers
   std::vector<std::thread> threads_;
 };
 

@@ -143,4 +143,11 @@ std::unique_ptr<IoQueue> make_queue(IoBackend backend, size_t depth) {
   }
 }
 
+QueueFactory queue_factory(IoBackend backend, size_t depth, QueueWrapper wrap) {
+  return [backend, depth, wrap = std::move(wrap)] {
+    auto queue = make_queue(backend, depth);
+    return wrap ? wrap(std::move(queue)) : std::move(queue);
+  };
+}
+
 }  // namespace overspill

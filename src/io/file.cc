@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 
 #include <limits>
@@ -61,6 +63,20 @@ File::~File() {
 uint64_t File::size_bytes() const { return status_of(*this).st_size; }
 
 uint64_t File::device_id() const { return status_of(*this).st_dev; }
+
+bool File::in_memory() const {
+  struct statfs status{};
+  return fstatfs(buffered_, &status) == 0 &&
+         (status.f_type == TMPFS_MAGIC || status.f_type == RAMFS_MAGIC);
+}
+
+void File::flush() const {
+  if (uninterrupted([&] { return fdatasync(buffered_); }) != 0) {
+    const int error = errno;
+    throw_storage_error("flush " + name_, error);
+  }
+  posix_fadvise(buffered_, 0, 0, POSIX_FADV_DONTNEED);
+}
 
 uint64_t File::free_bytes() const {
   struct statvfs status{};

@@ -3,31 +3,15 @@
 
 #include <cerrno>
 #include <condition_variable>
-#include <csignal>
 #include <mutex>
 #include <system_error>
 #include <thread>
 
+#include "base/threads.h"
 #include "io/queues.h"
 
 namespace overspill {
 namespace {
-
-// A thread inherits its creator's mask. Signals such as Ctrl-C belong to the program's own threads.
-class BlockedSignals {
- public:
-  BlockedSignals() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-  BlockedSignals(const BlockedSignals&) = delete;
-  BlockedSignals& operator=(const BlockedSignals&) = delete;
-  ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
 
 int64_t perform(const IoRequest& request) {
   const auto offset = static_cast<off_t>(request.offset_bytes);

@@ -19,6 +19,13 @@ namespace {
 template <typename T>
 using Tag = hn::CappedTag<T, kBlockElements / 4>;
 
+// Into the second-level cache. An address past the array's end does no harm.
+template <typename T>
+HWY_INLINE void prefetch_next_tile(const T* array, size_t i) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + (i + kTileElements) * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
+}
+
 template <template <typename> class Step, class Weight, class Gradient>
 void update_loop(const UpdateRule& rule, const UpdateArrays& arrays) {
   using Real = typename Weight::Real;
@@ -31,8 +38,18 @@ void update_loop(const UpdateRule& rule, const UpdateArrays& arrays) {
   auto* remainder = static_cast<typename Weight::Remainder*>(arrays.remainder);
   const auto* gradient = static_cast<const typename Gradient::Element*>(arrays.gradient);
   const size_t count = arrays.count;
+  const auto* first_moment = static_cast<const Real*>(arrays.moments[0]);
+  const auto* second_moment = static_cast<const Real*>(arrays.moments[1]);
+  const bool prefetch = arrays.prefetch;
 
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    if (prefetch) {
+      prefetch_next_tile(weight, i);
+      prefetch_next_tile(gradient, i);
+      if (sizeof(*weight) < sizeof(Real)) prefetch_next_tile(remainder, i);
+      if (first_moment != nullptr) prefetch_next_tile(first_moment, i);
+      if (second_moment != nullptr) prefetch_next_tile(second_moment, i);
+    }
     const auto master = Weight::load_master(d, weight, remainder, i);
     const auto scaled = hn::Mul(Gradient::load(d, gradient + i), scale);
     Weight::store_master(d, step(d, master, scaled, i), weight, remainder, i);

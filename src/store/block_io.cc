@@ -11,22 +11,33 @@
 namespace overspill {
 
 void BlockIo::read(std::span<const BlockCopy> copies) {
-  traffic_.bytes_read += run(Direction::kRead, copies);
-  for (const auto& [block, data] : copies) {
-    if (block == nullptr) {
-      std::memset(data.data(), 0, data.size());
-    } else if (checksum(data) != block->checksum) {
-      throw StorageError(fmt::format(
-          "Damaged data in {}: the {} bytes at offset {} fail their checksum, so they are not what "
-          "was written. Check the drive and the machine's memory, or name another drive in "
-          "`paths`.",
-          block->file->name(), data.size(), block->offset_bytes));
-    }
+  read_unverified(copies);
+  for (const BlockCopy& copy : copies) {
+    if (copy.block != nullptr) verify(copy, checksum(copy.data));
   }
 }
 
 void BlockIo::write(std::span<const BlockCopy> copies) {
   for (const auto& [block, data] : copies) block->checksum = checksum(data);
+  write_checksummed(copies);
+}
+
+void BlockIo::read_unverified(std::span<const BlockCopy> copies) {
+  traffic_.bytes_read += run(Direction::kRead, copies);
+  for (const auto& [block, data] : copies) {
+    if (block == nullptr) std::memset(data.data(), 0, data.size());
+  }
+}
+
+void BlockIo::verify(const BlockCopy& copy, uint64_t found_checksum) {
+  if (found_checksum == copy.block->checksum) return;
+  throw StorageError(fmt::format(
+      "Damaged data in {}: the {} bytes at offset {} fail their checksum, so they are not what "
+      "was written. Check the drive and the machine's memory, or name another drive in `paths`.",
+      copy.block->file->name(), copy.data.size(), copy.block->offset_bytes));
+}
+
+void BlockIo::write_checksummed(std::span<const BlockCopy> copies) {
   traffic_.bytes_written += run(Direction::kWrite, copies);
 }
 
@@ -39,7 +50,13 @@ uint64_t BlockIo::run(Direction direction, std::span<const BlockCopy> copies) {
     transfers_.push_back({direction, block->file, data.data(), padded_bytes, block->offset_bytes});
     total_bytes += padded_bytes;
   }
-  if (!transfers_.empty()) transfer(*queue_, transfers_);
+  if (transfers_.empty()) return 0;
+  const BusyClock::Interval busy(traffic_.busy);
+  const auto start = Clock::now();
+  transfer(*queue_, transfers_);
+  const bool reading = direction == Direction::kRead;
+  timeline().add(reading ? Track::kReads : Track::kWrites, reading ? "read" : "write", start,
+                 Clock::now(), total_bytes);
   return total_bytes;
 }
 

@@ -1,7 +1,6 @@
 // Moves chunks between memory and their blocks, with checksums.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -10,13 +9,9 @@
 
 #include "overspill/io_queue.h"
 #include "store/drives.h"
+#include "store/traffic.h"
 
 namespace overspill {
-
-struct Traffic {
-  std::atomic<uint64_t> bytes_read = 0;
-  std::atomic<uint64_t> bytes_written = 0;
-};
 
 // `data` is aligned to kIoAlignment, and has room for its size rounded up to that.
 struct BlockCopy {
@@ -30,8 +25,16 @@ class BlockIo {
   BlockIo(std::unique_ptr<IoQueue> queue, Traffic& traffic)
       : queue_(std::move(queue)), traffic_(traffic) {}
 
+  [[nodiscard]] Timeline& timeline() const { return traffic_.timeline; }
+
   void read(std::span<const BlockCopy> copies);
   void write(std::span<const BlockCopy> copies);
+
+  // For a caller that takes the checksums in a pass of its own: it must verify each block that it
+  // has read, and set the checksum of each block that it writes.
+  void read_unverified(std::span<const BlockCopy> copies);
+  static void verify(const BlockCopy& copy, uint64_t found_checksum);
+  void write_checksummed(std::span<const BlockCopy> copies);
 
  private:
   uint64_t run(Direction direction, std::span<const BlockCopy> copies);

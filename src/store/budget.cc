@@ -49,7 +49,7 @@ uint64_t minimum_budget(Demand demand) {
   return round_up(kMinStagingBytes + minimum_window(demand) + largest_frame(demand), kMiB);
 }
 
-Layout divide_budget(uint64_t budget_bytes, Demand demand) {
+Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) {
   if (budget_bytes < minimum_budget(demand)) refuse(budget_bytes, demand);
   uint64_t spare = budget_bytes - minimum_budget(demand);
   const auto take = [&spare](uint64_t share, uint64_t most, uint64_t unit) {
@@ -58,8 +58,17 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand) {
     return taken;
   };
   take(spare / 4 * 3, kLibraryBytes, 1);
+  // Buffers only hide traffic, so they give way where memory can end it. The tensors are made and
+  // freed in any order, and the slack covers the gaps that this leaves.
+  uint64_t kept_bytes = 0;
+  for (const uint64_t bytes : {footprint.paged_bytes, footprint.total_bytes}) {
+    const uint64_t with_slack = bytes + std::min(bytes / 16, largest_frame(demand));
+    if (with_slack <= spare / 8 * 7) kept_bytes = with_slack;
+  }
+  spare -= kept_bytes;
+
   // A freed gradient may linger in the heap beside the next one.
-  const uint64_t heap_bytes = take(spare / 2, largest_frame(demand) + kMostHeapSlackBytes, 1);
+  const uint64_t heap_bytes = take(spare / 4, largest_frame(demand) + kMostHeapSlackBytes, 1);
 
   Layout layout;
   layout.heap_slack_bytes = std::clamp(heap_bytes / 2, kLeastHeapSlackBytes, kMostHeapSlackBytes);
@@ -68,7 +77,7 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand) {
   const uint64_t window = minimum_window(demand);
   layout.window_bytes =
       window + take(spare / 2, kReadAheadBytes - std::min(kReadAheadBytes, window), kIoAlignment);
-  layout.resident_bytes = round_down(spare, kIoAlignment);
+  layout.resident_bytes = round_down(kept_bytes + spare, kIoAlignment);
   return layout;
 }
 

@@ -10,12 +10,18 @@ namespace overspill {
 // The largest chunk, and so the size of a staging buffer.
 inline constexpr uint64_t kMaxChunkBytes = 512 * kKiB;
 inline constexpr uint64_t kMinStagingBytes = 8 * kMaxChunkBytes;
-inline constexpr uint64_t kMaxStagingBytes = 64 * kMaxChunkBytes;
+inline constexpr uint64_t kMaxStagingBytes = 96 * kMaxChunkBytes;
 
 // What the budget must have room for. Both only ever grow.
 struct Demand {
   uint64_t largest_tensor_bytes = 0;
   uint64_t operand_bytes = 0;  // the most that one operator has needed in the window
+};
+
+// What the tensors are expected to add up to.
+struct Footprint {
+  uint64_t paged_bytes = 0;  // weights and gradients, which are all that the window serves
+  uint64_t total_bytes = 0;  // with the optimizer state
 };
 
 // The parts of the arena. The rest of the budget is left free for the dense gradients that
@@ -25,11 +31,13 @@ struct Layout {
   uint64_t window_bytes = 0;      // tensors that pass through
   uint64_t staging_bytes = 0;     // chunks of optimizer state, while they are updated
   uint64_t heap_slack_bytes = 0;  // of that rest, what malloc may hold on to after a free
+
+  bool operator==(const Layout&) const = default;
 };
 
 uint64_t minimum_budget(Demand demand);
 
 // Throws ConfigError, naming the minimum, if the budget is below it.
-Layout divide_budget(uint64_t budget_bytes, Demand demand);
+Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint = {});
 
 }  // namespace overspill

@@ -4,10 +4,13 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <vector>
 
+#include "base/threads.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
+#include "store/striping.h"
 
 namespace overspill {
 namespace {
@@ -16,9 +19,26 @@ constexpr uint64_t kLeastGrowthBytes = 4 * kMiB;
 
 }  // namespace
 
-Drives::Drives(std::span<const std::filesystem::path> folders) {
+Drives::Drives(std::span<const std::filesystem::path> folders, const QueueFactory& new_queue) {
   if (folders.empty()) throw ConfigError("No folder to spill to. Name one in `paths`.");
-  for (const auto& folder : folders) drives_.emplace_back(folder);
+  std::map<uint64_t, size_t> index_by_id;
+  std::vector<std::filesystem::path> one_on_each;
+  for (const auto& folder : folders) {
+    Drive& drive = drives_.emplace_back(folder);
+    drive.device = index_by_id.emplace(drive.file.device_id(), devices_.size()).first->second;
+    if (drive.device == devices_.size()) {
+      devices_.emplace_back();
+      one_on_each.push_back(folder);
+    }
+    devices_[drive.device].drives.push_back(&drive);
+  }
+  if (devices_.size() == 1) return;
+  const std::vector<double> speeds = level_speeds(measure_speeds(one_on_each, new_queue));
+  for (Drive& drive : drives_) {
+    Device& device = devices_[drive.device];
+    device.speed = speeds[drive.device];
+    drive.share = speeds[drive.device] / static_cast<double>(device.drives.size());
+  }
 }
 
 void Drives::Drive::grow(uint64_t extra_bytes) {
@@ -30,45 +50,40 @@ void Drives::Drive::grow(uint64_t extra_bytes) {
 void Drives::reserve(uint64_t total_bytes) {
   const std::scoped_lock lock(mutex_);
   uint64_t missing = total_bytes;
-  std::map<uint64_t, uint64_t> free_by_device;  // folders may share a file system
-  std::vector<std::pair<uint64_t, Drive*>> by_free_space;
-  for (Drive& drive : drives_) {
-    missing -= std::min(missing, drive.space.capacity_bytes());
-    const uint64_t free_bytes = round_down(drive.file.free_bytes(), kIoAlignment);
-    free_by_device[drive.file.device_id()] = free_bytes;
-    by_free_space.emplace_back(free_bytes, &drive);
-  }
+  for (const Drive& drive : drives_) missing -= std::min(missing, drive.space.capacity_bytes());
   if (missing == 0) return;
 
-  // Equal shares; what a small drive cannot take goes to the larger ones.
-  std::ranges::sort(by_free_space);
-  const uint64_t wanted = missing;
-  std::vector<uint64_t> shares;
-  for (const auto& [ignored, drive] : by_free_space) {
-    uint64_t& free_bytes = free_by_device[drive->file.device_id()];
-    const uint64_t even = divide_up(missing, drives_.size() - shares.size());
-    shares.push_back(std::min(round_up(even, kIoAlignment), free_bytes));
-    free_bytes -= shares.back();
-    missing -= std::min(missing, shares.back());
+  std::vector<DriveOffer> offers;
+  offers.reserve(drives_.size());
+  for (const Drive& drive : drives_) {
+    const Device& device = devices_[drive.device];
+    const size_t sharers = device.drives.size();
+    offers.push_back({device.speed.value_or(1) / static_cast<double>(sharers),
+                      drive.file.free_bytes() / sharers});
   }
-  if (missing > 0) {
+  const std::vector<uint64_t> extra = divide_among(offers, missing);
+  if (const uint64_t found = std::reduce(extra.begin(), extra.end()); found < missing) {
     std::string names;
     for (const Drive& drive : drives_) names += (names.empty() ? "" : " and ") + drive.file.name();
     throw StorageError(fmt::format(
         "Not enough disk space for {}: {} more are needed and {} are free. Free some space, name "
         "a larger drive in `paths`, or raise `memory`.",
-        names, format_size(wanted), format_size(wanted - missing)));
+        names, format_size(missing), format_size(found)));
   }
-  for (size_t i = 0; i < shares.size(); ++i) by_free_space[i].second->grow(shares[i]);
+  for (size_t i = 0; i < drives_.size(); ++i) drives_[i].grow(extra[i]);
+  // A fast drive that is small then holds a part of every tensor, and not all of the first ones.
+  for (Drive& drive : drives_) drive.share = static_cast<double>(drive.space.capacity_bytes() + 1);
 }
 
 std::shared_ptr<Block> Drives::allocate(uint64_t size_bytes) {
   const std::scoped_lock lock(mutex_);
-  // The emptiest drive first, which stripes consecutive chunks.
+  // The drive that is furthest below its share comes first.
   std::vector<Drive*> order;
   order.reserve(drives_.size());
   for (Drive& drive : drives_) order.push_back(&drive);
-  std::ranges::sort(order, {}, [](const Drive* drive) { return drive->space.used_bytes(); });
+  std::ranges::sort(order, {}, [size_bytes](const Drive* drive) {
+    return static_cast<double>(drive->space.used_bytes() + size_bytes) / drive->share;
+  });
 
   for (Drive* drive : order) {
     auto offset = drive->space.allocate(size_bytes);
@@ -92,6 +107,24 @@ std::shared_ptr<Block> Drives::make_block(Drive& drive, uint64_t offset_bytes,
             drive.space.release(block->offset_bytes, size_bytes);
             delete block;
           }};
+}
+
+void Drives::flush() const {
+  run_together(drives_.size(), [this](size_t i) { drives_[i].file.flush(); });
+}
+
+bool Drives::any_in_memory() const {
+  return std::ranges::any_of(drives_, [](const Drive& drive) { return drive.file.in_memory(); });
+}
+
+std::vector<DriveStats> Drives::stats() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<DriveStats> stats;
+  stats.reserve(drives_.size());
+  for (const Drive& drive : drives_) {
+    stats.push_back({drive.folder, drive.space.used_bytes(), devices_[drive.device].speed});
+  }
+  return stats;
 }
 
 bool Drives::direct() const {

@@ -6,9 +6,13 @@
 #include <filesystem>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
+#include <vector>
 
+#include "overspill/drive_stats.h"
 #include "overspill/file.h"
+#include "overspill/io_queue.h"
 #include "store/range_allocator.h"
 
 namespace overspill {
@@ -25,30 +29,44 @@ struct Block {
 // Thread-safe. Must outlive its blocks. Failures throw StorageError.
 class Drives {
  public:
-  explicit Drives(std::span<const std::filesystem::path> folders);
+  // Folders on one file system count as one drive. Several drives are timed, through `new_queue`.
+  Drives(std::span<const std::filesystem::path> folders, const QueueFactory& new_queue);
 
   // Grows the files to this much in all, or throws without growing any.
   void reserve(uint64_t total_bytes);
 
-  // `size_bytes` is a multiple of kIoAlignment. The space is free again when the block dies.
+  // `size_bytes` is a multiple of kIoAlignment. Consecutive blocks are striped over the drives, in
+  // proportion to their speed and room. The space is free again when the block dies.
   std::shared_ptr<Block> allocate(uint64_t size_bytes);
 
+  void flush() const;  // File::flush, on all files at once
+
   [[nodiscard]] bool direct() const;
+  [[nodiscard]] bool any_in_memory() const;
   [[nodiscard]] uint64_t capacity_bytes() const;
+  [[nodiscard]] std::vector<DriveStats> stats() const;
 
  private:
   struct Drive {
-    explicit Drive(const std::filesystem::path& folder) : file(File::scratch(folder)) {}
+    explicit Drive(const std::filesystem::path& path) : folder(path), file(File::scratch(path)) {}
     void grow(uint64_t extra_bytes);
 
+    std::filesystem::path folder;
     File file;
     RangeAllocator space;
+    size_t device = 0;  // its index in devices_
+    double share = 1;   // of the blocks, relative to the others
+  };
+  struct Device {
+    std::vector<Drive*> drives;
+    std::optional<double> speed;
   };
 
   std::shared_ptr<Block> make_block(Drive& drive, uint64_t offset_bytes, uint64_t size_bytes);
 
   mutable std::mutex mutex_;
   std::deque<Drive> drives_;
+  std::vector<Device> devices_;
 };
 
 }  // namespace overspill

@@ -100,17 +100,16 @@ void Frames::evict(Extent& extent) {
   }
 }
 
-Layout Frames::layout_for(Demand demand) const {
-  Layout layout = divide_budget(budget_bytes_, demand);
-  layout.resident_bytes = std::min(layout.resident_bytes, layout_.resident_bytes);
-  return layout;
+Layout Frames::layout_for(Demand demand, Footprint footprint) const {
+  return divide_budget(budget_bytes_, demand, footprint);
 }
 
 std::vector<Extent*> Frames::displaced_by(const Layout& layout) const {
   std::vector<Extent*> displaced;
   for (const auto& [offset, extent] : by_offset_) {
-    const uint64_t limit = extent->resident ? layout.resident_bytes : window_end(layout);
-    if (offset + extent->frame_bytes() > limit) displaced.push_back(extent);
+    const uint64_t begin = extent->resident ? 0 : layout.resident_bytes;
+    const uint64_t end = extent->resident ? layout.resident_bytes : window_end(layout);
+    if (offset < begin || offset + extent->frame_bytes() > end) displaced.push_back(extent);
   }
   return displaced;
 }

@@ -40,9 +40,8 @@ class Frames {
   void place(Extent& extent, uint64_t offset_bytes);  // in a room that has been cleared
   void evict(Extent& extent);                         // idle, or about to die
 
-  // The resident part never grows. Before resize, evict all that displaced_by names and give back
-  // all staging buffers.
-  [[nodiscard]] Layout layout_for(Demand demand) const;
+  // Before resize, evict all that displaced_by names and give back all staging buffers.
+  [[nodiscard]] Layout layout_for(Demand demand, Footprint footprint = {}) const;
   [[nodiscard]] std::vector<Extent*> displaced_by(const Layout& layout) const;
   void resize(const Layout& layout);
 

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # One program for each folder of src/ that has tests.
-foreach(folder base io store optim config engine)
+foreach(folder base io store optim config engine bench)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   if(NOT sources)
     continue()

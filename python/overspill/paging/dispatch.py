@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from overspill import _core
-from overspill.paging.execute import execute, map_tensors
+from overspill.paging.execute import execute, execute_reading, map_tensors
+from overspill.paging.products import PRODUCTS, count_product
 from overspill.paging.shared_gradients import add_in_store
 from overspill.paging.storage import Storage, moment_dtype, native_type
 from overspill.paging.tensor import PagedTensor
@@ -27,6 +28,13 @@ Handler = Callable[[Any, Args, Kwargs], Any]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_ONLY_READING = {
+    aten.addmm.default,
+    aten.mm.default,
+    aten.mul.Tensor,
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+}
 
 
 def dispatch(op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -37,6 +45,8 @@ def dispatch(op: Any, args: Args, kwargs: Kwargs) -> Any:
 @functools.cache
 def _handler_for(op: Any) -> Handler:
     packet = op.overloadpacket
+    if op is aten.t.default or op is aten.detach.default:
+        return _same_elements
     if op.is_view or packet in _UNDECLARED_VIEWS:
         # In inference mode `to`, `reshape` and the like arrive whole, and may or may not copy.
         composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
@@ -49,7 +59,14 @@ def _handler_for(op: Any) -> Handler:
         return execute
     if op.namespace == "aten" and (op._opname.endswith("_like") or op._opname.startswith("new_")):
         return _shape_only
-    return _SHORTCUTS.get(packet, execute)
+    run = execute_reading if op in _ONLY_READING else execute
+    return functools.partial(_counted, run) if packet in PRODUCTS else _SHORTCUTS.get(packet, run)
+
+
+def _counted(run: Handler, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = run(op, args, kwargs)
+    count_product(op, args, result)
+    return result
 
 
 # Views stay lazy, so what autograd saves for backward (weight.t()) holds no memory.
@@ -83,6 +100,17 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
         return map_tensors(lazy, like)
     with torch.inference_mode(base.is_inference()):  # a view is of its base's kind
         return map_tensors(lazy, like)
+
+
+def _same_elements(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Every linear layer takes these views, so they skip the meta tensor."""
+    base = args[0]
+    if torch.is_inference_mode_enabled() != base.is_inference() or base.dim() != 2:
+        return _view(op, args, kwargs)
+    view = View.of(base)
+    if op is aten.t.default:
+        view = View(view.dtype, view.shape[::-1], view.strides[::-1], view.offset)
+    return PagedTensor.over(base._paged_storage, view)
 
 
 def _decompose(op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -157,7 +185,7 @@ def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:
 # A gradient's norm is known and its scaling is recorded, so clipping reads nothing.
 
 
-def _whole_gradient(tensor: Any) -> Storage | None:
+def whole_gradient(tensor: Any) -> Storage | None:
     if isinstance(tensor, PagedTensor):
         storage = tensor._paged_storage
         if (
@@ -170,7 +198,7 @@ def _whole_gradient(tensor: Any) -> Storage | None:
 
 
 def _norm(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    gradient = _whole_gradient(args[0])
+    gradient = whole_gradient(args[0])
     if gradient is None or tuple(args[1:]) not in ((), (2,)):
         return NotImplemented
     dtype = kwargs.get("dtype") or gradient.dtype
@@ -178,7 +206,7 @@ def _norm(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _scale(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    gradient, factor = _whole_gradient(args[0]), args[1]
+    gradient, factor = whole_gradient(args[0]), args[1]
     if type(factor) is torch.Tensor and factor.dim() == 0:
         factor = factor.item()
     if gradient is None or not isinstance(factor, int | float) or kwargs:
@@ -192,7 +220,7 @@ def _scale(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _zero(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    gradient = _whole_gradient(args[0])
+    gradient = whole_gradient(args[0])
     if gradient is None:
         return NotImplemented
     gradient.zero_gradient()
@@ -222,7 +250,7 @@ def _list_of_one(op: Any, args: Args, kwargs: Kwargs) -> Any:
     single = _SINGLE_FORMS.get(op.overloadpacket)
     if single is not None:
         unlisted = tuple(arg[0] if isinstance(arg, list) else arg for arg in args)
-        if single is aten.linalg_vector_norm.default and _whole_gradient(unlisted[0]):
+        if single is aten.linalg_vector_norm.default and whole_gradient(unlisted[0]):
             # The norm that clipping sees is that of the fp32 masters' gradients.
             wide = (unlisted[2:] or [None])[0] or moment_dtype(unlisted[0].dtype)
             result = _norm(single, unlisted[:2], {"dtype": wide})

@@ -56,13 +56,16 @@ def execute(
 ) -> Any:
     """`first_ranges` says that the operator reads only those bytes of its first argument."""
     uses: dict[Storage, _Use] = {}
-    for tensor in _written_tensors(op, args, kwargs):
+    written = _written_tensors(op, args, kwargs)
+    for tensor in written:
         tensor._paged_storage.before_write()
         use = uses.setdefault(tensor._paged_storage, _Use(Mode.MODIFY))
         use.written.append(View.of(tensor))
 
     def plan(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, PagedTensor):
+            if written:  # such as a dense gradient that is added to a paged one
+                written[0]._paged_storage.note_temporary(tensor)
             return tensor
         storage, view = tensor._paged_storage, View.of(tensor)
         if storage.origin is not None:
@@ -96,6 +99,26 @@ def execute(
                 storage.remainder = None
         raise
     return result
+
+
+@takes_leases
+def execute_reading(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A shorter way for the commonest operators: those that write nothing, return new tensors, and
+    take their tensors as plain positional arguments."""
+    paged = [(i, arg, View.of(arg)) for i, arg in enumerate(args) if isinstance(arg, PagedTensor)]
+    storages = [arg._paged_storage for _, arg, _ in paged]
+    engine = storages[0].runtime.engine
+    if len(set(storages)) < len(storages) or not all(
+        storage.is_settled and storage.runtime.engine is engine for storage in storages
+    ):
+        return execute(op, args, kwargs)
+    leases = engine.acquire(
+        [(arg._paged_storage.stored, Mode.READ, [view.byte_range]) for _, arg, view in paged]
+    )
+    real_args = list(args)
+    for (position, _, view), lease in zip(paged, leases, strict=True):
+        real_args[position] = view.over(memory_of(lease))
+    return op._op(*real_args, **kwargs)
 
 
 class _Call:

@@ -44,7 +44,7 @@ def moment_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def memory_of(holder: _core.Lease | _core.Mirror) -> torch.UntypedStorage:
     """The holder's bytes. They keep it alive, however they are aliased."""
-    return torch.from_dlpack(holder.bytes()).untyped_storage()
+    return torch._C._from_dlpack(holder.bytes()).untyped_storage()
 
 
 def takes_leases(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -59,6 +59,14 @@ def takes_leases(function: Callable[Parameters, Result]) -> Callable[Parameters,
             raise
 
     return releasing
+
+
+class ReusedMemory(torch.UntypedStorage):
+    """A buffer that serves many tensors in turn."""
+
+
+def _is_reused(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and type(tensor.untyped_storage()) is ReusedMemory
 
 
 class Origin(NamedTuple):
@@ -147,19 +155,35 @@ class Storage:
     def read(self, view: View, layout: View | None = None) -> torch.Tensor:
         """An ordinary tensor with the view's values."""
         result = (layout or view.packed()).allocate()
+        self.note_temporary(result)
         if self.origin is not None:
             return result.copy_(self.origin.evaluate(view))
         self.before_read()
         values = view.over(memory_of(self._lease(_core.AccessMode.READ, view)))
         return result.copy_(values if self.factor == 1 else values * self.factor)
 
-    @takes_leases
     def fill(self, view: View, values: torch.Tensor) -> Storage:
         """Stores the values, and sees to nothing else. The view is dense."""
+        self.note_temporary(values)
+        return self.fill_with(view, lambda out: out.copy_(values.detach()))
+
+    @takes_leases
+    def fill_with(self, view: View, compute: Callable[..., Any]) -> Storage:
+        """The same for values that `compute(out=tensor)` makes, straight in the store's memory."""
         lease = self._lease(_core.AccessMode.OVERWRITE, view)
-        view.over(memory_of(lease)).copy_(values.detach())
+        compute(out=view.over(memory_of(lease)))
         lease.commit()
         return self
+
+    def note_temporary(self, tensor: torch.Tensor) -> None:
+        """Tells the engine of a tensor that will soon leave a hole in the heap."""
+        if not (type(tensor) is torch.Tensor and _is_reused(tensor)):
+            self.runtime.engine.note_temporary(tensor.numel() * tensor.itemsize)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `stored` alone has the current values."""
+        return self.origin is None and self.factor == 1 and not self._lent
 
     def before_read(self) -> None:
         """Makes `stored` times `factor` the current values."""

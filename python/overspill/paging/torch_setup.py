@@ -11,7 +11,8 @@ import torch
 from torch.utils import _foreach_utils
 
 from overspill import _core
-from overspill.paging.shared_gradients import with_shared_gradients_paged
+from overspill.paging.backward import with_gradient_hooks
+from overspill.paging.direct_gradients import HIDDEN_FROM_COMPILER
 from overspill.paging.storage import Storage
 from overspill.paging.tensor import (
     PLAIN_DATA,
@@ -31,13 +32,14 @@ def install() -> None:
     _foreach_utils._foreach_supported_types.append(PagedTensor)  # type: ignore[arg-type]
 
     autograd: Any = torch.autograd
-    autograd._engine_run_backward = with_shared_gradients_paged(autograd._engine_run_backward)
+    autograd._engine_run_backward = with_gradient_hooks(autograd._engine_run_backward)
 
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
         for name in vars(kind).keys() & {"save", "save_to_buffer", "_save_for_lite_interpreter"}:
             setattr(kind, name, _refusing_paged(vars(kind)[name]))
 
-    for function in (PagedTensor.__torch_dispatch__, PagedTensor.to_plain, sink_gradient, _assign):
+    own = (PagedTensor.__torch_dispatch__, PagedTensor.to_plain, sink_gradient, _assign)
+    for function in (*own, *HIDDEN_FROM_COMPILER):
         hide_from_compiler(function)
 
     # PyTorch imports this, 35 MB of it, inside the first operator on any tensor subclass. A Ctrl-C

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -29,20 +30,12 @@ class View(NamedTuple):
     @property
     def byte_range(self) -> tuple[int, int]:
         """From its first element to just past its last."""
-        if 0 in self.shape:
-            return 0, 0
-        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return self.offset * self.dtype.itemsize, (self.offset + last + 1) * self.dtype.itemsize
+        return _byte_range(self)
 
     @property
     def dense(self) -> bool:
         """Whether its elements fill its byte range, each once."""
-        expected = 1
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1 and stride != expected:
-                return 0 in self.shape
-            expected *= size
-        return True
+        return _is_dense(self)
 
     def packed(self, dtype: torch.dtype | None = None) -> View:
         """The layout of a copy: the same order of elements if it is dense, else row-major."""
@@ -56,9 +49,12 @@ class View(NamedTuple):
 
     def same_order(self, other: View) -> bool:
         """Whether the two have each element at the same index in memory."""
-        return self.shape == other.shape and all(
-            size <= 1 or mine == theirs
-            for size, mine, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+        return self.shape == other.shape and (
+            self.strides == other.strides
+            or all(
+                size <= 1 or mine == theirs
+                for size, mine, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+            )
         )
 
     def over(self, memory: torch.UntypedStorage) -> torch.Tensor:
@@ -67,3 +63,24 @@ class View(NamedTuple):
 
     def allocate(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+
+# A model has few distinct views, and asks these of each at every operator.
+
+
+@functools.lru_cache(maxsize=4096)
+def _byte_range(view: View) -> tuple[int, int]:
+    if 0 in view.shape:
+        return 0, 0
+    last = sum((n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True))
+    return view.offset * view.dtype.itemsize, (view.offset + last + 1) * view.dtype.itemsize
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_dense(view: View) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(view.strides, view.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return 0 in view.shape
+        expected *= size
+    return True

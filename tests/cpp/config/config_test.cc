@@ -73,7 +73,8 @@ TEST(Keys, MissingFeaturesAreRefusedByName) {
     EXPECT_TRUE(mentions(refusal(nested(key.path, "7")), {"line 1", key.path}));
     EXPECT_TRUE(mentions(refusal(nested(key.path, "{enabled: true}")), {key.path}));
   }
-  for (const auto& [path, value] : Cases{{"overspill.activations", "disk"},
+  for (const auto& [path, value] : Cases{{"overspill.activations", "nvme"},
+                                         {"overspill.timeline", "true"},
                                          {"gradient_allreduce_op", "sum"},
                                          {"sparse_attention", "{mode: fixed}"},
                                          {"compile", "{deepcompile: true}"},

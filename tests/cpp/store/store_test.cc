@@ -61,7 +61,7 @@ TEST(Budget, TheMinimumIsExactAndWithinItsBound) {
 TEST(Drives, StripeBlocksReuseThemAndLeaveNoFile) {
   const TempFolder first;
   const TempFolder second;
-  Drives drives(std::array{first.path(), second.path()});
+  Drives drives(std::array{first.path(), second.path()}, {});
   drives.reserve(8 * kMiB);
   for (int round = 0; round < 3; ++round) {
     std::vector<std::shared_ptr<Block>> blocks(16);
@@ -74,7 +74,7 @@ TEST(Drives, StripeBlocksReuseThemAndLeaveNoFile) {
 
 TEST(Drives, RefuseWhatTheDiskCannotHoldWithoutTakingAny) {
   const TempFolder folder;
-  Drives drives(std::array{folder.path(), folder.path()});
+  Drives drives(std::array{folder.path(), folder.path()}, {});
   // Each folder alone would have room for its half.
   EXPECT_THROW(drives.reserve(std::filesystem::space(folder.path()).available / 2 * 3),
                StorageError);

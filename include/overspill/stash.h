@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "overspill/engine.h"
+
+namespace overspill {
+
+// Bytes that are put aside in the store, such as an activation that a backward pass will need.
+// A stash may be larger than the budget, and takes no resident memory. Reading one starts reads of
+// those that were made before it, the newest first. Thread-safe; it throws what Engine throws.
+class Stash {
+ public:
+  // Copies the data, and returns before it is written. A disk that has no room for it throws
+  // StorageError, and the engine stays usable.
+  Stash(Engine engine, std::span<const std::byte> data);
+
+  [[nodiscard]] uint64_t size_bytes() const { return size_bytes_; }
+
+  // `target` has size_bytes() bytes.
+  void read(std::span<std::byte> target);
+
+ private:
+  Engine engine_;
+  uint64_t size_bytes_;
+  std::vector<TensorRef> pieces_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,87 @@
+"""Looks over the graph before each backward pass, and hooks the nodes that make weight gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.paging.direct_gradients import Scratch, redirect
+from overspill.paging.shared_gradients import page_first
+from overspill.paging.tensor import PagedTensor
+from overspill.runtime import any_runtime
+
+Edge = tuple[Any, int]  # a node of the graph, and which of its results
+Edges = dict[Any, list[Edge]]
+
+# The nodes that make a weight's gradient in one operator, and which result it is.
+_MAKERS = {("MmBackward0", 1), ("AddmmBackward0", 2), ("EmbeddingBackward0", 0)}
+
+
+def with_gradient_hooks(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run_backward)
+    def run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if any_runtime():
+                _prepare(roots, stack, accumulates=kwargs.get("accumulate_grad", False))
+            return run_backward(roots, *args, **kwargs)
+
+    return run
+
+
+def _prepare(roots: Sequence[Any], stack: contextlib.ExitStack, *, accumulates: bool) -> None:
+    to_leaves, to_transposes = _walk(roots)
+    scratch = Scratch()
+    meters: dict[_core.Engine, _core.Meter] = {}
+    for leaf, edges in to_leaves.items():
+        weight = leaf.variable
+        if not isinstance(weight, PagedTensor):
+            continue
+        runtime = weight._paged_storage.runtime
+        meters[runtime.engine] = runtime.meter
+        if len(edges) > 1:
+            waiting = [weight]
+            for node, position in edges:
+                hook = functools.partial(page_first, waiting, position)
+                stack.enter_context(node.register_hook(hook))
+        # A gradient that the user is handed, and may keep, must be a tensor of its own.
+        if accumulates and weight.is_contiguous() and not weight._backward_hooks:
+            sources = list(_sources(edges, to_transposes))
+            for node, position in sources:
+                if (type(node).__name__, position) in _MAKERS:
+                    before = functools.partial(redirect, weight, scratch, len(sources) == 1)
+                    stack.enter_context(node.register_prehook(before))
+    for meter in meters.values():
+        stack.callback(meter.end_backward)
+        meter.begin_backward()
+
+
+def _sources(edges: list[Edge], to_transposes: Edges) -> Iterator[Edge]:
+    for edge in edges:
+        yield from to_transposes.get(edge[0], [edge])
+
+
+def _walk(roots: Sequence[Any]) -> tuple[Edges, Edges]:
+    """The edges that lead to each leaf, and to each transposition."""
+    to_leaves: Edges = defaultdict(list)
+    to_transposes: Edges = defaultdict(list)
+    seen = {root.grad_fn if torch.is_tensor(root) else root.node for root in roots} - {None}
+    unvisited: list[Any] = list(seen)
+    while unvisited:
+        node = unvisited.pop()
+        for position, (target, _) in enumerate(node.next_functions):
+            kind = type(target).__name__
+            if kind == "AccumulateGrad":
+                to_leaves[target].append((node, position))
+            elif target is not None:
+                if kind == "TBackward0":
+                    to_transposes[target].append((node, position))
+                if target not in seen:
+                    seen.add(target)
+                    unvisited.append(target)
+    return to_leaves, to_transposes

@@ -1,0 +1,140 @@
+"""Has the gradients of linear layers and embeddings computed in memory that we choose.
+
+Autograd would allocate each one anew, which costs page faults and a copy into the store. But the
+operator that makes it has no paged operand, and so never reaches us. A hook therefore marks the
+gradient that flows into that operator, with a subclass.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from overspill.paging.dispatch import dispatch
+from overspill.paging.execute import map_tensors
+from overspill.paging.shared_gradients import is_plain
+from overspill.paging.storage import ReusedMemory
+from overspill.paging.tensor import PagedTensor
+from overspill.paging.view import View
+
+aten = torch.ops.aten
+
+
+class Scratch:
+    """One buffer for the gradients of a backward pass that are added to others."""
+
+    def __init__(self) -> None:
+        self._memory = ReusedMemory(0, device="cpu")
+
+    def take(self, view: View) -> torch.Tensor:
+        size_bytes = view.byte_range[1]
+        in_use = torch._C._storage_Use_Count(self._memory._cdata) > 1
+        if in_use or self._memory.nbytes() < size_bytes:
+            self._memory = ReusedMemory(size_bytes, device="cpu")
+        return view.over(self._memory)
+
+
+class _Destination(NamedTuple):
+    weight: PagedTensor
+    scratch: Scratch
+    only_use: bool
+
+    def fits(self, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+        return shape == self.weight.shape and dtype == self.weight.dtype and 0 not in shape
+
+    def make(self, compute: Callable[..., Any]) -> torch.Tensor:
+        """`compute(out=tensor)` sets every element."""
+        weight = self.weight
+        view = View.of(weight).row_major()
+        if self.only_use and weight.grad is None and weight.grad_dtype == view.dtype:
+            storage = weight._paged_storage.new_gradient(view.dtype, view.numel)
+            return PagedTensor.over(storage.fill_with(view, compute), view)
+        out = self.scratch.take(view)
+        compute(out=out)
+        return out
+
+
+class _Marked(torch.Tensor):
+    """Acts as the tensor that it wraps, except in the operator that makes the weight's gradient."""
+
+    plain: torch.Tensor
+    destination: _Destination
+    transposed: bool
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def wrap(plain: torch.Tensor, destination: _Destination, transposed: bool) -> _Marked:
+        self = torch.Tensor._make_subclass(_Marked, plain)
+        self.plain, self.destination, self.transposed = plain, destination, transposed
+        return self
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if op is aten.t.default:
+            marked = args[0]
+            return _Marked.wrap(marked.plain.t(), marked.destination, not marked.transposed)
+        result = NotImplemented
+        if op is aten.mm.default:
+            result = _product(*args)
+        elif op is aten.embedding_dense_backward.default:
+            result = _embedding_gradient(*args)
+        if result is not NotImplemented:
+            return result
+        if op is aten.mm.default and isinstance(args[1], PagedTensor):  # the input's gradient
+            return dispatch(op, (args[0].plain, args[1]), {})
+        plain_kwargs = {name: map_tensors(_unwrap, value) for name, value in (kwargs or {}).items()}
+        return op(*map_tensors(_unwrap, args), **plain_kwargs)
+
+
+def redirect(
+    weight: PagedTensor, scratch: Scratch, only_use: bool, gradients: tuple[Any, ...]
+) -> tuple[Any, ...] | None:
+    """The hook before a node that makes a gradient of the weight."""
+    gradient = gradients[0]
+    if not (is_plain(gradient) and gradient.is_floating_point() and not gradient.requires_grad):
+        return None
+    return (_Marked.wrap(gradient, _Destination(weight, scratch, only_use), transposed=False),)
+
+
+def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.plain if type(tensor) is _Marked else tensor
+
+
+def _product(left: Any, right: Any) -> Any:
+    """The weight's gradient is `marked.t() @ input` or `input.t() @ marked`. That of the input has
+    the transposition on the other side."""
+    marked, other = (left, right) if type(left) is _Marked else (right, left)
+    if not (
+        marked.transposed == (marked is left)
+        and type(other) is torch.Tensor
+        and marked.destination.fits((left.shape[0], right.shape[1]), other.dtype)
+    ):
+        return NotImplemented
+    return marked.destination.make(functools.partial(torch.mm, _unwrap(left), _unwrap(right)))
+
+
+def _embedding_gradient(
+    marked: Any, rows: Any, count: int, padding: int, by_frequency: bool
+) -> Any:
+    """PyTorch's own operator does the sums, over a table of only the rows that were used."""
+    if not (
+        type(rows) is torch.Tensor
+        and rows.numel() < count // 2  # else that table would be nearly as large
+        and marked.destination.fits((count, marked.shape[-1]), marked.dtype)
+    ):
+        return NotImplemented
+    used, places = rows.unique(return_inverse=True)
+    padding_place = next(iter((used == padding).nonzero().flatten().tolist()), -1)
+    sums = aten.embedding_dense_backward(
+        marked.plain, places, len(used), padding_place, by_frequency
+    )
+    return marked.destination.make(lambda out: out.zero_().index_copy_(0, used.long(), sums))
+
+
+HIDDEN_FROM_COMPILER = (redirect, _Marked.__torch_dispatch__)

@@ -1,0 +1,60 @@
+#include "base/spin_damper.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <system_error>
+
+#include "base/threads.h"
+
+namespace overspill {
+namespace {
+
+constexpr int kTimePerWait = 10;
+constexpr std::chrono::milliseconds kShortestHold(50);
+constexpr std::chrono::milliseconds kLongestHold(150);
+
+}  // namespace
+
+SpinDamper::SpinDamper() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing here sets variables
+  if (std::getenv("OMP_WAIT_POLICY") == nullptr && std::getenv("GOMP_SPINCOUNT") == nullptr) {
+    parallel_ = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  }
+}
+
+SpinDamper::~SpinDamper() {
+  {
+    const std::scoped_lock lock(mutex_);
+    until_ = {};
+  }
+  cut_short_.notify_all();
+  if (holder_.joinable()) holder_.join();
+}
+
+void SpinDamper::note_wait(Clock::duration time) {
+  if (parallel_ == nullptr) return;
+  const std::scoped_lock lock(mutex_);
+  const auto now = Clock::now();
+  until_ = std::min(std::max(until_, now - time) + kTimePerWait * time, now + kLongestHold);
+  if (holding_ || until_ < now + kShortestHold) return;
+  if (holder_.joinable()) holder_.join();
+  try {
+    const BlockedSignals blocked;
+    holder_ = std::thread([this] { hold(); });
+    holding_ = true;
+  } catch (const std::system_error&) {
+    until_ = {};  // this only costs speed
+  }
+}
+
+// The team's second thread lasts until this one ends.
+void SpinDamper::hold() {
+  parallel_([](void* /*data*/) {}, nullptr, 2, 0);
+  std::unique_lock lock(mutex_);
+  while (Clock::now() < until_) cut_short_.wait_until(lock, Clock::time_point(until_));
+  holding_ = false;
+}
+
+}  // namespace overspill

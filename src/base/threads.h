@@ -1,0 +1,26 @@
+#pragma once
+
+#include <csignal>
+#include <cstddef>
+#include <functional>
+
+namespace overspill {
+
+// Threads that start while this lives take no signals: those belong to the program's own threads.
+// And with SIGXFSZ blocked, a write past the file-size limit fails instead of ending the process.
+class BlockedSignals {
+ public:
+  BlockedSignals();
+  BlockedSignals(const BlockedSignals&) = delete;
+  BlockedSignals& operator=(const BlockedSignals&) = delete;
+  ~BlockedSignals();
+
+ private:
+  sigset_t previous_{};
+};
+
+// Runs action(0) to action(count - 1), each on a thread of its own. Returns, or throws the first
+// of their exceptions, once all have ended.
+void run_together(size_t count, const std::function<void(size_t)>& action);
+
+}  // namespace overspill

@@ -1,0 +1,152 @@
+#include "base/timeline.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <fstream>
+#include <iterator>
+#include <system_error>
+
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::string_view kOpening = R"({"traceEvents":[)";
+constexpr std::string_view kClosing = "\n]}\n";
+constexpr std::array<std::string_view, 5> kTrackNames{"compute", "waits", "reads", "updates",
+                                                      "writes"};
+constexpr size_t kMostPendingBytes = 256 * kKiB;
+
+int group_of(Track track) { return static_cast<int>(track) + 1; }
+
+[[noreturn]] void refuse(const std::filesystem::path& path, std::string_view cause) {
+  throw ConfigError(
+      fmt::format("Cannot write the timeline to {}: {}. Name another file.", path.string(), cause));
+}
+
+int create(const std::filesystem::path& path) {
+  std::error_code reported_by_open;
+  if (const auto status = std::filesystem::status(path, reported_by_open); exists(status)) {
+    if (!is_regular_file(status)) refuse(path, "it is not a regular file");
+    std::string start(kOpening.size(), '\0');
+    std::ifstream file(path);
+    file.read(start.data(), std::ssize(start));
+    if (file.gcount() > 0 && start != kOpening) refuse(path, "it holds something else");
+  }
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  if (descriptor < 0) refuse(path, std::generic_category().message(errno));
+  if (ftruncate(descriptor, 0) != 0) {
+    const int error = errno;
+    ::close(descriptor);
+    refuse(path, std::generic_category().message(error));
+  }
+  return descriptor;
+}
+
+// Returns 0 or an errno.
+int write_at(int descriptor, std::string_view text, uint64_t offset_bytes) {
+  while (!text.empty()) {
+    const ssize_t moved =
+        pwrite(descriptor, text.data(), text.size(), static_cast<off_t>(offset_bytes));
+    if (moved < 0 && errno == EINTR) continue;
+    if (moved <= 0) return moved == 0 ? EIO : errno;
+    text.remove_prefix(moved);
+    offset_bytes += moved;
+  }
+  return 0;
+}
+
+}  // namespace
+
+Timeline::~Timeline() {
+  write_pending();
+  close({});
+}
+
+void Timeline::open(const std::filesystem::path& path) {
+  const std::scoped_lock lock(mutex_);
+  if (open_ && path == path_) return;
+  write_pending();
+  const int descriptor = create(path);
+  close({});
+  descriptor_ = descriptor;
+  path_ = path;
+  written_bytes_ = 0;
+  origin_ = Clock::now();
+  rows_.clear();
+  pending_ = kOpening;
+  for (size_t i = 0; i < kTrackNames.size(); ++i) {
+    fmt::format_to(std::back_inserter(pending_),
+                   R"({}{{"ph":"M","name":"process_name","pid":{},"args":{{"name":"{}"}}}})",
+                   i == 0 ? "\n" : ",\n", i + 1, kTrackNames.at(i));
+  }
+  open_ = true;
+  write_pending();
+}
+
+void Timeline::add(Track track, std::string_view name, Clock::time_point start,
+                   Clock::time_point end, uint64_t size_bytes) {
+  if (!open_) return;
+  const std::scoped_lock lock(mutex_);
+  if (!open_ || end < origin_) return;
+  // Whole microseconds, so that rounding cannot make neighbours overlap.
+  const auto microseconds = [this](Clock::time_point time) {
+    return std::chrono::floor<std::chrono::microseconds>(std::max(time, origin_) - origin_).count();
+  };
+  const int row = row_of(track);
+  fmt::format_to(std::back_inserter(pending_),
+                 ",\n"
+                 R"({{"ph":"X","name":"{}","pid":{},"tid":{},"ts":{},"dur":{}{}}})",
+                 name, group_of(track), row, microseconds(start),
+                 microseconds(end) - microseconds(start),
+                 size_bytes == 0 ? "" : fmt::format(R"(,"args":{{"bytes":{}}})", size_bytes));
+  if (pending_.size() > kMostPendingBytes) write_pending();
+}
+
+std::string Timeline::flush() {
+  const std::scoped_lock lock(mutex_);
+  write_pending();
+  return std::exchange(problem_, {});
+}
+
+// Perfetto wants a thread's number to be unique over all groups.
+int Timeline::row_of(Track track) {
+  const auto next = static_cast<int>(kTrackNames.size() + 1 + rows_.size());
+  const auto [found, added] = rows_.emplace(std::pair(track, gettid()), next);
+  if (added) {
+    fmt::format_to(std::back_inserter(pending_),
+                   ",\n"
+                   R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":"{}"}}}})",
+                   group_of(track), next, kTrackNames.at(static_cast<size_t>(track)));
+  }
+  return found->second;
+}
+
+void Timeline::write_pending() {
+  if (!open_ || pending_.empty()) return;
+  const size_t size_bytes = pending_.size();
+  if (const int error = write_at(descriptor_, pending_.append(kClosing), written_bytes_)) {
+    if (ftruncate(descriptor_, static_cast<off_t>(written_bytes_ + kClosing.size())) == 0) {
+      write_at(descriptor_, kClosing, written_bytes_);
+    }
+    return close(std::generic_category().message(error));
+  }
+  written_bytes_ += size_bytes;
+  pending_.clear();
+  if (written_bytes_ >= most_bytes_) close("it has reached " + format_size(most_bytes_));
+}
+
+void Timeline::close(std::string reason) {
+  if (!open_.exchange(false)) return;
+  ::close(descriptor_);
+  if (!reason.empty()) {
+    problem_ = fmt::format("The timeline in {} ends here: {}.", path_.string(), std::move(reason));
+  }
+}
+
+}  // namespace overspill

@@ -1,0 +1,124 @@
+#include "cli/bench.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "overspill/config.h"
+#include "overspill/error.h"
+#include "overspill/io_bench.h"
+
+namespace overspill::cli {
+namespace {
+
+struct Flags {
+  IoBenchOptions options;
+  std::vector<std::string> paths;
+  std::string size = "1GiB";
+  std::string block_size = "2MiB";
+  std::string io = "auto";
+  bool json = false;
+};
+
+uint64_t size_of(const char* flag, const std::string& text) {
+  try {
+    return parse_size(text);
+  } catch (const ConfigError& error) {
+    throw ConfigError(fmt::format("{}: {}", flag, error.what()));
+  }
+}
+
+IoBenchOptions resolve(const Flags& flags) {
+  IoBenchOptions options = flags.options;
+  options.size_bytes = size_of("--size", flags.size);
+  options.block_bytes = size_of("--block-size", flags.block_size);
+  for (const IoBackend backend : {IoBackend::kUring, IoBackend::kAio, IoBackend::kThreads}) {
+    if (flags.io == to_string(backend)) options.io = backend;
+  }
+  std::error_code error;  // the scratch file's own error says more
+  for (const std::string& path : flags.paths) {
+    if (!std::filesystem::is_directory(path, error)) {
+      throw ConfigError(
+          fmt::format(R"(--path "{}" is not a folder. Give one that exists, on the drive.)", path));
+    }
+    options.paths.emplace_back(path);
+  }
+  if (options.paths.empty()) {
+    options.paths = {default_path()};
+    std::filesystem::create_directories(options.paths.front(), error);
+  }
+  return options;
+}
+
+void print_json(const IoBenchOptions& options, const IoBenchResult& result) {
+  using Json = nlohmann::ordered_json;
+  Json drives = Json::array();
+  for (const DriveStats& drive : result.drives) {
+    drives.push_back(
+        {{"path", drive.path.string()},
+         {"stored_bytes", drive.stored_bytes},
+         {"bytes_per_second", drive.bytes_per_second ? Json(*drive.bytes_per_second) : Json()}});
+  }
+  const Json report{{"read_bytes_per_second", result.read_bytes_per_second},
+                    {"write_bytes_per_second", result.write_bytes_per_second},
+                    {"mixed_bytes_per_second", result.mixed_bytes_per_second},
+                    {"size_bytes", result.size_bytes},
+                    {"block_bytes", options.block_bytes},
+                    {"threads", options.threads},
+                    {"depth", options.depth},
+                    {"io_backend", to_string(result.io_backend)},
+                    {"direct_io", result.direct_io},
+                    {"drives", drives}};
+  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+void print_table(const IoBenchOptions& options, const IoBenchResult& result) {
+  for (const DriveStats& drive : result.drives) {
+    fmt::print("{} in {}\n", format_size(drive.stored_bytes), drive.path.string());
+  }
+  fmt::print("{}, {} I/O, blocks of {}, {} threads of depth {}\n\n", to_string(result.io_backend),
+             result.direct_io ? "direct" : "buffered", format_size(options.block_bytes),
+             options.threads, options.depth);
+  const auto row = [](const char* name, double bytes_per_second, const char* meaning) {
+    fmt::print("{:<5} {:8.1f} MB/s  {}\n", name, bytes_per_second / 1e6, meaning);
+  };
+  row("write", result.write_bytes_per_second, "a new file, flush included");
+  row("read", result.read_bytes_per_second, "verified");
+  row("mixed", result.mixed_bytes_per_second, "read plus overwritten, flush included");
+}
+
+void run(const Flags& flags) {
+  const IoBenchOptions options = resolve(flags);
+  const IoBenchResult result = run_io_bench(options);
+  for (const std::string& note : result.notes) fmt::print(stderr, "overspill: {}\n", note);
+  flags.json ? print_json(options, result) : print_table(options, result);
+}
+
+}  // namespace
+
+void add_bench(CLI::App& app) {
+  CLI::App* bench = app.add_subcommand("bench", "Measure the drives")->require_subcommand(1);
+  CLI::App* io = bench->add_subcommand(
+      "io", "Write random data past the page cache, read it back, then do both at once");
+  const auto flags = std::make_shared<Flags>();
+  io->option_defaults()->always_capture_default();
+  io->add_option("--path", flags->paths,
+                 "A folder on the drive; repeat for each drive (default: the user's cache)")
+      ->type_name("DIR")
+      ->default_str("")
+      ->allow_extra_args(false);
+  io->add_option("--size", flags->size, "The data in all; make it larger than the drive's cache")
+      ->type_name("SIZE");
+  io->add_option("--block-size", flags->block_size, "One request")->type_name("SIZE");
+  io->add_option("--threads", flags->options.threads, "Threads that read and write")
+      ->type_name("N");
+  io->add_option("--depth", flags->options.depth, "Requests in flight for each thread")
+      ->type_name("N");
+  io->add_option("--io", flags->io, "The back end")
+      ->transform(CLI::IsMember({"auto", "uring", "aio", "threads"}, CLI::ignore_case));
+  io->add_flag("--json", flags->json, "Print one JSON object");
+  io->callback([flags] { run(*flags); });
+}
+
+}  // namespace overspill::cli

@@ -46,6 +46,11 @@ endif()
 target_compile_options(overspill_optim PRIVATE -ffp-contract=off)
 
 add_subdirectory(src/cli)
+
+add_executable(mock_drives EXCLUDE_FROM_ALL benchmarks/mock_drives.cc)
+target_include_directories(mock_drives PRIVATE tests/cpp)
+target_link_libraries(mock_drives PRIVATE overspill_engine)
+
 if(OVERSPILL_PYTHON)
   add_subdirectory(src/bindings)
 endif()

@@ -25,7 +25,6 @@ class System:
 def import_for(system: str) -> None:
     """Done before memory is measured."""
     if system.startswith("deepspeed"):
-        os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed.ops.adam  # noqa: F401
     elif system == "overspill":
         import overspill  # noqa: F401
@@ -91,7 +90,7 @@ def _overspill(workload: Workload) -> System:
 
 
 def _zero_config(workload: Workload, fastest: bool) -> dict[str, Any]:
-    """The best settings found for the 0.2B model, with sizes in proportion to the largest tensor."""
+    """The best settings found for the 0.2B model, with sizes that follow the largest tensor."""
     unit = workload.largest_tensor
     nvme = {"device": "nvme", "nvme_path": workload.folder}
     return {
@@ -110,15 +109,12 @@ def _zero_config(workload: Workload, fastest: bool) -> dict[str, Any]:
                 "buffer_count": 16 if fastest else 4,
             },
             "sub_group_size": int(2e7) if fastest else int(8e6),
+            "reduce_bucket_size": unit + MIB // 4,
             "stage3_prefetch_bucket_size": unit if fastest else unit // 2,
             "stage3_max_live_parameters": unit * 5 // 2 if fastest else unit * 5 // 4,
             "stage3_max_reuse_distance": 0,
         },
-        "aio": {
-            "block_size": 4 * MIB if fastest else MIB,
-            "queue_depth": 8 if fastest else 32,
-            "intra_op_parallelism": 2 if fastest else 1,
-        },
+        "aio": {"block_size": MIB, "queue_depth": 64 if fastest else 32, "intra_op_parallelism": 1},
     }
 
 

@@ -1,4 +1,4 @@
-"""A system in a process of its own that takes one step when asked, so that several can take turns."""
+"""A system in a process of its own. It takes one step when asked, so that several take turns."""
 
 import dataclasses
 import json
@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any, TextIO
 
 import measure
@@ -30,15 +29,15 @@ class Trainer:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.workload = dataclasses.replace(workload, folder=self._folder.name)
         self.steps: list[Step] = []
-        # DeepSpeed looks for ninja on PATH.
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        # DeepSpeed gains, as we do, if OpenMP's threads do not spin while it waits for the drive.
+        tuning = {"DS_ACCELERATOR": "cpu", "GOMP_SPINCOUNT": "100"}
         self._process = subprocess.Popen(
             [sys.executable, __file__, json.dumps(dataclasses.asdict(self.workload))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            env={**os.environ, "PATH": path},
+            env=os.environ | (tuning if workload.system.startswith("deepspeed") else {}),
         )
         self.parameters: int = self._answer()
 

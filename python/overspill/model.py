@@ -51,8 +51,7 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
 
     cast = _cast_for([*plain, *paged], config)
     runtime = _reserve([*plain, *paged], config, cast, moments)
-    if config.timeline is not None:
-        runtime.meter.write_timeline(os.path.abspath(config.timeline))
+    start_timeline(runtime, config)
     placement.move(runtime, paged, cast, placement.other_tensors(model.modules()))
     scripted = [
         (module, name, parameter)
@@ -65,15 +64,25 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
         module._parameters[name] = value
     _cast_buffers(model, config, cast)
     runtime.engine.trim_heap()
+    place_activations(model, runtime, config)
+    if config.grad_accum_dtype is not None:
+        for parameter in (*plain, *paged):
+            if parameter.is_floating_point():
+                parameter.grad_dtype = DTYPES[config.grad_accum_dtype]
+
+
+def start_timeline(runtime: Runtime, config: _core.Config) -> None:
+    if config.timeline is not None:
+        runtime.meter.write_timeline(os.path.abspath(config.timeline))
+
+
+def place_activations(model: torch.nn.Module, runtime: Runtime, config: _core.Config) -> None:
+    """A config that does not say leaves them where they are."""
     wanted = config.activations_on_disk
     if activations.spills_activations(model) if wanted is None else wanted:
         activations.spill_activations(model, runtime)
     else:
         activations.keep_activations(model)
-    if config.grad_accum_dtype is not None:
-        for parameter in (*plain, *paged):
-            if parameter.is_floating_point():
-                parameter.grad_dtype = DTYPES[config.grad_accum_dtype]
 
 
 def check_training(model: torch.nn.Module, config: ConfigSource = None) -> None:

@@ -17,9 +17,8 @@ _PROBE_SECONDS = 0.05
 def end_step(runtime: Runtime, dtype: torch.dtype) -> None:
     """`dtype` is that of the weights."""
     runtime.engine.end_step()
+    runtime.flush_timeline()
     meter = runtime.meter
-    if problem := meter.flush_timeline():
-        _log.warning("%s", problem)
     if meter.disk_became_the_limit():
         _log.warning("%s", meter.describe_limit(_flops_per_second(dtype)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import logging
 import os
@@ -65,7 +66,12 @@ class Runtime:
         self._counters_at_start = self.engine.stats()
         _live[:] = [*(ref for ref in _live if ref() is not None), weakref.ref(self)]
 
+    def flush_timeline(self) -> None:
+        if problem := self.engine.meter.flush_timeline():
+            logging.getLogger("overspill").warning("%s", problem)
+
     def stats(self) -> dict[str, Any]:
+        self.flush_timeline()
         stats = dict(self.engine.stats())
         for name in _COUNTERS:
             stats[name] -= self._counters_at_start[name]
@@ -85,6 +91,13 @@ os.register_at_fork(after_in_child=_live.clear)
 
 def _newest_first() -> Iterator[Runtime]:
     return filter(None, (ref() for ref in reversed(_live)))
+
+
+@atexit.register
+def _flush_timelines() -> None:
+    """Python need not destroy an engine before it exits."""
+    for runtime in _newest_first():
+        runtime.flush_timeline()
 
 
 def any_runtime() -> bool:

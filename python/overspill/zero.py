@@ -16,7 +16,7 @@ import torch
 
 from overspill import _core, placement
 from overspill.config import ConfigSource, load_config
-from overspill.model import page_model
+from overspill.model import page_model, place_activations, start_timeline
 from overspill.paging.tensor import swap_contents
 from overspill.runtime import Runtime, Settings
 
@@ -75,11 +75,19 @@ _builders: list[_Builder] = []  # nested blocks; the innermost takes the paramet
 def building(config: _core.Config, dtype: torch.dtype | None) -> Iterator[None]:
     outer = _builders[-1].settings if _builders else Settings()
     builder = _Builder(outer.overridden_by(config), dtype)
+    modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+    if builder.runtime is not None:
+        start_timeline(builder.runtime, config)
     with contextlib.ExitStack() as stack:
         _builders.append(builder)
         stack.callback(_builders.pop)
         hook = torch.nn.modules.module.register_module_parameter_registration_hook(builder.register)
         stack.callback(hook.remove)
+        stack.enter_context(
+            torch.nn.modules.module.register_module_module_registration_hook(
+                lambda parent, *_: modules.__setitem__(id(parent), parent)
+            )
+        )
         if dtype is not None:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)
@@ -89,7 +97,10 @@ def building(config: _core.Config, dtype: torch.dtype | None) -> Iterator[None]:
         except Exception:
             builder.check_budget()  # the likely cause
             raise
-    builder.finish()
+    runtime = builder.finish()
+    if config.activations_on_disk:
+        for module in (*modules.values(), *builder.modules.values()):
+            place_activations(module, runtime, config)
 
 
 def _make_transformers_stream(stack: contextlib.ExitStack) -> None:
@@ -121,11 +132,11 @@ class _Builder:
         self._dtype = dtype
         self._budget_bytes = settings.budget_bytes()
         self._largest_bytes = 0
-        self._runtime = Runtime(settings) if self._fits() else None
+        self.runtime = Runtime(settings) if self._fits() else None
         self._waiting: weakref.WeakValueDictionary[int, torch.Tensor] = (
             weakref.WeakValueDictionary()
         )
-        self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = (
+        self.modules: weakref.WeakValueDictionary[int, torch.nn.Module] = (
             weakref.WeakValueDictionary()
         )
         self._announced_bytes = 0
@@ -144,12 +155,15 @@ class _Builder:
                 self._announced_bytes = 0
             self._page([p for p in self._unpaged() if p is not parameter and _has_no_alias(p)])
             self._waiting[id(parameter)] = parameter
-            self._modules[id(module)] = module
+            self.modules[id(module)] = module
 
-    def finish(self) -> None:
+    def finish(self) -> Runtime:
         self.check_budget()
-        others = placement.other_tensors(self._modules.values())
-        placement.page(self._require_runtime(), self._unpaged(), self._dtype, others)
+        others = placement.other_tensors(self.modules.values())
+        runtime = self._require_runtime()
+        placement.page(runtime, self._unpaged(), self._dtype, others)
+        runtime.engine.trim_heap()
+        return runtime
 
     def check_budget(self) -> None:
         try:
@@ -165,8 +179,8 @@ class _Builder:
         return True
 
     def _require_runtime(self) -> Runtime:
-        assert self._runtime is not None, "it exists if the budget has been checked"
-        return self._runtime
+        assert self.runtime is not None, "it exists if the budget has been checked"
+        return self.runtime
 
     def _unpaged(self) -> list[torch.Tensor]:
         for key, parameter in list(self._waiting.items()):

@@ -1,6 +1,7 @@
 #include "base/spin_damper.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -51,6 +52,7 @@ void SpinDamper::note_wait(Clock::duration time) {
 
 // The team's second thread lasts until this one ends.
 void SpinDamper::hold() {
+  pthread_setname_np(pthread_self(), "overspill-omp");
   parallel_([](void* /*data*/) {}, nullptr, 2, 0);
   std::unique_lock lock(mutex_);
   while (Clock::now() < until_) cut_short_.wait_until(lock, Clock::time_point(until_));

@@ -1,5 +1,6 @@
 """The native `overspill` program."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -88,3 +89,46 @@ def test_subcommand_whose_interpreter_is_gone(lone_program):
     script.chmod(0o755)
     result = run("finetune", program=lone_program)
     assert result.returncode == 1 and f"Cannot start {script}" in result.stderr
+
+
+def test_bench_io_reports_each_folder_and_leaves_nothing(tmp_path):
+    folders = [tmp_path / name for name in ("a b", 'c"d')]
+    flags = []
+    for folder in folders:
+        folder.mkdir()
+        flags += ["--path", folder]
+    result = run("bench", "io", *flags, "--size", "8MiB", "--io", "Threads", "--json")
+    report = json.loads(result.stdout)
+    assert (report["size_bytes"], report["io_backend"]) == (8 << 20, "threads")
+    assert all(report[f"{kind}_bytes_per_second"] > 0 for kind in ("read", "write", "mixed"))
+    assert [(d["path"], d["stored_bytes"]) for d in report["drives"]] == [
+        (str(folder), 4 << 20) for folder in folders
+    ]
+    assert "MB/s" in run("bench", "io", *flags, "--size", "1e3").stdout
+    assert not any(entry for folder in folders for entry in folder.iterdir())
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a folder in RAM")
+def test_bench_io_says_when_it_measures_ram():
+    result = run("bench", "io", "--path", "/dev/shm", "--size", "1MiB", "--json")
+    assert json.loads(result.stdout) and "is in RAM" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--size", "0"], 2, "size is 0"),
+        (["--size", "lots"], 2, "--size"),
+        (["--size", "1e18"], 2, "Lower the size"),
+        (["--size", "900TB", "--block-size", "256MiB", "--threads", "1"], 1, "Not enough disk"),
+        (["--block-size", "1000"], 2, "multiple of 4KiB"),
+        (["--block-size", "1GiB"], 2, "Lower one"),
+        (["--threads", "0"], 2, "1 to 256 threads"),
+        (["--depth", "-1"], 2, "depth"),
+        (["--io", "mmap"], 2, "uring"),
+        (["--path", "/missing"], 2, "not a folder"),
+    ],
+)
+def test_bench_io_refuses(flags, status, message, tmp_path):
+    result = run("bench", "io", "--path", tmp_path, "--json", *flags)
+    assert (result.returncode, result.stdout) == (status, "") and message in result.stderr

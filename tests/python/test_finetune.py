@@ -104,6 +104,18 @@ def job(tmp_path, tiny):
     return Job(tmp_path / "job", tiny)
 
 
+def test_activations_on_disk_and_a_timeline(job, tmp_path):
+    job.data.write_text(" ".join([TEXT] * 40))
+    flags = "--steps 2 --batch-size 8"
+    kept = job.run(flags)
+    shutil.rmtree(job.output)
+    spilled = job.run(f"{flags} --activations disk --timeline {tmp_path}/timeline.json")
+    assert spilled.losses == kept.losses
+    assert spilled.stats["bytes_written"] > kept.stats["bytes_written"]
+    events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
+    assert {"forward", "backward", "update", "write"} <= {event["name"] for event in events}
+
+
 def text_tokens():
     return torch.tensor([[WORDS.index(word) for word in [*TEXT.split(), "<end>"]]])
 
@@ -131,7 +143,8 @@ def test_distilgpt2_learns_a_text_in_512_mib(job):
     stats = report["stats"]
     assert stats["io_backend"] in {"uring", "aio", "threads"} and stats["simd"]
     assert stats["peak_memory_bytes"] <= 512 * 2**20 and stats["bytes_written"] > 10 * 2**30
-    assert all(word in result.stderr for word in ("20/20", "loss", "tokens/s", "MB/s"))
+    shown = ("20/20", "loss", "tokens/s", "wait", "TFLOPS", "MB/s", "hits", "wasted")
+    assert all(word in result.stderr for word in shown)
 
     command = [sys.executable, "-c", STOCK_LOSSES, job.data, job.model, job.output]
     before, after = map(float, subprocess.check_output(command).split())

@@ -42,6 +42,8 @@ class Options:
     dtype: str | None
     lora: int | None
     gradient_checkpointing: bool
+    activations: str | None
+    timeline: Path | None
     seed: int
     json: bool
 
@@ -70,6 +72,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
     parser.add_argument("--config", metavar="FILE", type=_path, help="a DeepSpeed config file")
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object with losses and stats"
+    )
+    parser.add_argument(
+        "--timeline", metavar="FILE", type=_path, help="record I/O and compute, for Perfetto"
     )
     _add_memory_flags(parser)
     _add_training_flags(parser)
@@ -102,6 +107,12 @@ def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
         "--gradient-checkpointing",
         action="store_true",
         help="recompute activations instead of keeping them",
+    )
+    add(
+        "--activations",
+        type=str.lower,
+        choices=("memory", "disk"),
+        help="where activations wait for the backward pass (default: memory)",
     )
 
 

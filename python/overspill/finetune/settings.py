@@ -45,6 +45,8 @@ def _with_storage(config: Config, options: Options) -> Config:
         raise ConfigError(
             f"--memory {options.memory!r} is not a size above 0. Write one such as 512MiB or 4GB."
         ) from None
+    section = {"activations": options.activations, "timeline": options.timeline}
+    config = _override(config, {"overspill": section})
     if options.paths is None:
         return config
     for path in options.paths:

@@ -5,10 +5,14 @@ import time
 from typing import Any
 
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 import overspill
 from overspill.finetune.dataset import Batch, Dataset
 from overspill.finetune.report import Report
+
+# A narrow terminal cuts the end off, so the figures come first and the bar takes what is left.
+_BAR_FORMAT = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}] {bar}"
 
 
 class Training:
@@ -21,10 +25,11 @@ class Training:
     def run(self, steps: int, report: Report) -> None:
         """Keeps `report` up to date. Raises overspill.Error unless the model is worth saving."""
         started = time.monotonic()
-        loading_bytes = _traffic_bytes(overspill.stats(self._engine.module))
+        at_start = overspill.stats(self._engine.module)
         tokens = 0
         applied = updated = False
-        with tqdm(total=steps, desc="Training", unit="step", dynamic_ncols=True) as bar:
+        bar = tqdm(total=steps, dynamic_ncols=True, bar_format=_BAR_FORMAT)
+        with bar, logging_redirect_tqdm():
             for step in range(steps):
                 indices = range(step * self._accumulation, (step + 1) * self._accumulation)
                 batches = [self._dataset.batch(index, self._batch_size) for index in indices]
@@ -42,10 +47,9 @@ class Training:
 
                 tokens += sum(batch.tokens for batch in batches)
                 seconds = time.monotonic() - started
-                disk_rate = (_traffic_bytes(report.stats) - loading_bytes) / seconds
                 bar.set_postfix_str(
                     f"loss {loss:.3f}, {tokens / seconds:,.0f} tokens/s, "
-                    f"disk {disk_rate / 1e6:,.0f} MB/s",
+                    + _describe_pace(at_start, report.stats, seconds),
                     refresh=False,
                 )
                 bar.update()
@@ -74,5 +78,15 @@ class Training:
         return step_loss
 
 
-def _traffic_bytes(stats: dict[str, Any]) -> int:
-    return stats["bytes_read"] + stats["bytes_written"]
+def _describe_pace(before: dict[str, Any], after: dict[str, Any], seconds: float) -> str:
+    def gain(*names: str) -> float:
+        return sum(after[name] - before[name] for name in names)
+
+    uses = gain("prefetch_hits", "prefetch_misses")
+    return (
+        f"wait {gain('io_wait_seconds') / seconds:.0%}, "
+        f"{gain('flops') / seconds / 1e12:.2g} TFLOPS, "
+        f"disk {gain('bytes_read', 'bytes_written') / seconds / 1e6:,.0f} MB/s, "
+        f"hits {gain('prefetch_hits') / uses if uses else 1:.0%}, "
+        f"wasted {gain('wasted_read_bytes') / 1e6:,.0f} MB"
+    )

@@ -1,4 +1,4 @@
-"""Looks over the graph before each backward pass, and hooks the nodes that make weight gradients."""
+"""Walks the graph before each backward pass, and hooks the nodes that make weights' gradients."""
 
 from __future__ import annotations
 

@@ -26,6 +26,7 @@ class Rig {
   explicit Rig(uint64_t memory_bytes, const FaultyQueue::Hook& hook = {},
                IoBackend io = IoBackend::kAuto, const std::function<void()>& check_interrupt = {})
       : engine_(options(memory_bytes, hook, io, check_interrupt)) {}
+  explicit Rig(const EngineOptions& options) : engine_(options) {}
 
   Engine* operator->() { return &engine_; }
   Engine& engine() { return engine_; }

@@ -1,0 +1,80 @@
+"""Measures Overspill beside DeepSpeed, fio and plain PyTorch, prints the table, and draws the plot.
+
+Exit status: 0 if every target is met, 1 if one is missed or a part fails.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import drive
+import kernel
+import plot
+import scale
+import training
+from results import Findings, Options
+
+PARTS: dict[str, Callable[[Options], Findings]] = {
+    "deepspeed-0.2B": functools.partial(training.beside_deepspeed, model="0.2B"),
+    "deepspeed-1B": functools.partial(training.beside_deepspeed, model="1B"),
+    "pytorch": training.beside_pytorch,
+    "drive-cost": training.cost_of_the_drive,
+    "io": drive.beside_fio,
+    "mock-drives": drive.on_mock_drives,
+    "3B": scale.three_billion,
+    "activations": scale.activations,
+    "accumulation": scale.accumulation,
+    "kernel": kernel.beside_other_kernels,  # last, as it runs in this process and takes RAM
+}
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    add("--path", help="a folder on the drive, with 60 GB free (default: the output folder)")
+    add("--rounds", type=int, default=5, help="the turns that each system takes (default: 5)")
+    add(
+        "--output",
+        type=Path,
+        default=Path(__file__).parents[1] / "build" / "benchmarks",
+        help="for each part's samples, and speed.svg (default: build/benchmarks)",
+    )
+    arguments = parser.parse_args()
+    if unknown := [part for part in arguments.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}. The parts are {', '.join(PARTS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.path is not None and not os.path.isdir(arguments.path):
+        parser.error(f"--path {arguments.path!r} is not a folder")
+    return arguments
+
+
+def main() -> int:
+    arguments = _parse()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    options = Options(os.path.abspath(arguments.path or arguments.output), arguments.rounds)
+    all_met = True
+    print("| work | measured | result | target |\n|---|---|---|---|", flush=True)
+    for name in (part for part in PARTS if part in (arguments.parts or PARTS)):
+        try:
+            found = PARTS[name](options)
+        except RuntimeError as error:
+            print(f"{name} failed: {error}", file=sys.stderr)
+            all_met = False
+            continue
+        print(*found.rows, sep="\n", flush=True)
+        all_met &= all(row.met for row in found.rows)
+        (arguments.output / f"{name}.json").write_text(json.dumps(dataclasses.asdict(found)))
+        if name == "pytorch":
+            plot.draw(found.samples, arguments.output / "speed.svg")
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

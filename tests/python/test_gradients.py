@@ -1,0 +1,121 @@
+"""Weight gradients are made in the store or in one buffer, and accumulate at the least cost."""
+
+import pytest
+import support
+import torch
+from support import assert_identical, mlp, mlp_loss, tight, train, twins
+from transformers.pytorch_utils import Conv1D
+
+import overspill
+from overspill.paging import PagedTensor, Storage
+
+
+class Table(torch.nn.Embedding):
+    def forward(self, x):
+        return super().forward((x[..., :3].float().abs() * 4).int())
+
+
+class Twice(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(super().forward(x).tanh())
+
+
+class Transposed(torch.nn.Linear):
+    """Column-major inputs make autograd take its products the other way round."""
+
+    def forward(self, x):
+        columns = x.reshape(-1, 32).t().contiguous().t()
+        return super().forward(columns) + (columns * 2) @ self.weight
+
+
+LAYERS = {
+    "linear": lambda: torch.nn.Linear(32, 48),
+    "square": lambda: torch.nn.Linear(32, 32, bias=False),
+    "one output": lambda: torch.nn.Linear(32, 1),
+    "conv1d": lambda: Conv1D(32, 32),
+    "twice": lambda: Twice(32, 32),
+    "transposed": lambda: Transposed(32, 32),
+    "embedding": lambda: Table(500, 32),
+    "padded embedding": lambda: Table(500, 32, padding_idx=2, scale_grad_by_freq=True),
+    "unused padding": lambda: Table(500, 32, padding_idx=499),
+}
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The shapes of the dense tensors that are copied into the store."""
+    shapes = []
+    fill = Storage.fill
+
+    def recording(self, view, values):
+        shapes.append(tuple(view.shape))
+        return fill(self, view, values)
+
+    monkeypatch.setattr(Storage, "fill", recording)
+    return shapes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(32, 32), (2, 5, 32), (32,), (0, 32)])
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_equal_pytorchs_bit_for_bit(name, shape, dtype, tmp_path, copied):
+    if name == "conv1d" and 0 in shape:
+        pytest.skip("Conv1D cannot reshape an empty input")
+    torch.manual_seed(0)
+    plain, paged = twins(LAYERS[name]().to(dtype), tmp_path)
+    copied.clear()
+    for micro_step in range(3):
+        results = []
+        for model in (plain, paged):
+            torch.manual_seed(micro_step)
+            x = torch.randn(shape).to(dtype).requires_grad_()
+            model(x).float().sin().sum().backward()
+            results.append([x.grad, *(p.grad.clone() for p in model.parameters())])
+        assert_identical(*results)
+    assert isinstance(paged.weight.grad, PagedTensor)
+    if name not in ("twice", "transposed"):
+        assert tuple(paged.weight.shape) not in copied
+
+
+def test_gradients_that_the_user_keeps_are_never_reused(tmp_path):
+    kept = []
+    for model in twins(mlp(), tmp_path):
+        seen = []
+        model[0].weight.register_hook(seen.append)
+        model[2].weight.register_hook(lambda gradient: gradient * 2)
+        for step in range(2):
+            loss = mlp_loss(model, step)
+            node = model[4].weight.t().grad_fn.next_functions[0][0]
+            seen += torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+            with node.register_prehook(seen.extend):
+                loss.backward()
+        kept.append([gradient.clone() for gradient in (*seen, model[2].weight.grad)])
+    assert_identical(*kept)
+
+
+def traffic_per_step(model, optimizer, micro_steps):
+    def moved(steps):
+        train(model, optimizer, mlp_loss, steps=steps, micro_steps=micro_steps)
+        stats = support.settled_stats(model)
+        return stats["bytes_read"], stats["bytes_written"]
+
+    before, after = moved(2), moved(4)
+    count = sum(parameter.numel() for parameter in model.parameters())
+    return torch.tensor([(b - a) / 4 / count for a, b in zip(before, after, strict=True)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("room_for_weights_and_gradients", [False, True])
+def test_the_cost_of_a_further_micro_step(dtype, room_for_weights_and_gradients, tmp_path):
+    layers = [torch.nn.Linear(256, 256, bias=False) for _ in range(30)]
+    model = torch.nn.Sequential(*layers).to(dtype)
+    # 24 MiB are for PyTorch's libraries, and a part of the rest for buffers.
+    spare = (24 << 20) + 30 * 256 * 256 * dtype.itemsize * 5 // 2
+    config = tight(model, tmp_path, spare=spare if room_for_weights_and_gradients else 0)
+    optimizer = overspill.AdamW(overspill.spill(model, config).parameters())
+    one, three = (traffic_per_step(model, optimizer, micro_steps) for micro_steps in (1, 3))
+    read, written = ((three - one) / 2 / dtype.itemsize).tolist()
+    if room_for_weights_and_gradients:
+        assert (read, written) == (0, 0) and one.min() > 4
+    else:  # the weight twice and the gradient once, but for the few that stay in the window
+        assert 2.7 < read <= 3.05 and written == pytest.approx(1, abs=0.02)

@@ -49,9 +49,9 @@ void Drives::Drive::grow(uint64_t extra_bytes) {
 
 void Drives::reserve(uint64_t total_bytes) {
   const std::scoped_lock lock(mutex_);
-  uint64_t missing = total_bytes;
-  for (const Drive& drive : drives_) missing -= std::min(missing, drive.space.capacity_bytes());
-  if (missing == 0) return;
+  uint64_t held_bytes = 0;
+  for (const Drive& drive : drives_) held_bytes += drive.space.capacity_bytes();
+  if (total_bytes <= held_bytes) return;
 
   std::vector<DriveOffer> offers;
   offers.reserve(drives_.size());
@@ -59,20 +59,23 @@ void Drives::reserve(uint64_t total_bytes) {
     const Device& device = devices_[drive.device];
     const size_t sharers = device.drives.size();
     offers.push_back({device.speed.value_or(1) / static_cast<double>(sharers),
-                      drive.file.free_bytes() / sharers});
+                      drive.space.capacity_bytes() + drive.file.free_bytes() / sharers});
   }
-  const std::vector<uint64_t> extra = divide_among(offers, missing);
-  if (const uint64_t found = std::reduce(extra.begin(), extra.end()); found < missing) {
+  const std::vector<uint64_t> shares = divide_among(offers, total_bytes);
+  if (const uint64_t found = std::reduce(shares.begin(), shares.end()); found < total_bytes) {
     std::string names;
     for (const Drive& drive : drives_) names += (names.empty() ? "" : " and ") + drive.file.name();
     throw StorageError(fmt::format(
         "Not enough disk space for {}: {} more are needed and {} are free. Free some space, name "
         "a larger drive in `paths`, or raise `memory`.",
-        names, format_size(missing), format_size(found)));
+        names, format_size(total_bytes - held_bytes), format_size(found - held_bytes)));
   }
-  for (size_t i = 0; i < drives_.size(); ++i) drives_[i].grow(extra[i]);
-  // A fast drive that is small then holds a part of every tensor, and not all of the first ones.
-  for (Drive& drive : drives_) drive.share = static_cast<double>(drive.space.capacity_bytes() + 1);
+  for (size_t i = 0; i < drives_.size(); ++i) {
+    Drive& drive = drives_[i];
+    drive.grow(shares[i] - std::min(shares[i], drive.space.capacity_bytes()));
+    // A fast drive that is small then holds a part of every tensor, and not all of the first ones.
+    drive.share = static_cast<double>(shares[i] + 1);
+  }
 }
 
 std::shared_ptr<Block> Drives::allocate(uint64_t size_bytes) {

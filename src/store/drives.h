@@ -32,7 +32,7 @@ class Drives {
   // Folders on one file system count as one drive. Several drives are timed, through `new_queue`.
   Drives(std::span<const std::filesystem::path> folders, const QueueFactory& new_queue);
 
-  // Grows the files to this much in all, or throws without growing any.
+  // Grows the files to at least this much in all, or throws without growing any.
   void reserve(uint64_t total_bytes);
 
   // `size_bytes` is a multiple of kIoAlignment. Consecutive blocks are striped over the drives, in

@@ -120,7 +120,9 @@ def beside_fio(options: Options) -> Findings:
 
 def on_mock_drives(_: Options) -> Findings:
     build = Path(__file__).parents[1] / "build" / "release"
-    subprocess.run(["cmake", "--build", build, "-t", "mock_drives"], check=True, stdout=sys.stderr)
+    subprocess.check_call(
+        ["cmake", "--build", build, "-t", "mock_drives", "--", "--quiet"], stdout=2
+    )
     result = json.loads(subprocess.check_output([build / "mock_drives"]))
     milliseconds, one, three = (
         1000 * result["pass_seconds"],

@@ -97,7 +97,7 @@ def beside_pytorch(options: Options) -> Findings:
             "Overspill": _warmed_up(
                 stack, Workload("overspill", "0.2B", options.folder, BUDGETS["0.2B"])
             ),
-            "in RAM": _warmed_up(early, Workload("overspill", "0.2B", options.folder, "4GiB")),
+            "in RAM": _warmed_up(early, Workload("overspill", "0.2B", options.folder, "6GiB")),
         }
         everyone = list(trainers.values())
         for tokens in CURVE_TOKENS:

@@ -183,10 +183,8 @@ class Engine {
   // no I/O, and ends the meter's step.
   void end_step();
 
-  // While an engine lives, malloc keeps freed memory from one step to the next. Report each large
-  // allocation that is about to be freed, such as a dense gradient: if those grow the process, the
-  // heap is trimmed. trim_heap does that at once.
-  void note_temporary(uint64_t size_bytes);
+  // While an engine lives, malloc keeps freed memory from one step to the next, as far as the
+  // budget has room for it. This gives it back now.
   void trim_heap();
 
   // For a gradient this needs no I/O: the sums are taken as it streams out, or in memory.

@@ -12,6 +12,7 @@ namespace overspill {
 namespace {
 
 constexpr std::chrono::minutes kMemory(2);  // how long a spike counts as the usual size
+constexpr uint64_t kMostUncheckedBytes = 256 << 20;
 std::atomic<int> live_trimmers = 0;
 
 void trim() {
@@ -61,9 +62,9 @@ void HeapTrimmer::restart() {
   trim();
 }
 
-void HeapTrimmer::note(uint64_t passing_bytes, uint64_t slack_bytes) {
-  unchecked_bytes_ += passing_bytes;
-  if (unchecked_bytes_ < slack_bytes / 2) return;
+void HeapTrimmer::note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t slack_bytes) {
+  unchecked_bytes_ += churn_bytes;
+  if (unchecked_bytes_ < std::min(slack_bytes / 2, kMostUncheckedBytes)) return;
   unchecked_bytes_ = 0;
   const auto lasting_bytes = [passing_bytes] {
     return std::max(resident_memory().private_bytes, passing_bytes) - passing_bytes;

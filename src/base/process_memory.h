@@ -23,8 +23,7 @@ ResidentMemory resident_memory();
 // By itself glibc gives back too much and too little. It shrinks the heap after every backward
 // pass, so that each forward pass faults its activations in again. And it seldom reuses the hole
 // that an aligned allocation leaves, so dense gradients that are freed at once still grow the heap.
-// While one of these lives, memory is given back only if such temporaries have grown the process
-// past its trimmed size.
+// While one of these lives, memory is given back when the process has outgrown its trimmed size.
 class HeapTrimmer {
  public:
   HeapTrimmer();
@@ -35,8 +34,9 @@ class HeapTrimmer {
   // Trims now, and forgets the earlier sizes.
   void restart();
 
-  // Says that `passing_bytes` are allocated now, and soon will not be. Most calls only count.
-  void note(uint64_t passing_bytes, uint64_t slack_bytes);
+  // Says that about `churn_bytes` may have been allocated and freed, and that `passing_bytes` are
+  // allocated now but soon will not be. Most calls only count.
+  void note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t slack_bytes);
 
  private:
   std::atomic<uint64_t> unchecked_bytes_ = 0;

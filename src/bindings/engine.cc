@@ -209,7 +209,6 @@ void bind_engine(nb::module_& module) {
            "moments"_a, ReleaseGil())
       .def("read_ahead", &Engine::read_ahead)
       .def("end_step", &Engine::end_step, ReleaseGil())
-      .def("note_temporary", &Engine::note_temporary, "size_bytes"_a, ReleaseGil())
       .def("trim_heap", &Engine::trim_heap, ReleaseGil())
       .def(
           "sum_of_squares",

@@ -10,6 +10,22 @@
 namespace overspill {
 namespace {
 
+// Dense gradients, casts and loaded weights of the operands' sizes come and go around an acquire.
+// What the tensors leave of the budget is better spent on malloc's holes than on nothing.
+void watch_heap(Core& core, Lock& lock, std::span<const Operand> operands) {
+  uint64_t total_bytes = 0;
+  uint64_t written_bytes = 0;
+  for (const Operand& operand : operands) {
+    total_bytes += operand.node->size_bytes;
+    written_bytes += operand.writes ? operand.node->size_bytes : 0;
+  }
+  const Layout& layout = core.frames.layout();
+  const uint64_t taken_bytes = std::max(core.tensor_bytes, core.pager.footprint().total_bytes);
+  const uint64_t slack_bytes = layout.heap_slack_bytes + layout.resident_bytes -
+                               std::min(layout.resident_bytes, taken_bytes);
+  unlocked(lock, [&] { core.heap.note(total_bytes, written_bytes, slack_bytes); });
+}
+
 void check_update(const UpdateRule& rule, const UpdateTensors& tensors) {
   const Tensor& weight = *tensors.weight;
   const auto matches = [&](const TensorRef& tensor, DType type) {
@@ -86,6 +102,7 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
     }
   }
   Lock lock = core_->enter();
+  watch_heap(*core_, lock, operands);
   core_->pager.acquire(lock, operands);
   for (size_t i = 0; i < leases.size(); ++i) {
     leases[i]->held_ = true;
@@ -147,13 +164,6 @@ void Engine::end_step() {
   }
   core_->workers.apply_all(lock, in_memory);
   core_->meter.end_step();
-}
-
-void Engine::note_temporary(uint64_t size_bytes) {
-  Lock lock = core_->enter();
-  const uint64_t slack_bytes = core_->frames.layout().heap_slack_bytes;
-  lock.unlock();
-  core_->heap.note(size_bytes, slack_bytes);
 }
 
 void Engine::trim_heap() { core_->heap.restart(); }

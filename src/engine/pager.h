@@ -41,6 +41,7 @@ class Pager {
   // The same for what the tensors will add up to, unless a lease is in the way.
   void plan_for(Lock& lock, Footprint footprint);
 
+  [[nodiscard]] Footprint footprint() const { return footprint_; }
   [[nodiscard]] uint64_t hits() const { return hits_; }
   [[nodiscard]] uint64_t misses() const { return misses_; }
 

@@ -34,7 +34,6 @@ Stash::Stash(Engine engine, std::span<const std::byte> data)
       core.expected_disk_bytes + core.stash_bytes + round_up(data.size(), kIoAlignment);
   lock.unlock();
   core.drives.reserve(disk_bytes);
-  engine_.note_temporary(data.size());
 
   for (uint64_t at = 0; at < data.size(); at += piece_bytes) {
     const auto part = data.subspan(at, std::min(piece_bytes, data.size() - at));
@@ -51,10 +50,9 @@ void Stash::read(std::span<std::byte> target) {
                             target.size()));
   }
   if (pieces_.empty()) return;
-  {
-    const Lock lock = engine_.core_->enter();
-    engine_.core_->read_ahead.stashes().begin_reading(*engine_.node_of(pieces_.back()));
-  }
+  Lock lock = engine_.core_->enter();
+  engine_.core_->read_ahead.stashes().begin_reading(*engine_.node_of(pieces_.back()));
+  lock.unlock();
   for (const TensorRef& piece : pieces_ | std::views::reverse) {
     const auto part = target.last(piece->size_bytes());
     std::memcpy(part.data(), lease(engine_, piece, AccessMode::kRead)->data(), part.size());

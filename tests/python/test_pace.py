@@ -62,14 +62,17 @@ def test_several_folders_share_the_state_and_change_no_bit(tmp_path):
         folders = [tmp_path / f"{count}-{i}" for i in range(count)]
         for folder in folders:
             folder.mkdir()
-        model = mlp(width=256, depth=16)
+        model = mlp(width=128, depth=100)
+        with torch.no_grad():  # so that no gradient vanishes
+            for layer in model[::2]:
+                layer.weight.mul_(2)
         overspill.spill(model, tight(model, tmp_path, paths=folders))
         optimizer = overspill.AdamW(model.parameters())
         history = train(model, optimizer, mlp_loss)
         runs.append((history, support.weights(model)))
     support.assert_identical(*runs)
     stored = [drive["stored_bytes"] for drive in support.settled_stats(model)["drives"]]
-    assert max(stored) < 1.1 * min(stored)
+    assert stored == pytest.approx([sum(stored) / 3] * 3, rel=0.1)
 
 
 def test_the_timeline_has_every_byte_on_its_own_track(tmp_path):

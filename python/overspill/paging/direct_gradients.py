@@ -16,7 +16,6 @@ import torch
 from overspill.paging.dispatch import dispatch
 from overspill.paging.execute import map_tensors
 from overspill.paging.shared_gradients import is_plain
-from overspill.paging.storage import ReusedMemory
 from overspill.paging.tensor import PagedTensor
 from overspill.paging.view import View
 
@@ -27,13 +26,13 @@ class Scratch:
     """One buffer for the gradients of a backward pass that are added to others."""
 
     def __init__(self) -> None:
-        self._memory = ReusedMemory(0, device="cpu")
+        self._memory = torch.UntypedStorage(0, device="cpu")
 
     def take(self, view: View) -> torch.Tensor:
         size_bytes = view.byte_range[1]
         in_use = torch._C._storage_Use_Count(self._memory._cdata) > 1
         if in_use or self._memory.nbytes() < size_bytes:
-            self._memory = ReusedMemory(size_bytes, device="cpu")
+            self._memory = torch.UntypedStorage(size_bytes, device="cpu")
         return view.over(self._memory)
 
 

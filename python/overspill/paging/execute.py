@@ -56,16 +56,13 @@ def execute(
 ) -> Any:
     """`first_ranges` says that the operator reads only those bytes of its first argument."""
     uses: dict[Storage, _Use] = {}
-    written = _written_tensors(op, args, kwargs)
-    for tensor in written:
+    for tensor in _written_tensors(op, args, kwargs):
         tensor._paged_storage.before_write()
         use = uses.setdefault(tensor._paged_storage, _Use(Mode.MODIFY))
         use.written.append(View.of(tensor))
 
     def plan(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, PagedTensor):
-            if written:  # such as a dense gradient that is added to a paged one
-                written[0]._paged_storage.note_temporary(tensor)
             return tensor
         storage, view = tensor._paged_storage, View.of(tensor)
         if storage.origin is not None:

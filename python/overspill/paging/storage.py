@@ -61,14 +61,6 @@ def takes_leases(function: Callable[Parameters, Result]) -> Callable[Parameters,
     return releasing
 
 
-class ReusedMemory(torch.UntypedStorage):
-    """A buffer that serves many tensors in turn."""
-
-
-def _is_reused(tensor: torch.Tensor) -> bool:
-    return torch._C._has_storage(tensor) and type(tensor.untyped_storage()) is ReusedMemory
-
-
 class Origin(NamedTuple):
     """What a lazy copy holds: a view of another storage, in a layout of its own."""
 
@@ -155,7 +147,6 @@ class Storage:
     def read(self, view: View, layout: View | None = None) -> torch.Tensor:
         """An ordinary tensor with the view's values."""
         result = (layout or view.packed()).allocate()
-        self.note_temporary(result)
         if self.origin is not None:
             return result.copy_(self.origin.evaluate(view))
         self.before_read()
@@ -164,7 +155,6 @@ class Storage:
 
     def fill(self, view: View, values: torch.Tensor) -> Storage:
         """Stores the values, and sees to nothing else. The view is dense."""
-        self.note_temporary(values)
         return self.fill_with(view, lambda out: out.copy_(values.detach()))
 
     @takes_leases
@@ -174,11 +164,6 @@ class Storage:
         compute(out=view.over(memory_of(lease)))
         lease.commit()
         return self
-
-    def note_temporary(self, tensor: torch.Tensor) -> None:
-        """Tells the engine of a tensor that will soon leave a hole in the heap."""
-        if not (type(tensor) is torch.Tensor and _is_reused(tensor)):
-            self.runtime.engine.note_temporary(tensor.numel() * tensor.itemsize)
 
     @property
     def is_settled(self) -> bool:

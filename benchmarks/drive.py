@@ -1,13 +1,11 @@
 """The drive's own speed, by fio and by `overspill bench io`."""
 
-import contextlib
 import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +13,27 @@ from results import Findings, Options, Row
 
 GIB = 1 << 30
 _ENGINES = ("io_uring", "libaio")
-_SHAPES = (("512k", 128), ("2m", 32), ("4m", 16))  # block size and depth
+_PATTERNS = ("read", "write", "rw")
+_SHAPES = (("512k", 128, 1), ("2m", 32, 1), ("4m", 16, 1), ("2m", 8, 4))  # block, depth and jobs
 
 
 class Fio:
-    """fio on huge pages, with the settings that a short search found best."""
+    """fio on huge pages, with the settings that a short search found best for each pattern."""
 
     def __init__(self, folder: str, size_bytes: int) -> None:
         self._folder = tempfile.TemporaryDirectory(dir=folder)
         self._file = Path(self._folder.name, "data")
         self._size_bytes = size_bytes
-        self.settings = dict.fromkeys(_ENGINES, _SHAPES[0])
-        self.engine = _ENGINES[0]
+        self._shapes = dict.fromkeys(itertools.product(_PATTERNS, _ENGINES), _SHAPES[0])
+        self._engines = dict.fromkeys(_PATTERNS, _ENGINES[0])
         self.speed("write")
-        speeds = {}
-        for self.engine, shape in itertools.product(_ENGINES, _SHAPES):
-            self.settings[self.engine] = shape
-            speeds[self.engine, shape] = self.speed("rw")
-        for self.engine, shape in sorted(speeds, key=speeds.__getitem__):
-            self.settings[self.engine] = shape
+        for pattern in _PATTERNS:
+            speeds = {}
+            for engine, shape in itertools.product(_ENGINES, _SHAPES):
+                self._shapes[pattern, engine] = shape
+                speeds[engine, shape] = self.speed(pattern, "--runtime=1", engine=engine)
+            for engine, shape in sorted(speeds, key=speeds.__getitem__):  # the best come last
+                self._shapes[pattern, engine], self._engines[pattern] = shape, engine
 
     def __enter__(self) -> "Fio":
         return self
@@ -41,17 +41,29 @@ class Fio:
     def __exit__(self, *_: object) -> None:
         self._folder.cleanup()
 
-    def speed(self, pattern: str, *flags: str, engine: str | None = None) -> float:
+    def speed(
+        self, pattern: str, *flags: str, engine: str | None = None, total_bytes: float | None = None
+    ) -> float:
         """Bytes a second, read plus written."""
-        with self.running(pattern, *flags, engine=engine) as process:
-            output, _ = process.communicate()
-        if process.returncode != 0:
-            raise RuntimeError(f"fio ended with status {process.returncode}: {output}")
+        engine = engine or self._engines[pattern]
+        block, depth, jobs = self._shapes[pattern, engine]
+        part = self._size_bytes // jobs
+        command = ["fio", "--name=job", f"--filename={self._file.name}", "--output-format=json"]
+        command += [f"--size={part}", f"--offset_increment={part}", f"--numjobs={jobs}", "--thread"]
+        command += ["--group_reporting", "--direct=1", f"--ioengine={engine}", f"--bs={block}"]
+        command += [f"--iodepth={depth}", f"--rw={pattern}", *flags]
+        if total_bytes is not None:
+            command.append(f"--io_size={total_bytes // jobs:.0f}")
+        environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        output = subprocess.check_output(command, cwd=self._file.parent, env=environment)
         job = json.loads(output)["jobs"][0]
-        return (job["read"]["io_bytes"] + job["write"]["io_bytes"]) / job["job_runtime"] * 1000
+        milliseconds = max(job["read"]["runtime"], job["write"]["runtime"])
+        return (job["read"]["io_bytes"] + job["write"]["io_bytes"]) / milliseconds * 1000
 
     def new_file_speed(self, engine: str) -> float:
         self._file.unlink()
+        with self._file.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, self._size_bytes)
         return self.speed("write", "--end_fsync=1", engine=engine)
 
     def seconds_for(self, read_bytes: float, written_bytes: float) -> float:
@@ -59,24 +71,6 @@ class Fio:
         total = read_bytes + written_bytes
         together = total / self.speed("rw", f"--rwmixread={100 * read_bytes / total:.0f}")
         return min(together, read_bytes / self.speed("read") + written_bytes / self.speed("write"))
-
-    @contextlib.contextmanager
-    def running(
-        self, pattern: str, *flags: str, engine: str | None = None
-    ) -> Iterator[subprocess.Popen[str]]:
-        engine = engine or self.engine
-        block, depth = self.settings[engine]
-        command = ["fio", "--name=job", f"--filename={self._file.name}", "--output-format=json"]
-        command += [f"--size={self._size_bytes}", "--direct=1", f"--ioengine={engine}", "--thread"]
-        command += [f"--bs={block}", f"--iodepth={depth}", f"--rw={pattern}", *flags]
-        environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-        with subprocess.Popen(
-            command, cwd=self._file.parent, env=environment, stdout=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                yield process
-            finally:
-                process.terminate()
 
 
 def bench_io(folder: str, size_bytes: int) -> dict[str, Any]:

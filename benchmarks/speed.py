@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -64,8 +65,8 @@ def main() -> int:
     for name in (part for part in PARTS if part in (arguments.parts or PARTS)):
         try:
             found = PARTS[name](options)
-        except RuntimeError as error:
-            print(f"{name} failed: {error}", file=sys.stderr)
+        except Exception:  # the other parts are still worth their time
+            print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
             all_met = False
             continue
         print(*found.rows, sep="\n", flush=True)

@@ -3,6 +3,7 @@
 import contextlib
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import drive
 from measure import MIB
@@ -136,18 +137,16 @@ def cost_of_the_drive(options: Options) -> Findings:
             ours = _warmed_up(inner, Workload("overspill", "0.2B", options.folder, BUDGETS["0.2B"]))
             ours.step(FEW_TOKENS)
         read, written = _traffic(ours)
-        mix = (
-            f"--rwmixread={100 * read / (read + written):.0f}",
-            f"--io_size={read + written:.0f}",
-        )
+        mix = f"--rwmixread={100 * read / (read + written):.0f}"
         plain = _warmed_up(stack, Workload("pytorch", "0.2B", options.folder))
         plain.step(MANY_TOKENS)
         for _ in range(options.rounds):
             alone.append(plain.step(MANY_TOKENS).seconds)
             start = time.perf_counter()
-            with fio.running("rw", *mix) as process:
+            with ThreadPoolExecutor() as pool:
+                moving = pool.submit(fio.speed, "rw", mix, total_bytes=read + written)
                 plain.step(MANY_TOKENS)
-                process.communicate()
+            moving.result()
             beside.append(time.perf_counter() - start)
     quiet, busy = found.median("alone", alone), found.median("beside fio", beside)
     work = f"0.2B, {MANY_TOKENS} tokens: PyTorch's speed while fio moves our bytes"

@@ -20,12 +20,16 @@ class Stash {
 
   [[nodiscard]] uint64_t size_bytes() const { return size_bytes_; }
 
+  // Whether it was made from these very bytes, by their checksum. Needs no I/O.
+  [[nodiscard]] bool holds(std::span<const std::byte> data) const;
+
   // `target` has size_bytes() bytes.
   void read(std::span<std::byte> target);
 
  private:
   Engine engine_;
   uint64_t size_bytes_;
+  uint64_t checksum_;
   std::vector<TensorRef> pieces_;
 };
 

@@ -78,6 +78,11 @@ class _Stored:
         self._stash = _core.Stash(runtime.engine, _bytes(memory, begin, end))
         self._copy: weakref.ref[torch.UntypedStorage] | None = None
 
+    def covers(self, memory: torch.UntypedStorage, begin: int, end: int) -> bool:
+        """Versions cannot tell: the gates of an LSTM share a storage, and count their own."""
+        within = self.begin <= begin and end <= self.end <= memory.nbytes()
+        return within and self._stash.holds(_bytes(memory, self.begin, self.end))
+
     def read(self) -> torch.UntypedStorage:
         memory = self._copy() if self._copy else None
         if memory is None:
@@ -122,10 +127,10 @@ class _Packer:
         self._runtime = runtime
         self._waiting: list[weakref.ref[_Saved]] = []
         self._node_number = -1
-        # For each storage that is still alive, what the store has of it, by version.
-        self._stored: weakref.WeakKeyDictionary[
-            torch.UntypedStorage, dict[int, weakref.WeakSet[_Stored]]
-        ] = weakref.WeakKeyDictionary()
+        # For each storage that is still alive, what the store took of it last.
+        self._stored: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Stored]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def pack(self, tensor: torch.Tensor) -> _Saved:
         # An operator saves its inputs before it runs, and some fill them in then (rrelu's noise).
@@ -148,14 +153,13 @@ class _Packer:
     def _store(self, tensor: torch.Tensor) -> _Place:
         memory, view = tensor.untyped_storage(), View.of(tensor)
         begin, end = view.byte_range
-        known = self._stored.setdefault(memory, {}).setdefault(tensor._version, weakref.WeakSet())
-        stored = next((each for each in known if each.begin <= begin and end <= each.end), None)
-        if stored is None:
+        stored = self._stored[memory]() if memory in self._stored else None
+        if stored is None or not stored.covers(memory, begin, end):
             # The parts of a fused projection each span nearly all of it.
             if 2 * (end - begin) > memory.nbytes():
                 begin, end = 0, memory.nbytes()
             stored = _Stored(self._runtime, memory, begin - begin % _ALIGNMENT, end)
-            known.add(stored)
+            self._stored[memory] = weakref.ref(stored)
         return _Place(stored, view._replace(offset=view.offset - stored.begin // tensor.itemsize))
 
 

@@ -140,7 +140,9 @@ void bind_stash(nb::module_& module) {
             new (self) Stash(engine, kSpan(data));
           },
           "engine"_a, "data"_a.noconvert())
-      .def_prop_ro("size_bytes", &Stash::size_bytes)
+      .def(
+          "holds", [](const Stash& self, const Memory& data) { return self.holds(kSpan(data)); },
+          "data"_a.noconvert())
       .def(
           "read",
           [](Stash& self, const Memory& target) {

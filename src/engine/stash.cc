@@ -6,6 +6,7 @@
 #include <cstring>
 #include <ranges>
 
+#include "base/checksum.h"
 #include "engine/core.h"
 #include "overspill/error.h"
 
@@ -23,7 +24,7 @@ std::unique_ptr<Lease> lease(Engine& engine, const TensorRef& piece, AccessMode 
 }  // namespace
 
 Stash::Stash(Engine engine, std::span<const std::byte> data)
-    : engine_(std::move(engine)), size_bytes_(data.size()) {
+    : engine_(std::move(engine)), size_bytes_(data.size()), checksum_(checksum(data)) {
   Core& core = *engine_.core_;
   Lock lock = core.enter();
   const uint64_t piece_bytes =
@@ -42,6 +43,10 @@ Stash::Stash(Engine engine, std::span<const std::byte> data)
     std::memcpy(held->data(), part.data(), part.size());
     held->commit();
   }
+}
+
+bool Stash::holds(std::span<const std::byte> data) const {
+  return data.size() == size_bytes_ && checksum(data) == checksum_;
 }
 
 void Stash::read(std::span<std::byte> target) {

@@ -76,6 +76,13 @@ def product_of_parts(y):
     return (q * k).sin() * v
 
 
+def changed_behind_autograds_back(y):
+    unused = y.sin()  # noqa: F841
+    other = (y * 2).cos()
+    y.data.mul_(3)
+    return other + y.cos()
+
+
 def changed_then_saved_again(y):
     first = (y * 1).relu_()
     y = y * 2
@@ -88,6 +95,7 @@ def changed_then_saved_again(y):
     [
         product_of_parts,
         changed_then_saved_again,
+        changed_behind_autograds_back,
         lambda y: y.t()[3:40:2, 5:].sin(),
         lambda y: y[-9:].sin() + y[1:10].cos(),
         lambda y: y[:1].expand(64, 96) * y,
@@ -106,6 +114,29 @@ def test_any_saved_tensor(function, tmp_path):
         loss.backward(retain_graph=True)
         loss.backward()
     assert_identical(gradients(paged), gradients(plain))
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.nn.LSTMCell, {}),
+        (torch.nn.GRUCell, {}),
+        (torch.nn.LSTM, {}),
+        (torch.nn.LSTM, {"proj_size": 8}),
+        (torch.nn.GRU, {"num_layers": 2}),
+    ],
+)
+def test_gates_that_change_one_storage_in_turn(kind, options, tmp_path):
+    results = []
+    for place in ("memory", "disk"):
+        torch.manual_seed(0)
+        model = kind(32, 32, **options)
+        overspill.spill(model, support.roomy(tmp_path, activations=place))
+        x = torch.randn((16, 32) if "Cell" in kind.__name__ else (3, 16, 32))
+        model(x)[0].sin().sum().backward()
+        results.append(gradients(model))
+    assert_identical(*results)
 
 
 def test_second_derivatives(tmp_path):

@@ -1,5 +1,7 @@
 """Weight gradients are made in the store or in one buffer, and accumulate at the least cost."""
 
+import traceback
+
 import pytest
 import support
 import torch
@@ -91,6 +93,36 @@ def test_gradients_that_the_user_keeps_are_never_reused(tmp_path):
                 loss.backward()
         kept.append([gradient.clone() for gradient in (*seen, model[2].weight.grad)])
     assert_identical(*kept)
+
+
+def test_a_gradient_that_passes_through_addmm_stays_the_callers(tmp_path):
+    layer = twins(torch.nn.Linear(8, 8, bias=False), tmp_path)[1]
+    addend, given, seen = torch.zeros(4, 8, requires_grad=True), torch.ones(4, 8), []
+    addend.register_hook(lambda gradient: seen.append(type(gradient)))
+    for _ in range(3):
+        output = torch.addmm(addend, torch.ones(4, 8), layer.weight.t())
+        output.grad_fn.register_hook(lambda _, outputs: seen.append(outputs[0].numpy().sum()))
+        output.backward(given)
+    assert seen == [32, torch.Tensor] * 3
+    assert given.eq(1).all() and addend.grad.eq(3).all() and layer.weight.grad.eq(12).all()
+
+
+def test_a_product_of_two_weights_takes_one_lease_at_a_time(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    weights = torch.nn.ParameterList([torch.randn(32, 32), torch.randn(32, 64)])
+    plain, paged = twins(weights, tmp_path)
+    callers = []
+    fill_with = Storage.fill_with
+
+    def recording(*args):
+        callers.extend(frame.name for frame in traceback.extract_stack())
+        return fill_with(*args)
+
+    monkeypatch.setattr(Storage, "fill_with", recording)
+    for model in (plain, paged):
+        (model[0] @ model[1]).sin().sum().backward()
+    assert callers and "execute_reading" not in callers
+    assert_identical([p.grad.clone() for p in paged], [p.grad for p in plain])
 
 
 def traffic_per_step(model, optimizer, micro_steps):

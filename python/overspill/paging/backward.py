@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from overspill import _core
-from overspill.paging.direct_gradients import Scratch, redirect
+from overspill.paging.direct_gradients import Scratch, redirect, unmark
 from overspill.paging.shared_gradients import page_first
 from overspill.paging.tensor import PagedTensor
 from overspill.runtime import any_runtime
@@ -56,6 +56,8 @@ def _prepare(roots: Sequence[Any], stack: contextlib.ExitStack, *, accumulates: 
                 if (type(node).__name__, position) in _MAKERS:
                     before = functools.partial(redirect, weight, scratch, len(sources) == 1)
                     stack.enter_context(node.register_prehook(before))
+                    if type(node).__name__ == "AddmmBackward0":
+                        stack.enter_context(node.register_hook(unmark))
     for meter in meters.values():
         stack.callback(meter.end_backward)
         meter.begin_backward()

@@ -63,7 +63,14 @@ class _Marked(torch.Tensor):
     destination: _Destination
     transposed: bool
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    dispatches_before_paging = True  # it takes a lease, which must not wait on an operator's own
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Only a user's hook on the node calls it from Python."""
+        return _call_unwrapped(func, args, kwargs)
 
     @staticmethod
     def wrap(plain: torch.Tensor, destination: _Destination, transposed: bool) -> _Marked:
@@ -87,8 +94,7 @@ class _Marked(torch.Tensor):
             return result
         if op is aten.mm.default and isinstance(args[1], PagedTensor):  # the input's gradient
             return dispatch(op, (args[0].plain, args[1]), {})
-        plain_kwargs = {name: map_tensors(_unwrap, value) for name, value in (kwargs or {}).items()}
-        return op(*map_tensors(_unwrap, args), **plain_kwargs)
+        return _call_unwrapped(op, args, kwargs)
 
 
 def redirect(
@@ -101,6 +107,17 @@ def redirect(
     return (_Marked.wrap(gradient, _Destination(weight, scratch, only_use), transposed=False),)
 
 
+def unmark(results: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
+    """The hook after addmm's node, which may pass the gradient on as its addend's. Autograd would
+    take the mark for a tensor that nothing else holds, and add to it in place."""
+    return (results[0].plain, *results[1:]) if type(results[0]) is _Marked else None
+
+
+def _call_unwrapped(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    plain_kwargs = {name: map_tensors(_unwrap, value) for name, value in (kwargs or {}).items()}
+    return function(*map_tensors(_unwrap, args), **plain_kwargs)
+
+
 def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.plain if type(tensor) is _Marked else tensor
 
@@ -109,13 +126,15 @@ def _product(left: Any, right: Any) -> Any:
     """The weight's gradient is `marked.t() @ input` or `input.t() @ marked`. That of the input has
     the transposition on the other side."""
     marked, other = (left, right) if type(left) is _Marked else (right, left)
+    on_its_side = marked.transposed == (marked is left)
+    left, right = _unwrap(left), _unwrap(right)
     if not (
-        marked.transposed == (marked is left)
+        on_its_side
         and type(other) is torch.Tensor
         and marked.destination.fits((left.shape[0], right.shape[1]), other.dtype)
     ):
         return NotImplemented
-    return marked.destination.make(functools.partial(torch.mm, _unwrap(left), _unwrap(right)))
+    return marked.destination.make(functools.partial(torch.mm, left, right))
 
 
 def _embedding_gradient(
@@ -125,7 +144,7 @@ def _embedding_gradient(
     if not (
         type(rows) is torch.Tensor
         and rows.numel() < count // 2  # else that table would be nearly as large
-        and marked.destination.fits((count, marked.shape[-1]), marked.dtype)
+        and marked.destination.fits((count, marked.plain.shape[-1]), marked.plain.dtype)
     ):
         return NotImplemented
     used, places = rows.unique(return_inverse=True)
@@ -136,4 +155,4 @@ def _embedding_gradient(
     return marked.destination.make(lambda out: out.zero_().index_copy_(0, used.long(), sums))
 
 
-HIDDEN_FROM_COMPILER = (redirect, _Marked.__torch_dispatch__)
+HIDDEN_FROM_COMPILER = (redirect, unmark, _Marked.__torch_dispatch__)

@@ -34,6 +34,8 @@ class PagedTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if len(types) > 1 and any(hasattr(kind, "dispatches_before_paging") for kind in types):
+            return NotImplemented
         return paging.dispatch.dispatch(op, args, kwargs or {})
 
     @staticmethod

@@ -48,12 +48,20 @@ def _wrap_module_calls() -> None:
         if torch.compiler.is_compiling() or not _may_spill() or module not in _runtimes:
             return call(module, *args, **kwargs)
         packer = _Packer(_runtimes[module])
-        with torch.autograd.graph.saved_tensors_hooks(packer.pack, _Saved.unpack):
-            result = call(module, *args, **kwargs)
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(packer.pack, _Saved.unpack):
+                result = call(module, *args, **kwargs)
+        except RuntimeError as error:
+            if "support saved tensor hooks" not in str(error):
+                raise
+            raise _core.ConfigError(
+                "`activations: disk` needs saved-tensor hooks, which torch.func refuses inside the "
+                "model's forward pass. Use torch.autograd.grad there, or `activations: memory`."
+            ) from error
         packer.store_waiting()
         return result
 
-    torch.nn.Module._call_impl = call_and_spill  # type: ignore[method-assign]
+    torch.nn.Module._call_impl = call_and_spill  # type: ignore[assignment, method-assign]
 
 
 def _may_spill() -> bool:

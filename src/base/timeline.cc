@@ -16,13 +16,23 @@
 namespace overspill {
 namespace {
 
-constexpr std::string_view kOpening = R"({"traceEvents":[)";
 constexpr std::string_view kClosing = "\n]}\n";
 constexpr std::array<std::string_view, 5> kTrackNames{"compute", "waits", "reads", "updates",
                                                       "writes"};
 constexpr size_t kMostPendingBytes = 256 * kKiB;
 
 int group_of(Track track) { return static_cast<int>(track) + 1; }
+
+// It also tells our files from other tools' traces.
+std::string opening() {
+  std::string text = R"({"traceEvents":[)";
+  for (size_t i = 0; i < kTrackNames.size(); ++i) {
+    fmt::format_to(std::back_inserter(text),
+                   R"({}{{"ph":"M","name":"process_name","pid":{},"args":{{"name":"{}"}}}})",
+                   i == 0 ? "\n" : ",\n", i + 1, kTrackNames.at(i));
+  }
+  return text;
+}
 
 [[noreturn]] void refuse(const std::filesystem::path& path, std::string_view cause) {
   throw ConfigError(
@@ -33,18 +43,15 @@ int create(const std::filesystem::path& path) {
   std::error_code reported_by_open;
   if (const auto status = std::filesystem::status(path, reported_by_open); exists(status)) {
     if (!is_regular_file(status)) refuse(path, "it is not a regular file");
-    std::string start(kOpening.size(), '\0');
+    std::string start(opening().size(), '\0');
     std::ifstream file(path);
     file.read(start.data(), std::ssize(start));
-    if (file.gcount() > 0 && start != kOpening) refuse(path, "it holds something else");
+    if (file.gcount() > 0 && start != opening()) refuse(path, "it holds something else");
+    // Another engine may still be writing to it.
+    remove(canonical(path, reported_by_open), reported_by_open);
   }
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor < 0) refuse(path, std::generic_category().message(errno));
-  if (ftruncate(descriptor, 0) != 0) {
-    const int error = errno;
-    ::close(descriptor);
-    refuse(path, std::generic_category().message(error));
-  }
   return descriptor;
 }
 
@@ -79,12 +86,7 @@ void Timeline::open(const std::filesystem::path& path) {
   written_bytes_ = 0;
   origin_ = Clock::now();
   rows_.clear();
-  pending_ = kOpening;
-  for (size_t i = 0; i < kTrackNames.size(); ++i) {
-    fmt::format_to(std::back_inserter(pending_),
-                   R"({}{{"ph":"M","name":"process_name","pid":{},"args":{{"name":"{}"}}}})",
-                   i == 0 ? "\n" : ",\n", i + 1, kTrackNames.at(i));
-  }
+  pending_ = opening();
   open_ = true;
   write_pending();
 }

@@ -68,8 +68,9 @@ void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t 
   Lock lock = core_->enter();
   core_->pager.provide_for(lock, {.largest_tensor_bytes = largest_tensor_bytes});
   const uint64_t total_bytes = core_->tensor_bytes + new_bytes;
-  core_->pager.plan_for(
-      lock, {core_->weight_bytes + new_bytes - std::min(new_bytes, new_state_bytes), total_bytes});
+  const uint64_t paged_bytes =
+      core_->weight_bytes + new_bytes - std::min(new_bytes, new_state_bytes);
+  core_->pager.plan_for(lock, {core_->weight_bytes, paged_bytes, total_bytes});
   const uint64_t resident_bytes = core_->frames.layout().resident_bytes;
   if (total_bytes <= resident_bytes) return;
   // Residents leave gaps, and an old gradient can overlap with its successor.

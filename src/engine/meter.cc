@@ -46,7 +46,8 @@ void Meter::begin_backward() {
 
 void Meter::end_backward() {
   const std::scoped_lock lock(mutex_);
-  if (backward_depth_ > 0 && --backward_depth_ == 0) enter(Phase::kOther);
+  if (backward_depth_ == 0) return;
+  if (--backward_depth_ == 0) enter(Phase::kOther);
 }
 
 void Meter::end_step() {

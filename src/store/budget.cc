@@ -61,7 +61,8 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
   // Buffers only hide traffic, so they give way where memory can end it. The tensors are made and
   // freed in any order, and the slack covers the gaps that this leaves.
   uint64_t kept_bytes = 0;
-  for (const uint64_t bytes : {footprint.paged_bytes, footprint.total_bytes}) {
+  for (const uint64_t bytes :
+       {footprint.weight_bytes, footprint.paged_bytes, footprint.total_bytes}) {
     const uint64_t with_slack = bytes + std::min(bytes / 16, largest_frame(demand));
     if (with_slack <= spare / 8 * 7) kept_bytes = with_slack;
   }

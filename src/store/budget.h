@@ -20,7 +20,8 @@ struct Demand {
 
 // What the tensors are expected to add up to.
 struct Footprint {
-  uint64_t paged_bytes = 0;  // weights and gradients, which are all that the window serves
+  uint64_t weight_bytes = 0;
+  uint64_t paged_bytes = 0;  // with the gradients, which are all that the window serves
   uint64_t total_bytes = 0;  // with the optimizer state
 };
 

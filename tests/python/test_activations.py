@@ -207,6 +207,12 @@ def test_other_models_and_the_users_hooks_are_left_alone(tmp_path):
     assert b"overspill" not in file.getvalue()
 
 
+def test_torch_func_inside_the_model_names_the_setting(tmp_path):
+    model = on_disk(Layer(torch.func.grad(lambda y: y.sin().sum())), tmp_path)
+    with pytest.raises(overspill.ConfigError, match="activations: memory"):
+        model(torch.ones(32))
+
+
 def test_every_way_in_takes_the_setting(tmp_path):
     config = tight(tiny("llama"), tmp_path, activations="disk")
     tiny("llama").save_pretrained(tmp_path / "model")

@@ -137,17 +137,19 @@ def traffic_per_step(model, optimizer, micro_steps):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("room_for_weights_and_gradients", [False, True])
-def test_the_cost_of_a_further_micro_step(dtype, room_for_weights_and_gradients, tmp_path):
+@pytest.mark.parametrize("room", [0, 1, 2], ids=["none", "weights", "weights and gradients"])
+def test_the_cost_of_a_further_micro_step(dtype, room, tmp_path):
     layers = [torch.nn.Linear(256, 256, bias=False) for _ in range(30)]
     model = torch.nn.Sequential(*layers).to(dtype)
-    # 24 MiB are for PyTorch's libraries, and a part of the rest for buffers.
-    spare = (24 << 20) + 30 * 256 * 256 * dtype.itemsize * 5 // 2
-    config = tight(model, tmp_path, spare=spare if room_for_weights_and_gradients else 0)
+    # The rule in docs/tuning.md.
+    spare = (24 << 20) + 30 * 256 * 256 * dtype.itemsize * room * 5 // 4
+    config = tight(model, tmp_path, spare=spare if room else 0)
     optimizer = overspill.AdamW(overspill.spill(model, config).parameters())
     one, three = (traffic_per_step(model, optimizer, micro_steps) for micro_steps in (1, 3))
     read, written = ((three - one) / 2 / dtype.itemsize).tolist()
-    if room_for_weights_and_gradients:
+    if room == 2:
         assert (read, written) == (0, 0) and one.min() > 4
+    elif room == 1:
+        assert 0.5 < read <= 1.02 and 0.5 < written <= 1.02
     else:  # the weight twice and the gradient once, but for the few that stay in the window
         assert 2.7 < read <= 3.05 and written == pytest.approx(1, abs=0.02)

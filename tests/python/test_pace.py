@@ -28,7 +28,7 @@ def checkpointed():
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: tiny("llama"), lambda: tiny("gpt2"), checkpointed, convolutions]
+    "build", [lambda: tiny("llama"), lambda: tiny("gpt2"), checkpointed, convolutions, mlp]
 )
 def test_flops_are_those_of_the_products_with_weights(build, tmp_path):
     def step(model):
@@ -100,14 +100,25 @@ def test_the_timeline_has_every_byte_on_its_own_track(tmp_path):
     assert all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in itertools.pairwise(slices))
 
 
+def test_the_newest_model_has_the_timeline_whatever_its_optimizer(tmp_path):
+    file = tmp_path / "timeline.json"
+    old = overspill.spill(mlp(), roomy(tmp_path, timeline=file))
+    new = overspill.spill(mlp(), tight(mlp(), tmp_path, timeline=file))
+    for model, steps in ((new, 2), (old, 5)):
+        train(model, torch.optim.AdamW(model.parameters()), mlp_loss, steps=steps)
+    events = [e for e in json.loads(file.read_text())["traceEvents"] if "ward" in e["name"]]
+    phases = [name for name, _ in itertools.groupby(event["name"] for event in events)]
+    assert phases == ["forward", "backward"] * 2
+
+
 def test_a_bad_timeline_is_refused_before_the_model_is_touched(tmp_path):
-    (tmp_path / "data.json").write_text("[1]")
+    (tmp_path / "data.json").write_text('{"traceEvents":[{"name":"mine"}]}')
     for name, cause in (("data.json", "holds something else"), ("no/file", "No such file")):
         model = mlp()
         with pytest.raises(overspill.ConfigError, match=cause):
             overspill.spill(model, roomy(tmp_path, timeline=tmp_path / name))
         assert type(model[0].weight) is torch.nn.Parameter
-    assert (tmp_path / "data.json").read_text() == "[1]"
+    assert (tmp_path / "data.json").read_text() == '{"traceEvents":[{"name":"mine"}]}'
 
 
 def test_the_limit_is_named_once(tmp_path, caplog, monkeypatch):

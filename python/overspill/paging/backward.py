@@ -14,7 +14,7 @@ from overspill import _core
 from overspill.paging.direct_gradients import Scratch, redirect, unmark
 from overspill.paging.shared_gradients import page_first
 from overspill.paging.tensor import PagedTensor
-from overspill.runtime import any_runtime
+from overspill.runtime import Runtime, any_runtime
 
 Edge = tuple[Any, int]  # a node of the graph, and which of its results
 Edges = dict[Any, list[Edge]]
@@ -37,13 +37,13 @@ def with_gradient_hooks(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 def _prepare(roots: Sequence[Any], stack: contextlib.ExitStack, *, accumulates: bool) -> None:
     to_leaves, to_transposes = _walk(roots)
     scratch = Scratch()
-    meters: dict[_core.Engine, _core.Meter] = {}
+    runtimes: dict[_core.Engine, Runtime] = {}
     for leaf, edges in to_leaves.items():
         weight = leaf.variable
         if not isinstance(weight, PagedTensor):
             continue
         runtime = weight._paged_storage.runtime
-        meters[runtime.engine] = runtime.meter
+        runtimes[runtime.engine] = runtime
         if len(edges) > 1:
             waiting = [weight]
             for node, position in edges:
@@ -58,9 +58,10 @@ def _prepare(roots: Sequence[Any], stack: contextlib.ExitStack, *, accumulates: 
                     stack.enter_context(node.register_prehook(before))
                     if type(node).__name__ == "AddmmBackward0":
                         stack.enter_context(node.register_hook(unmark))
-    for meter in meters.values():
-        stack.callback(meter.end_backward)
-        meter.begin_backward()
+    for runtime in runtimes.values():
+        stack.callback(runtime.flush_timeline)  # the optimizer may not be one of ours
+        stack.callback(runtime.meter.end_backward)
+        runtime.meter.begin_backward()
 
 
 def _sources(edges: list[Edge], to_transposes: Edges) -> Iterator[Edge]:

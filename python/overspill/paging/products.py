@@ -18,11 +18,12 @@ PRODUCTS = {*_MATRIX_PRODUCTS, *_WHOLE_PRODUCTS, aten.convolution, aten.convolut
 
 
 def count_product(op: Any, args: tuple[Any, ...], result: Any) -> None:
-    packet = op.overloadpacket
+    packet, first_layer = op.overloadpacket, False
     if (first := _MATRIX_PRODUCTS.get(packet)) is not None:
         left, right = args[first : first + 2]
         weight = right if isinstance(right, PagedTensor) else left
         multiplications = left.numel() * right.shape[-1]
+        first_layer = not (left.requires_grad and right.requires_grad)
     elif packet is aten.matmul:
         weight = args[1] if isinstance(args[1], PagedTensor) else args[0]
         multiplications = result.numel() * args[0].shape[-1]
@@ -40,11 +41,14 @@ def count_product(op: Any, args: tuple[Any, ...], result: Any) -> None:
     if packet is aten.convolution_backward:
         products = sum(args[10][:2])
     else:
-        products = 2 if weight.requires_grad and _makes_gradients() else 1
+        products = 2 if weight.requires_grad and _stands_for_gradient(first_layer) else 1
     meter = weight._paged_storage.runtime.meter
     meter.count_product(2 * products * multiplications, multiplications / weight.numel())
 
 
-def _makes_gradients() -> bool:
-    """Not the forward pass that gradient checkpointing repeats inside the backward pass."""
-    return torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+def _stands_for_gradient(first_layer: bool) -> bool:
+    """An input that needs no gradient has no product in the backward pass, so its forward one does.
+    The forward pass that gradient checkpointing repeats never does."""
+    if torch._C._current_graph_task_id() < 0:
+        return first_layer and torch.is_grad_enabled()
+    return not torch.is_grad_enabled()

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <thread>
 
 #include "engine/rig.h"
@@ -74,8 +75,8 @@ TEST(Speed, ZerosInAGradientCostNoTrafficAndMinusZeroIsKept) {
   rig->synchronize();
   EXPECT_EQ(rig->stats().bytes_written - before, kMiB / 2);
   rig.many_weights();
-  EXPECT_EQ(std::memcmp(rig.read(gradient).data(), values.data(), kMiB),
-            0);  // NOLINT(*-comparison)
+  const Floats found = rig.read(gradient);
+  EXPECT_TRUE(found == values && std::signbit(found.back()));
 }
 
 TEST(Speed, ABudgetWithRoomForEverythingWritesNothing) {
@@ -140,6 +141,7 @@ TEST(Stash, IsReadAheadInReverseFromTheFirstPass) {
   Rig rig(kTightBytes);
   rig->expect(kMiB, 0);
   std::vector<Stash> stashes;
+  stashes.reserve(100);
   for (size_t i = 0; i < 100; ++i) stashes.emplace_back(rig.engine(), pattern(128 * kKiB, i));
   for (int pass = 0; pass < 2; ++pass) {
     const EngineStats before = rig->stats();

@@ -16,9 +16,9 @@ namespace overspill {
 struct IoBenchOptions {
   std::vector<std::filesystem::path> paths;  // folders that exist
   uint64_t size_bytes = kGiB;                // in all; rounded up to kIoAlignment
-  uint64_t block_bytes = 2 * kMiB;           // of one request
+  uint64_t block_bytes = 4 * kMiB;           // of one request
   size_t threads = 8;
-  size_t depth = 2;  // the requests that each thread has in flight
+  size_t depth = 4;  // the requests that each thread has in flight
   IoBackend io = IoBackend::kAuto;
   QueueWrapper wrap_queue;  // for tests
 };

@@ -16,7 +16,7 @@ struct Flags {
   IoBenchOptions options;
   std::vector<std::string> paths;
   std::string size = "1GiB";
-  std::string block_size = "2MiB";
+  std::string block_size = "4MiB";
   std::string io = "auto";
   bool json = false;
 };

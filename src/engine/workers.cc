@@ -208,10 +208,6 @@ void Workers::announce() {
 void Workers::run(const Task& task, BlockIo& io, Lock& lock) {
   const NodeRef& node = task.node;
   const auto wanted = [&](size_t chunk) {
-    // A sum taken during a write is worthless, unless the caller insists.
-    if (task.goal == Goal::kSummed && task.priority != Priority::kAwaited && node->writers > 0) {
-      return false;
-    }
     return !reached(*node, chunk, task.goal) && !blocked(*node, chunk, task.goal);
   };
   const ChunkJob::Context context{frames_, drives_, io, lock, [this] { announce(); }};

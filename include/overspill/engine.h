@@ -25,7 +25,6 @@ namespace overspill {
 
 struct Core;
 struct Node;
-struct Block;
 
 struct EngineOptions {
   uint64_t memory_bytes = 0;
@@ -36,8 +35,12 @@ struct EngineOptions {
   // Runs ten times a second on a thread that is waiting, and may throw to end the wait, as for
   // Ctrl-C. The engine stays usable.
   std::function<void()> check_interrupt;
+  // Takes a line for the user, on the thread that is held up by what it describes.
+  std::function<void(const std::string&)> warn;
   // For tests: wraps each queue that the engine makes.
   QueueWrapper wrap_queue;
+  // For tests: a power of two from 2,048 up to this, so that small tensors have many chunks.
+  uint64_t chunk_elements = 131072;
 };
 
 struct EngineStats {
@@ -119,28 +122,6 @@ class Lease {
   std::vector<size_t> chunks_;
 };
 
-// A tensor's values at one moment. Later writes go to other blocks.
-class Version {
- public:
-  Version(const Version&) = delete;
-  Version& operator=(const Version&) = delete;
-  ~Version();
-
-  [[nodiscard]] uint64_t size_bytes() const { return size_bytes_; }
-
-  // Passes the bytes in order, a chunk at a time, on the calling thread.
-  void read(const std::function<void(std::span<const std::byte>)>& consume) const;
-
- private:
-  friend class Engine;
-  explicit Version(std::shared_ptr<Core> core) : core_(std::move(core)) {}
-
-  std::shared_ptr<Core> core_;
-  uint64_t size_bytes_ = 0;
-  uint64_t chunk_bytes_ = 0;
-  std::vector<std::shared_ptr<Block>> blocks_;
-};
-
 // The operands of one optimizer step, all of one length. See overspill/optimizer.h for the types.
 struct UpdateTensors {
   TensorRef weight;
@@ -190,16 +171,18 @@ class Engine {
   // For a gradient this needs no I/O: the sums are taken as it streams out, or in memory.
   double sum_of_squares(const TensorRef& tensor);
 
-  std::unique_ptr<Version> pin(const TensorRef& tensor);
-
   // Applies every recorded update and waits for all I/O.
   void synchronize();
 
+  void throw_if_failed() const;
+
   [[nodiscard]] EngineStats stats() const;
   [[nodiscard]] Meter& meter() const;
+  [[nodiscard]] const QueueFactory& queues() const;  // of the back end in use
 
  private:
   friend class Mirror;
+  friend class Snapshot;
   friend class Stash;
   [[nodiscard]] const std::shared_ptr<Node>& node_of(const TensorRef& tensor) const;
 

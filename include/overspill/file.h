@@ -21,6 +21,8 @@ class File {
   // frees it when the process ends, however it ends.
   static File scratch(const std::filesystem::path& folder);
 
+  // Takes over the descriptors. `direct` is -1 if there is no direct I/O.
+  File(std::string name, int buffered, int direct);
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   File(const File&) = delete;
@@ -46,8 +48,6 @@ class File {
   void flush() const;
 
  private:
-  File(std::string name, int buffered, int direct);
-
   std::string name_;
   int buffered_;
   int direct_;

@@ -2,14 +2,73 @@
 
 #include <pthread.h>
 
-#include <future>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <string>
 #include <system_error>
+#include <thread>
 #include <vector>
 
 #include "overspill/error.h"
 
 namespace overspill {
+namespace {
+
+constexpr std::chrono::milliseconds kInterruptInterval(100);
+
+class Team {
+ public:
+  template <typename Action>
+  void attempt(const Action& action) {
+    try {
+      action();
+    } catch (...) {
+      const std::scoped_lock lock(mutex_);
+      if (!failure_) failure_ = std::current_exception();
+    }
+  }
+
+  void start(size_t count, const std::function<void(size_t)>& action) try {
+    const BlockedSignals blocked;
+    for (size_t i = 0; i < count; ++i) {
+      threads_.emplace_back([this, &action, i] {
+        attempt([&] { action(i); });
+        const std::scoped_lock lock(mutex_);
+        ++ended_;
+        changed_.notify_one();
+      });
+    }
+  } catch (const std::system_error& error) {
+    throw Error(std::string("Cannot start a thread: ") + error.what() +
+                ". Raise the limit on processes (ulimit -u).");
+  }
+
+  // Returns whether all have ended or one has failed.
+  bool wait() {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, kInterruptInterval,
+                             [&] { return failure_ || ended_ == threads_.size(); });
+  }
+
+  void finish(const std::function<void()>& stop) {
+    std::unique_lock lock(mutex_);
+    const bool failed = failure_ != nullptr;
+    lock.unlock();
+    if (failed && stop) stop();
+    for (std::thread& thread : threads_) thread.join();
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  std::vector<std::thread> threads_;
+  std::mutex mutex_;  // guards all below
+  std::condition_variable changed_;
+  size_t ended_ = 0;
+  std::exception_ptr failure_;
+};
+
+}  // namespace
 
 BlockedSignals::BlockedSignals() {
   sigset_t all;
@@ -19,17 +78,14 @@ BlockedSignals::BlockedSignals() {
 
 BlockedSignals::~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
 
-void run_together(size_t count, const std::function<void(size_t)>& action) {
-  std::vector<std::future<void>> results;  // their destructors wait
-  results.reserve(count);
-  try {
-    const BlockedSignals blocked;
-    for (size_t i = 0; i < count; ++i) results.push_back(std::async(std::launch::async, action, i));
-  } catch (const std::system_error& error) {
-    throw Error(std::string("Cannot start a thread: ") + error.what() +
-                ". Raise the limit on processes (ulimit -u).");
+void run_together(size_t count, const std::function<void(size_t)>& action,
+                  const std::function<void()>& stop, const std::function<void()>& check_interrupt) {
+  Team team;
+  team.attempt([&] { team.start(count, action); });
+  while (!team.wait()) {
+    if (check_interrupt) team.attempt(check_interrupt);
   }
-  for (std::future<void>& result : results) result.get();
+  team.finish(stop);
 }
 
 }  // namespace overspill

@@ -20,7 +20,10 @@ class BlockedSignals {
 };
 
 // Runs action(0) to action(count - 1), each on a thread of its own. Returns, or throws the first
-// of their exceptions, once all have ended.
-void run_together(size_t count, const std::function<void(size_t)>& action);
+// exception, once all have ended. Meanwhile this thread runs `check_interrupt` ten times a second.
+// After an exception from either, it calls `stop` once, to make the rest end soon.
+void run_together(size_t count, const std::function<void(size_t)>& action,
+                  const std::function<void()>& stop = {},
+                  const std::function<void()>& check_interrupt = {});
 
 }  // namespace overspill

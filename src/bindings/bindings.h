@@ -2,8 +2,25 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
+
+#include "overspill/engine.h"
+
 namespace overspill {
 
+// Held by value, so that C++ never owns a reference to a Python object.
+struct TensorHandle {
+  TensorRef tensor;
+};
+
+// For the core to call, without the GIL.
+void run_signal_handlers();
+void log_warning(const std::string& text);
+
+// Messages name files, whose names need not be UTF-8.
+nanobind::str readable(const std::string& text);
+
+void bind_checkpoint(nanobind::module_& module);
 void bind_config(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_optimizer(nanobind::module_& module);

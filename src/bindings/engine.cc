@@ -23,11 +23,6 @@ namespace {
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::device::cpu>;
 
-// Held by value, so that C++ never owns a reference to a Python object.
-struct TensorHandle {
-  TensorRef tensor;
-};
-
 using AccessTuple =
     std::tuple<const TensorHandle*, AccessMode, std::vector<std::pair<uint64_t, uint64_t>>>;
 
@@ -57,11 +52,6 @@ void defer_update(Engine& engine, const UpdateRule& rule, const TensorHandle& we
   UpdateTensors tensors{weight.tensor, unwrap(remainder), gradient.tensor, {}};
   for (const TensorHandle* moment : moments) tensors.moments.push_back(unwrap(moment));
   engine.defer_update(rule, tensors);
-}
-
-void run_signal_handlers() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 nb::dict stats(const Engine& engine) {
@@ -181,6 +171,7 @@ void bind_engine(nb::module_& module) {
             options.paths = std::move(paths);
             options.io = io;
             options.check_interrupt = run_signal_handlers;
+            options.warn = log_warning;
             new (self) Engine(options);
           },
           "memory_bytes"_a, "paths"_a, "io"_a)

@@ -53,4 +53,12 @@ void run_external(const fs::path& program, std::span<char*> arguments) {
                           name, std::generic_category().message(errno)));
 }
 
+void run_python_command(std::string_view name, std::span<char*> arguments) {
+  if (const auto program = find_external(name)) run_external(*program, arguments);
+  throw Error(
+      fmt::format("overspill-{} is neither beside this program nor on PATH. Install Overspill's "
+                  "Python package.",
+                  name));
+}
+
 }  // namespace overspill::cli

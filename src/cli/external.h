@@ -16,4 +16,7 @@ std::optional<std::filesystem::path> find_external(std::string_view name);
 // the program cannot start.
 [[noreturn]] void run_external(const std::filesystem::path& program, std::span<char*> arguments);
 
+// The same for one that Overspill's Python package installs.
+[[noreturn]] void run_python_command(std::string_view name, std::span<char*> arguments);
+
 }  // namespace overspill::cli

@@ -11,6 +11,7 @@
 
 #include "base/spelling.h"
 #include "cli/bench.h"
+#include "cli/checkpoint.h"
 #include "cli/external.h"
 #include "overspill/error.h"
 
@@ -44,13 +45,8 @@ void hand_over_unless_native(const CLI::App& app, const std::string& name,
   const bool listed = std::ranges::count(names, name) > 0;
   const bool python = std::ranges::count(kPythonCommands, name, &PythonCommand::name) > 0;
   if (listed && !python) return;
+  if (python) run_python_command(name, arguments);
   if (const auto program = find_external(name)) run_external(*program, arguments);
-  if (python) {
-    throw Error(fmt::format(
-        "overspill-{} is neither beside this program nor on PATH. Install Overspill's Python "
-        "package.",
-        name));
-  }
   throw ConfigError(fmt::format(
       R"("{}" is not a subcommand. The nearest is "{}"; --help lists them all.)", name,
       *std::ranges::min_element(
@@ -66,9 +62,11 @@ int run(std::span<char*> argv) {
       throw ConfigError("The subcommand must be the first argument.");
     });
   }
+  add_checkpoint(app);
   add_bench(app);
 
   if (argv.size() > 1 && argv[1][0] != '-') hand_over_unless_native(app, argv[1], argv.subspan(2));
+  hand_over_conversion(argv);
   try {
     app.parse(static_cast<int>(argv.size()), argv.data());
   } catch (const CLI::ParseError& error) {

@@ -92,6 +92,10 @@ void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
   context_.announce();  // compute can have the new weights while they are written
   unlocked(context_.lock, [&] { write(); });
   mark_stored();
+  for (Piece& piece : pieces_) {
+    if (!piece.staged || !piece.checksum) continue;
+    piece.staged = !context_.offer(*piece.node, chunk, piece.data, *piece.checksum);
+  }
 }
 
 void ChunkJob::claim(const NodeRef& node, size_t chunk, bool needs_write) {

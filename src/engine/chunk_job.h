@@ -19,12 +19,17 @@ namespace overspill {
 // Every method is called with the lock held, and returns or throws with it held.
 class ChunkJob {
  public:
+  // Of a staging buffer that holds an updated chunk, with its checksum. Returns whether it is
+  // taken.
+  using Offer = std::function<bool(const Node&, size_t, std::span<std::byte>, uint64_t)>;
+
   struct Context {
     Frames& frames;
     Drives& drives;
     BlockIo& io;
     Lock& lock;
     std::function<void()> announce;  // tells callers that something they wait for may be ready
+    const Offer& offer;
   };
 
   explicit ChunkJob(const Context& context) : context_(context) {}

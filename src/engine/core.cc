@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "overspill/error.h"
 
@@ -42,7 +43,10 @@ Core::Core(EngineOptions engine_options)
       read_ahead(frames, workers),
       pager(frames, workers, read_ahead, options.lease_timeout),
       workers(mutex, frames, drives, traffic, meter, make_ios(*this),
-              {[this] { read_ahead.advance(); }, options.check_interrupt}) {
+              {.on_room = [this] { read_ahead.advance(); },
+               .on_task_end = [this] { std::ranges::for_each(drains, &Drain::wake); },
+               .offer = std::bind_front(Drain::offer, std::ref(*this)),
+               .check_interrupt = options.check_interrupt}) {
   if (!backend.note.empty()) notes.push_back(backend.note);
   if (!drives.direct()) {
     notes.emplace_back(
@@ -65,6 +69,7 @@ Lock Core::enter() {
 bool Core::forked() const { return getpid() != process_id; }
 
 void Core::add(Node& node) {
+  node.birth = ++births;
   nodes.insert(&node);
   (node.role == Role::kStashed ? stash_bytes : tensor_bytes) += node.frame_bytes();
   if (node.role == Role::kWeight) weight_bytes += node.frame_bytes();
@@ -86,8 +91,8 @@ TensorRef create_tensor(const std::shared_ptr<Core>& core, DType type, uint64_t 
   if (role == Role::kWeight || role == Role::kGradient) {
     core->pager.provide_for(lock, {.largest_tensor_bytes = count * element_bytes(type)});
   }
-  auto node =
-      std::make_shared<Node>(core->frames, type, count, role, key ? *key : core->next_key++);
+  auto node = std::make_shared<Node>(core->frames, type, count, role, key ? *key : core->next_key++,
+                                     core->options.chunk_elements);
   if (count > 0 && role != Role::kStashed) core->frames.make_resident(*node);
   core->add(*node);
   return std::make_shared<Tensor>(core, std::move(node));

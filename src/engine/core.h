@@ -5,15 +5,18 @@
 
 #include <memory>
 #include <mutex>
+#include <new>
 #include <optional>
+#include <set>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
 #include "base/process_memory.h"
+#include "engine/drain.h"
 #include "engine/mirror_file.h"
 #include "engine/pager.h"
 #include "engine/read_ahead.h"
+#include "engine/versions.h"
 #include "engine/workers.h"
 #include "overspill/engine.h"
 #include "store/block_io.h"
@@ -21,6 +24,11 @@
 #include "store/frames.h"
 
 namespace overspill {
+
+// Not by address, so that the same calls do the same work in the same order.
+struct OlderFirst {
+  bool operator()(const Node* a, const Node* b) const { return a->birth < b->birth; }
+};
 
 struct Core {
   explicit Core(EngineOptions engine_options);
@@ -46,18 +54,28 @@ struct Core {
 
   std::mutex mutex;  // guards all below
   Frames frames;
-  std::unordered_set<Node*> nodes;  // those that have a Tensor
-  uint64_t tensor_bytes = 0;        // of those, but for stashed ones
+  std::set<Node*, OlderFirst> nodes;  // those that have a Tensor
+  uint64_t tensor_bytes = 0;          // of those, but for stashed ones
   uint64_t weight_bytes = 0;
   uint64_t stash_bytes = 0;
   uint64_t expected_disk_bytes = 0;  // what is set aside for the tensors
   uint64_t next_key = 1;
+  uint64_t births = 0;
   bool sums_requested = false;              // of all resident gradients, in this step
   std::unique_ptr<MirrorFile> mirror_file;  // made on first use
+  Versions versions{*this};
+  std::vector<Drain*> drains;
+  size_t drained_buffers = 0;  // the staging buffers that they hold
   ReadAhead read_ahead;
   Pager pager;
   Workers workers;  // last, so that its threads stop first
 };
+
+// A forked child must not run a destructor that touches the engine's state.
+template <typename T>
+void leak(T& owner) {
+  [[maybe_unused]] const auto* kept = new (std::nothrow) T(std::move(owner));
+}
 
 // Without the lock. A tensor that is given no key gets a new one.
 TensorRef create_tensor(const std::shared_ptr<Core>& core, DType type, uint64_t count, Role role,

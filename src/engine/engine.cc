@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/defer.h"
 #include "engine/core.h"
 #include "engine/unlocked.h"
 #include "overspill/error.h"
@@ -64,6 +65,8 @@ Meter& Engine::meter() const {
   return core_->meter;
 }
 
+const QueueFactory& Engine::queues() const { return core_->new_queue; }
+
 void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes) {
   Lock lock = core_->enter();
   core_->pager.provide_for(lock, {.largest_tensor_bytes = largest_tensor_bytes});
@@ -103,6 +106,13 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
     }
   }
   Lock lock = core_->enter();
+  for (const Operand& operand : operands) operand.node->coming_writers += operand.writes ? 1 : 0;
+  const Defer arrived([&] {
+    for (const Operand& operand : operands) operand.node->coming_writers -= operand.writes ? 1 : 0;
+  });
+  for (const Operand& operand : operands) {
+    if (operand.writes) core_->versions.detach(lock, operand.node);
+  }
   watch_heap(*core_, lock, operands);
   core_->pager.acquire(lock, operands);
   for (size_t i = 0; i < leases.size(); ++i) {
@@ -127,12 +137,15 @@ void Engine::defer_update(const UpdateRule& rule, const UpdateTensors& tensors) 
   update->applied.resize(update->chunks_left);
   if (update->chunks_left == 0) return;
 
-  const auto entangled = [](const NodeRef& node) { return node->owed || !node->readers.empty(); };
+  const auto entangled = [](const NodeRef& node) {
+    return node->owed || !node->readers.empty() || !node->versions.empty();
+  };
   while (update->gradient->owed || std::ranges::any_of(update->outputs, entangled)) {
     core_->workers.apply_owed(lock, update->gradient);
     for (const NodeRef& node : update->outputs) {
       core_->workers.apply_owed(lock, node);
       core_->workers.apply_readers(lock, node);
+      core_->versions.detach(lock, node);
     }
   }
   for (const NodeRef& node : update->outputs) {
@@ -195,22 +208,6 @@ double Engine::sum_of_squares(const TensorRef& tensor) {
   return total;
 }
 
-std::unique_ptr<Version> Engine::pin(const TensorRef& tensor) {
-  const NodeRef& node = node_of(tensor);
-  std::unique_ptr<Version> version(new Version(core_));
-  Lock lock = core_->enter();
-  while (node->owed || node->writers > 0 || node->dirty_chunks > 0 || node->busy_chunks > 0) {
-    if (node->writers > 0) throw Error("Cannot pin a tensor while it is being written.");
-    if (node->owed) core_->workers.request_all(node, Goal::kCurrent, Priority::kAwaited);
-    if (!node->owed) core_->workers.request_all(node, Goal::kStored, Priority::kAwaited);
-    core_->workers.wait(lock);
-  }
-  version->size_bytes_ = node->size_bytes;
-  version->chunk_bytes_ = node->chunk_bytes;
-  for (const Chunk& chunk : node->chunks) version->blocks_.push_back(chunk.block);
-  return version;
-}
-
 void Engine::synchronize() {
   Lock lock = core_->enter();
   std::vector<NodeRef> owing;
@@ -220,6 +217,8 @@ void Engine::synchronize() {
   core_->workers.apply_all(lock, owing);
   while (core_->workers.pending_tasks() > 0) core_->workers.wait(lock);
 }
+
+void Engine::throw_if_failed() const { core_->enter(); }
 
 EngineStats Engine::stats() const {
   if (core_->forked()) core_->enter();

@@ -1,21 +1,10 @@
-// Tensor, Lease and Version: what callers hold.
+// Tensor and Lease: what callers hold.
 #include <algorithm>
-#include <cstdlib>
-#include <new>
 
 #include "engine/core.h"
 #include "overspill/engine.h"
 
 namespace overspill {
-namespace {
-
-// A forked child must not run a destructor that touches the engine's state.
-template <typename T>
-void leak(T& owner) {
-  [[maybe_unused]] const auto* kept = new (std::nothrow) T(std::move(owner));
-}
-
-}  // namespace
 
 Tensor::Tensor(std::shared_ptr<Core> core, std::shared_ptr<Node> node)
     : core_(std::move(core)), node_(std::move(node)) {}
@@ -51,27 +40,6 @@ void Lease::commit() {
   if (!writes_) return;
   const Lock lock = tensor_->core_->enter();
   Pager::commit(*tensor_->node_, chunks_);
-}
-
-Version::~Version() {
-  if (core_->forked()) {
-    leak(blocks_);
-    return;
-  }
-  const std::scoped_lock lock(core_->mutex);  // workers count a block's owners under it
-  blocks_.clear();
-}
-
-void Version::read(const std::function<void(std::span<const std::byte>)>& consume) const {
-  core_->enter();
-  const Arena buffer(chunk_bytes_);
-  BlockIo io(core_->new_queue(), core_->traffic);
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    const uint64_t size = std::min(chunk_bytes_, size_bytes_ - i * chunk_bytes_);
-    const BlockCopy copy{blocks_[i].get(), {buffer.at(0), size}};
-    io.read({&copy, 1});
-    consume(copy.data);
-  }
 }
 
 }  // namespace overspill

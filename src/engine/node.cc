@@ -6,9 +6,9 @@ namespace overspill {
 namespace {
 
 // The tensors of an update have chunks of equally many elements, whatever their types.
-uint64_t chunk_bytes_for(DType type) {
-  if (type == DType::kByte) return kMaxChunkBytes;
-  return std::min(kMaxChunkBytes, kMaxChunkBytes / sizeof(float) * element_bytes(type));
+uint64_t chunk_bytes_for(DType type, uint64_t chunk_elements) {
+  const uint64_t width = type == DType::kByte ? sizeof(float) : element_bytes(type);
+  return std::min(kMaxChunkBytes, chunk_elements * width);
 }
 
 }  // namespace
@@ -23,8 +23,9 @@ void Update::retire() {
   for (const NodeRef& node : nodes) node->owed.reset();
 }
 
-Node::Node(Frames& frames, DType element_type, uint64_t count, Role tensor_role, uint64_t order_key)
-    : Extent(count * element_bytes(element_type), chunk_bytes_for(element_type)),
+Node::Node(Frames& frames, DType element_type, uint64_t count, Role tensor_role, uint64_t order_key,
+           uint64_t chunk_elements)
+    : Extent(count * element_bytes(element_type), chunk_bytes_for(element_type, chunk_elements)),
       type(element_type),
       role(tensor_role),
       key(order_key),

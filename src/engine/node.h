@@ -17,6 +17,7 @@ namespace overspill {
 using Lock = std::unique_lock<std::mutex>;
 
 struct Node;
+struct Version;
 using NodeRef = std::shared_ptr<Node>;
 
 // One recorded step. It and its outputs refer to each other until it is applied or cancelled.
@@ -40,7 +41,8 @@ struct ChunkWork {
 };
 
 struct Node : Extent, std::enable_shared_from_this<Node> {
-  Node(Frames& frames, DType element_type, uint64_t count, Role tensor_role, uint64_t order_key);
+  Node(Frames& frames, DType element_type, uint64_t count, Role tensor_role, uint64_t order_key,
+       uint64_t chunk_elements);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
   ~Node();
@@ -52,12 +54,16 @@ struct Node : Extent, std::enable_shared_from_this<Node> {
   const DType type;
   const Role role;
   const uint64_t key;  // its name in the order of use
+  uint64_t birth = 0;  // its place in the order of creation
   std::vector<ChunkWork> work;
+  std::vector<std::shared_ptr<Version>>
+      versions;  // that stand for its values, once it owes nothing
 
   std::shared_ptr<Update> owed;  // the update that will write it
   std::vector<Update*> readers;  // the updates that still need it as their gradient
   uint64_t generation = 0;       // counts writes and recorded updates
   size_t writers = 0;            // leases that may be changing its frame
+  size_t coming_writers = 0;     // callers that wait for such a lease
   bool orphaned = false;         // its Tensor is gone
   bool spent = false;            // a gradient that a step has taken: no more will be added to it
   bool requested = false;        // all of it has been asked for by read-ahead

@@ -120,7 +120,6 @@ Pager::Outcome Pager::divide_anew(Demand demand, Footprint footprint) {
   if (layout != frames_.layout()) {
     const Outcome outcome = vacate(frames_.displaced_by(layout));
     if (outcome != Outcome::kDone) return outcome;
-    if (workers_.pending_tasks() > 0) return Outcome::kWaitForWorkers;  // they hold staging buffers
     frames_.resize(layout);
   }
   demand_ = demand;

@@ -31,8 +31,8 @@ Stash::Stash(Engine engine, std::span<const std::byte> data)
       std::clamp(round_down(core.frames.layout().window_bytes / kPiecesInWindow, kIoAlignment),
                  kIoAlignment, kMostPieceBytes);
   // Found here, a full disk is this caller's error; found by a worker, it would stick.
-  const uint64_t disk_bytes =
-      core.expected_disk_bytes + core.stash_bytes + round_up(data.size(), kIoAlignment);
+  const uint64_t disk_bytes = core.expected_disk_bytes + core.stash_bytes +
+                              core.versions.disk_bytes() + round_up(data.size(), kIoAlignment);
   lock.unlock();
   core.drives.reserve(disk_bytes);
 

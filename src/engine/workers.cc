@@ -162,6 +162,11 @@ void Workers::wait(Lock& lock) {
   throw_if_failed();
 }
 
+void Workers::fail(std::exception_ptr failure) {
+  if (!failure_) failure_ = std::move(failure);
+  progress_.notify_all();
+}
+
 void Workers::throw_if_failed() const {
   if (failure_) std::rethrow_exception(failure_);
 }
@@ -189,10 +194,11 @@ void Workers::serve(BlockIo& io) {
       if (!failure_ && !stopping_ && task.node->idle() && !task.node->resident)
         callbacks_.on_room();
     } catch (...) {
-      if (!failure_) failure_ = std::current_exception();
+      fail(std::current_exception());
     }
     --running_;
     job_ended_.notify_all();
+    callbacks_.on_task_end();
     announce();
   }
 }
@@ -210,7 +216,8 @@ void Workers::run(const Task& task, BlockIo& io, Lock& lock) {
   const auto wanted = [&](size_t chunk) {
     return !reached(*node, chunk, task.goal) && !blocked(*node, chunk, task.goal);
   };
-  const ChunkJob::Context context{frames_, drives_, io, lock, [this] { announce(); }};
+  const ChunkJob::Context context{frames_,         drives_, io, lock, [this] { announce(); },
+                                  callbacks_.offer};
 
   for (const size_t chunk : task.chunks) {
     job_ended_.wait(lock, [&] {

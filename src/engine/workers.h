@@ -35,6 +35,8 @@ class Workers {
  public:
   struct Callbacks {
     std::function<void()> on_room;          // with the lock held: a frame may have become idle
+    std::function<void()> on_task_end;      // likewise
+    ChunkJob::Offer offer;                  // likewise
     std::function<void()> check_interrupt;  // without it; see EngineOptions
   };
 
@@ -63,7 +65,9 @@ class Workers {
   // Sleeps until some task advances or notify() is called, or for a moment at most.
   void wait(Lock& lock);
   void notify() { progress_.notify_all(); }
+  void notify_staging() { job_ended_.notify_all(); }  // a buffer has come back
 
+  void fail(std::exception_ptr failure);  // the first one sticks
   void throw_if_failed() const;
   [[nodiscard]] size_t pending_tasks() const;
 

@@ -48,7 +48,10 @@ std::string_view cure(int error) {
 std::string describe_errno(int error) { return std::generic_category().message(error); }
 
 void throw_storage_error(std::string_view action, int error) {
-  throw StorageError(fmt::format("Cannot {}: {}. {}", action, describe_errno(error), cure(error)));
+  const std::string message =
+      fmt::format("Cannot {}: {}. {}", action, describe_errno(error), cure(error));
+  if (error == EACCES || error == EPERM) throw Forbidden(message);
+  throw StorageError(message);
 }
 
 bool within_file_size_limit(uint64_t size_bytes) {

@@ -5,7 +5,15 @@
 #include <string>
 #include <string_view>
 
+#include "overspill/error.h"
+
 namespace overspill {
+
+// The user has no permission, so trying again will not help.
+class Forbidden : public StorageError {
+ public:
+  using StorageError::StorageError;
+};
 
 // The system's words for `error`, such as "Input/output error".
 std::string describe_errno(int error);

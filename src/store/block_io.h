@@ -25,6 +25,7 @@ class BlockIo {
   BlockIo(std::unique_ptr<IoQueue> queue, Traffic& traffic)
       : queue_(std::move(queue)), traffic_(traffic) {}
 
+  [[nodiscard]] IoQueue& queue() const { return *queue_; }
   [[nodiscard]] Timeline& timeline() const { return traffic_.timeline; }
 
   void read(std::span<const BlockCopy> copies);

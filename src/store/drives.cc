@@ -47,7 +47,7 @@ void Drives::Drive::grow(uint64_t extra_bytes) {
   space.resize(capacity);
 }
 
-void Drives::reserve(uint64_t total_bytes) {
+void Drives::reserve(uint64_t total_bytes, uint64_t spare_bytes) {
   const std::scoped_lock lock(mutex_);
   uint64_t held_bytes = 0;
   for (const Drive& drive : drives_) held_bytes += drive.space.capacity_bytes();
@@ -58,8 +58,9 @@ void Drives::reserve(uint64_t total_bytes) {
   for (const Drive& drive : drives_) {
     const Device& device = devices_[drive.device];
     const size_t sharers = device.drives.size();
+    const uint64_t free_bytes = std::max(drive.file.free_bytes(), spare_bytes) - spare_bytes;
     offers.push_back({device.speed.value_or(1) / static_cast<double>(sharers),
-                      drive.space.capacity_bytes() + drive.file.free_bytes() / sharers});
+                      drive.space.capacity_bytes() + free_bytes / sharers});
   }
   const std::vector<uint64_t> shares = divide_among(offers, total_bytes);
   if (const uint64_t found = std::reduce(shares.begin(), shares.end()); found < total_bytes) {

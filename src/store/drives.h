@@ -32,8 +32,9 @@ class Drives {
   // Folders on one file system count as one drive. Several drives are timed, through `new_queue`.
   Drives(std::span<const std::filesystem::path> folders, const QueueFactory& new_queue);
 
-  // Grows the files to at least this much in all, or throws without growing any.
-  void reserve(uint64_t total_bytes);
+  // Grows the files to at least this much in all, or throws without growing any. It leaves
+  // `spare_bytes` free on each file system.
+  void reserve(uint64_t total_bytes, uint64_t spare_bytes = 0);
 
   // `size_bytes` is a multiple of kIoAlignment. Consecutive blocks are striped over the drives, in
   // proportion to their speed and room. The space is free again when the block dies.

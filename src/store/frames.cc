@@ -118,23 +118,43 @@ void Frames::resize(const Layout& layout) {
   layout_ = layout;
   resident_space_.resize(layout.resident_bytes);
   arena_.release(window_end(layout), budget_bytes_);
-  arena_.release(budget_bytes_ + layout.staging_bytes, budget_bytes_ + kMaxStagingBytes);
   staging_.clear();
-  for (uint64_t end = layout.staging_bytes; end > 0; end -= kMaxChunkBytes) {
-    staging_.push_back(arena_.at(budget_bytes_ + end - kMaxChunkBytes));
+  for (size_t index = staging_taken_.size(); index-- > 0;) {
+    if (!staging_taken_[index]) shelve_staging(index);
   }
 }
 
 std::byte* Frames::take_staging() {
   std::byte* buffer = staging_.back();
   staging_.pop_back();
+  staging_taken_.set(staging_index(buffer));
+  staging_touched_ |= staging_taken_;
   note_peak();
   return buffer;
 }
 
+void Frames::give_back_staging(std::byte* buffer) {
+  staging_taken_.reset(staging_index(buffer));
+  shelve_staging(staging_index(buffer));
+}
+
+size_t Frames::staging_index(const std::byte* buffer) const {
+  return (buffer - arena_.at(budget_bytes_)) / kMaxChunkBytes;
+}
+
+// The layout may have shrunk while the buffer was out.
+void Frames::shelve_staging(size_t index) {
+  const uint64_t offset_bytes = budget_bytes_ + index * kMaxChunkBytes;
+  if (index * kMaxChunkBytes < layout_.staging_bytes) {
+    staging_.push_back(arena_.at(offset_bytes));
+  } else if (staging_touched_[index]) {
+    staging_touched_.reset(index);
+    arena_.release(offset_bytes, offset_bytes + kMaxChunkBytes);
+  }
+}
+
 void Frames::note_peak() {
-  const uint64_t staging_in_use = layout_.staging_bytes - staging_.size() * kMaxChunkBytes;
-  peak_bytes_ = std::max(peak_bytes_, frame_bytes_ + staging_in_use);
+  peak_bytes_ = std::max(peak_bytes_, frame_bytes_ + staging_taken_.count() * kMaxChunkBytes);
 }
 
 }  // namespace overspill

@@ -2,6 +2,7 @@
 // It moves no data and never waits. Not thread-safe.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -40,7 +41,7 @@ class Frames {
   void place(Extent& extent, uint64_t offset_bytes);  // in a room that has been cleared
   void evict(Extent& extent);                         // idle, or about to die
 
-  // Before resize, evict all that displaced_by names and give back all staging buffers.
+  // Before resize, evict all that displaced_by names.
   [[nodiscard]] Layout layout_for(Demand demand, Footprint footprint = {}) const;
   [[nodiscard]] std::vector<Extent*> displaced_by(const Layout& layout) const;
   void resize(const Layout& layout);
@@ -48,13 +49,15 @@ class Frames {
   // Buffers of kMaxChunkBytes.
   [[nodiscard]] size_t free_staging() const { return staging_.size(); }
   std::byte* take_staging();
-  void give_back_staging(std::byte* buffer) { staging_.push_back(buffer); }
+  void give_back_staging(std::byte* buffer);
 
   [[nodiscard]] uint64_t resident_bytes() const { return resident_space_.used_bytes(); }
   [[nodiscard]] uint64_t peak_bytes() const { return peak_bytes_; }
   [[nodiscard]] uint64_t wasted_read_bytes() const { return wasted_read_bytes_; }
 
  private:
+  [[nodiscard]] size_t staging_index(const std::byte* buffer) const;
+  void shelve_staging(size_t index);
   void note_peak();
 
   uint64_t budget_bytes_;
@@ -62,7 +65,9 @@ class Frames {
   Arena arena_;
   RangeAllocator resident_space_;
   std::map<uint64_t, Extent*> by_offset_;
-  std::vector<std::byte*> staging_;
+  std::vector<std::byte*> staging_;  // the free buffers
+  std::bitset<kMaxStagingBytes / kMaxChunkBytes> staging_taken_;
+  decltype(staging_taken_) staging_touched_;  // those that have pages
   uint64_t frame_bytes_ = 0;
   uint64_t peak_bytes_ = 0;
   uint64_t wasted_read_bytes_ = 0;

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # One program for each folder of src/ that has tests.
-foreach(folder base io store optim config engine bench)
+foreach(folder base io store optim config engine checkpoint bench)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   if(NOT sources)
     continue()
@@ -12,3 +12,7 @@ foreach(folder base io store optim config engine bench)
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
 endforeach()
+
+# On real threads, which the sanitizers can follow.
+add_custom_target(simulator_for_tests ALL DEPENDS simulator)
+add_test(NAME simulator COMMAND simulator --seeds 150)

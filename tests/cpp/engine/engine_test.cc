@@ -108,32 +108,6 @@ TEST(Engine, ALargerTensorDisplacesResidentsSafely) {
   for (int i = 0; i < 8; ++i) EXPECT_EQ(rig.read(tensors[i]), ramp(kFloatsPerMiB, i));
 }
 
-TEST(Engine, APinnedVersionOutlivesWritesUpdatesAndItsTensor) {
-  for (const uint64_t budget : {kTightBytes, 512 * kMiB}) {
-    Rig rig(budget);
-    TensorRef weight = rig.weight(Floats(kFloatsPerMiB, 8));
-    const TensorRef gradient = rig->create_gradient(weight, DType::kFloat32, kFloatsPerMiB);
-    rig.write(gradient, Floats(kFloatsPerMiB, 1));
-    const UpdateRule rule{.algorithm = Algorithm::kSgd, .lr = 1};
-    rig->defer_update(rule, {weight, nullptr, gradient, {}});
-    const auto version = rig->pin(weight);
-
-    rig->defer_update(rule, {weight, nullptr, gradient, {}});
-    rig.write(weight, {0}, 5);
-    rig.many_weights();
-    EXPECT_EQ(rig.read(weight, 4, 2), (Floats{6, 0}));
-    weight.reset();
-    rig.many_weights();
-
-    Floats saved;
-    version->read([&](std::span<const std::byte> bytes) {
-      const auto* values = reinterpret_cast<const float*>(bytes.data());
-      std::copy_n(values, bytes.size() / sizeof(float), std::back_inserter(saved));
-    });
-    EXPECT_EQ(saved, Floats(kFloatsPerMiB, 7));
-  }
-}
-
 TEST(Engine, MismatchedUpdatesAreRefused) {
   Rig rig(kTightBytes);
   const TensorRef weight = rig.weight(ramp(10, 0));

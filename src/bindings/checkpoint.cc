@@ -1,0 +1,148 @@
+#include "overspill/checkpoint.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "bindings/bindings.h"
+#include "overspill/error.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace overspill {
+namespace {
+
+using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Path = std::filesystem::path;
+
+// `produce(begin, end)` gives those bytes. It is borrowed: the caller keeps it alive.
+Producer producer_of(nb::handle produce) {
+  return [produce](uint64_t offset_bytes, std::span<std::byte> out) {
+    const nb::gil_scoped_acquire gil;
+    const auto bytes = nb::cast<Memory>(produce(offset_bytes, offset_bytes + out.size()), false);
+    if (bytes.size() != out.size()) throw Error("A tensor changed its size while it was saved.");
+    std::memcpy(out.data(), bytes.data(), out.size());
+  };
+}
+
+CheckpointIo python_io(bool interruptible = true) {
+  CheckpointIo io{.warn = log_warning};
+  if (interruptible) io.check_interrupt = run_signal_handlers;
+  return io;
+}
+
+void bind_saving(nb::module_& module) {
+  nb::enum_<Part>(module, "Part")
+      .value("WEIGHTS", Part::kWeights)
+      .value("FROZEN", Part::kFrozen)
+      .value("OPTIMIZER", Part::kOptimizer)
+      .value("STATE", Part::kState);
+
+  nb::class_<Entry>(module, "Entry")
+      .def(
+          "__init__",
+          [](Entry* self, std::string name, TensorInfo info, nb::handle source, Part part) {
+            new (self) Entry{std::move(name), std::move(info), producer_of(source), part};
+            if (nb::isinstance<TensorHandle>(source)) {
+              self->source = nb::cast<const TensorHandle&>(source).tensor;
+            }
+          },
+          "name"_a, "info"_a, "source"_a, "part"_a = Part::kWeights, nb::keep_alive<1, 4>());
+
+  nb::class_<Save>(module, "Save")
+      .def(
+          "__init__",
+          [](Save* self, const Engine* engine, std::vector<Entry> entries, Path folder,
+             std::string tag, int64_t step, bool latest, size_t keep_last, bool interruptible) {
+            new (self)
+                Save(engine != nullptr ? std::optional(*engine) : std::nullopt, std::move(entries),
+                     {std::move(folder), std::move(tag), step, latest, keep_last},
+                     python_io(interruptible));
+          },
+          "engine"_a.none(), "entries"_a, "folder"_a, "tag"_a, "step"_a, "latest"_a, "keep_last"_a,
+          "interruptible"_a, nb::keep_alive<1, 3>())
+      .def("run", [](Save& self) { return self.run().path; }, ReleaseGil());
+
+  module.def(
+      "write_safetensors",
+      [](const Path& path, const std::vector<Entry>& entries) {
+        write_safetensors(path, entries, python_io());
+      },
+      "path"_a, "entries"_a, ReleaseGil());
+
+  module.def(
+      "sync_folder", [](const Path& folder) { real_file_system().sync_folder(folder); }, "folder"_a,
+      ReleaseGil());
+
+  module.def(
+      "remove_checkpoints", [](const Path& folder) { remove_checkpoints(folder, python_io()); },
+      "folder"_a, ReleaseGil());
+
+  // Python's own exit handlers cannot change the status.
+  module.def("fail_at_exit", [] {
+    Py_AtExit([] {
+      std::fflush(nullptr);
+      _exit(1);
+    });
+  });
+}
+
+void bind_loading(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def_prop_ro("path", &Checkpoint::path)
+      .def_prop_ro("step", [](const Checkpoint& self) { return self.manifest().step; })
+      .def("tensors", [](const Checkpoint& self) { return self.manifest().tensors; })
+      .def(
+          "read",
+          [](Checkpoint& self, const std::string& name, uint64_t offset_bytes,
+             const Memory& target) {
+            const nb::gil_scoped_release released;
+            self.read(name, offset_bytes,
+                      std::as_writable_bytes(std::span(target.data(), target.size())));
+          },
+          "name"_a, "offset_bytes"_a, "target"_a.noconvert())
+      .def(
+          "load",
+          [](Checkpoint& self, const std::string& name, Engine& engine,
+             const TensorHandle& target) { self.load(name, engine, target.tensor); },
+          "name"_a, "engine"_a, "target"_a, ReleaseGil());
+
+  module.def(
+      "open_checkpoint",
+      [](const Path& folder, std::optional<std::string> tag, std::vector<std::string> skipped,
+         bool fall_back, const Engine* engine, nb::handle warn) {
+        CheckpointIo io = python_io();
+        if (engine != nullptr) io.new_queue = engine->queues();
+        io.warn = [warn](const std::string& text) {  // is not called after this returns
+          const nb::gil_scoped_acquire gil;
+          warn(readable(text));
+        };
+        const nb::gil_scoped_release released;
+        return open_checkpoint(folder, {std::move(tag), true, std::move(skipped), fall_back}, io);
+      },
+      "folder"_a, "tag"_a.none(), "skipped_prefixes"_a, "fall_back"_a, "engine"_a.none(), "warn"_a);
+  module.def(
+      "checkpoint_tags", [](const Path& folder) { return checkpoint_tags(folder); }, "folder"_a);
+}
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  nb::class_<TensorInfo>(module, "TensorInfo")
+      .def(nb::init<std::string, std::vector<uint64_t>>(), "dtype"_a, "shape"_a)
+      .def_ro("dtype", &TensorInfo::dtype)
+      .def_ro("shape", &TensorInfo::shape);
+  bind_saving(module);
+  bind_loading(module);
+}
+
+}  // namespace overspill

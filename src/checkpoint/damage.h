@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "overspill/error.h"
+
+namespace overspill {
+
+// A file is not what was saved. Only this lets an older checkpoint be taken.
+class Damage : public CheckpointError {
+ public:
+  Damage(std::string_view file, std::string_view what)
+      : CheckpointError(describe(file, what) +
+                        " Restore it from a copy, or load another checkpoint."),
+        cause(describe(file, what)) {}
+
+  std::string cause;  // the message without its cure
+
+ private:
+  static std::string describe(std::string_view file, std::string_view what) {
+    return "The checkpoint file " + std::string(file) + " " + std::string(what) + ".";
+  }
+};
+
+// Reports a checkpoint's I/O errors as its own, since StorageError would speak of the engine.
+template <typename Action>
+auto as_checkpoint_errors(const Action& action) {
+  try {
+    return action();
+  } catch (const StorageError& error) {
+    throw CheckpointError(error.what());
+  }
+}
+
+}  // namespace overspill

@@ -1,0 +1,102 @@
+#include "checkpoint/disk.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "checkpoint/damage.h"
+#include "checkpoint/names.h"
+#include "io/failure.h"
+
+namespace overspill {
+namespace {
+
+constexpr size_t kQueueDepth = 16;
+
+}  // namespace
+
+CheckpointIo completed(CheckpointIo io) {
+  if (!io.warn) io.warn = [](const std::string&) {};
+  if (!io.check_interrupt) io.check_interrupt = [] {};
+  if (!io.new_queue) {
+    io.new_queue = queue_factory(choose_backend(IoBackend::kAuto).backend, kQueueDepth);
+  }
+  return io;
+}
+
+File Disk::open(const Path& path) const {
+  const Kind kind = io.files->kind_of(path);
+  if (kind == Kind::kMissing) throw Damage(path.string(), "is missing");
+  if (kind != Kind::kFile) {
+    throw Damage(path.string(), "is not a plain file (copy links with cp -L, to follow them)");
+  }
+  return io.files->open(path);
+}
+
+std::string Disk::read_text(const Path& path, uint64_t most_bytes) const {
+  const File file = open(path);
+  const uint64_t size_bytes = file.size_bytes();
+  if (size_bytes > most_bytes) {
+    throw Damage(file.name(), fmt::format("is larger than the limit of {} bytes", most_bytes));
+  }
+  std::string text(size_bytes, '\0');
+  const Transfer all{Direction::kRead, &file, reinterpret_cast<std::byte*>(text.data()), size_bytes,
+                     0};
+  read_or_report(*queue_, {&all, 1});
+  return text;
+}
+
+Manifest Disk::read_manifest(const Path& folder) const {
+  const Path path = folder / kManifestName;
+  return parse_manifest(read_text(path, kMostManifestBytes), path.string());
+}
+
+void Disk::write(const File& file, std::string_view bytes) const {
+  auto* data = reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data()));  // is only read
+  const Transfer all{Direction::kWrite, &file, data, bytes.size(), 0};
+  transfer(*queue_, {&all, 1});
+}
+
+void Disk::write_durably(const Path& path, std::string_view text) const {
+  const File file = io.files->create(path, text.size());
+  write(file, text);
+  io.files->sync(file);
+}
+
+TagFolder Disk::survey(const Path& folder) const {
+  TagFolder found{folder.filename(), {}};
+  if (io.files->kind_of(folder) != Kind::kFolder) return found;
+  for (const std::string& name : io.files->list(folder)) {
+    if (const auto serial = serial_of(name)) found.serials.insert(*serial);
+    found.has_manifest |= name == kManifestName;
+    found.from_deepspeed |= name.ends_with("_model_states.pt");
+  }
+  return found;
+}
+
+std::vector<TagFolder> Disk::tag_folders(const Path& root) const {
+  std::vector<TagFolder> folders;
+  for (const std::string& name : io.files->list(root)) {
+    if (!is_plain_name(name)) continue;
+    try {
+      TagFolder folder = survey(root / name);
+      if (folder.has_manifest || !folder.serials.empty()) folders.push_back(std::move(folder));
+    } catch (const Forbidden&) {  // NOLINT(bugprone-empty-catch): it is another user's
+    }
+  }
+  std::ranges::stable_sort(folders, std::greater(), &TagFolder::serial);
+  return folders;
+}
+
+void read_or_report(IoQueue& queue, std::span<const Transfer> transfers) {
+  try {
+    transfer(queue, transfers);
+  } catch (const StorageError& error) {
+    const std::string_view message = error.what();
+    throw Damage(transfers.front().file->name(),
+                 fmt::format("is unreadable ({})", message.substr(0, message.size() - 1)));
+  }
+}
+
+}  // namespace overspill

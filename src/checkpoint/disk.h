@@ -1,0 +1,60 @@
+// One thread's way to the checkpoint's files.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "overspill/checkpoint.h"
+
+namespace overspill {
+
+using Path = std::filesystem::path;
+using Kind = FileSystem::Kind;
+
+// With every function filled in.
+CheckpointIo completed(CheckpointIo io);
+
+// What the names of a sub-folder's files say of it.
+struct TagFolder {
+  [[nodiscard]] uint64_t serial() const { return serials.empty() ? 0 : *serials.rbegin(); }
+
+  std::string tag;
+  std::set<uint64_t> serials;  // of the saves that have files there
+  bool has_manifest = false;
+  bool from_deepspeed = false;
+};
+
+// Failures throw StorageError, unless a method says otherwise.
+class Disk {
+ public:
+  explicit Disk(const CheckpointIo& options) : io(completed(options)), queue_(io.new_queue()) {}
+
+  FileSystem* operator->() const { return io.files; }
+  [[nodiscard]] IoQueue& queue() const { return *queue_; }
+
+  // These two throw Damage for a file that is missing, not a plain file, unreadable or too large.
+  [[nodiscard]] File open(const Path& path) const;
+  [[nodiscard]] std::string read_text(const Path& path, uint64_t most_bytes) const;
+  [[nodiscard]] Manifest read_manifest(const Path& folder) const;  // or any CheckpointError
+
+  void write(const File& file, std::string_view bytes) const;  // at its start
+  void write_durably(const Path& path, std::string_view text) const;
+
+  [[nodiscard]] TagFolder survey(const Path& folder) const;
+  // Those that hold any file of a save, with the highest serial first.
+  [[nodiscard]] std::vector<TagFolder> tag_folders(const Path& root) const;
+
+  const CheckpointIo io;
+
+ private:
+  std::unique_ptr<IoQueue> queue_;
+};
+
+// Throws Damage if the drive cannot deliver the bytes.
+void read_or_report(IoQueue& queue, std::span<const Transfer> transfers);
+
+}  // namespace overspill

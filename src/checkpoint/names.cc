@@ -1,0 +1,59 @@
+#include "checkpoint/names.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+constexpr size_t kLongestName = 255;
+constexpr std::array<std::string_view, 4> kPartNames{"weights", "frozen", "optimizer", "state"};
+
+// The number that follows the next dash, which it steps over.
+uint64_t next_number(std::string_view& text) {
+  text.remove_prefix(std::min(text.find('-'), text.size() - 1) + 1);
+  uint64_t number = 0;
+  std::from_chars(text.data(), text.data() + text.size(), number);
+  return number;
+}
+
+}  // namespace
+
+bool is_plain_name(std::string_view name) {
+  const auto banned = [](unsigned char c) { return c < ' ' || c == 0x7F || c == '/' || c == '\\'; };
+  return !name.empty() && name.size() <= kLongestName && name.front() != '.' &&
+         name.front() != ' ' && name.back() != ' ' && std::ranges::none_of(name, banned);
+}
+
+void check_tag(const std::string& tag) {
+  if (is_plain_name(tag) && tag != kLatestName && tag != kManifestName) return;
+  throw CheckpointError(fmt::format(
+      R"("{:.300}" cannot be a tag. Give the name of a folder, such as "step100": not "latest", )"
+      "with no slash, no dot at its start and no space at either end.",
+      tag));
+}
+
+std::string data_file_name(Part part, uint64_t serial, size_t index) {
+  return fmt::format("{}-{:06}-{:03}.safetensors", kPartNames.at(static_cast<size_t>(part)), serial,
+                     index);
+}
+
+std::string next_manifest_name(uint64_t serial) { return fmt::format(".manifest-{:06}", serial); }
+
+std::optional<uint64_t> serial_of(std::string_view name) {
+  std::string_view rest = name;
+  const uint64_t serial = next_number(rest);
+  const uint64_t index = next_number(rest);
+  bool ours = name == next_manifest_name(serial);
+  for (size_t part = 0; part < kPartNames.size(); ++part) {
+    ours = ours || name == data_file_name(static_cast<Part>(part), serial, index);
+  }
+  return ours && serial < kMostSerial ? std::optional(serial) : std::nullopt;
+}
+
+}  // namespace overspill

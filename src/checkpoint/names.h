@@ -1,0 +1,32 @@
+// The names and limits of what lies in a folder of checkpoints.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "overspill/checkpoint.h"
+
+namespace overspill {
+
+inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr const char* kLatestName = "latest";
+inline constexpr const char* kNextLatestName = ".latest-next";
+inline constexpr const char* kJournalName = ".saving";
+
+inline constexpr uint64_t kMostManifestBytes = 100'000'000;
+inline constexpr uint64_t kMostSerial = 999'999'999'999'999;
+inline constexpr uint64_t kLeastBlockBytes = 4 * kKiB;
+inline constexpr uint64_t kMostBlockBytes = kMiB;
+
+// One part of a path, not hidden, with no control character and no space at either end.
+bool is_plain_name(std::string_view name);
+void check_tag(const std::string& tag);  // throws CheckpointError
+
+// Every file of a save has its serial in its name, so no save touches the files of another.
+std::string data_file_name(Part part, uint64_t serial, size_t index);
+std::string next_manifest_name(uint64_t serial);
+std::optional<uint64_t> serial_of(std::string_view name);  // none for any other file
+
+}  // namespace overspill

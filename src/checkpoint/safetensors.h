@@ -1,0 +1,44 @@
+// The safetensors format: a length, a JSON header, then the tensors with no gaps between them.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "overspill/manifest.h"
+
+namespace overspill {
+
+inline constexpr uint64_t kLengthBytes = 8;
+inline constexpr uint64_t kMostHeaderBytes = 100'000'000;  // as in the safetensors library
+
+struct NamedTensor {
+  std::string name;
+  TensorInfo info;
+};
+
+struct FileLayout {
+  std::string header;  // with its length before it
+  std::vector<uint64_t> offsets_bytes;
+  uint64_t size_bytes = 0;
+};
+
+// With `aligned`, each tensor starts at a multiple of kIoAlignment and the file ends at one;
+// tensors of zeros named "padding/N" fill the gaps.
+FileLayout lay_out(std::span<const NamedTensor> tensors, bool aligned);
+
+struct StoredTensor {
+  TensorInfo info;
+  uint64_t offset_bytes;  // in the file
+};
+
+// Both throw CheckpointError naming `file`. The first takes the file's first 8 bytes, and gives the
+// size of the header with them. The second takes all that.
+uint64_t header_size(std::string_view length, uint64_t file_bytes, const std::string& file);
+std::map<std::string, StoredTensor> parse_header(std::string_view header, uint64_t file_bytes,
+                                                 const std::string& file);
+
+}  // namespace overspill

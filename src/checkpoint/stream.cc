@@ -1,0 +1,91 @@
+#include "checkpoint/stream.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <utility>
+
+#include "base/checksum.h"
+#include "checkpoint/damage.h"
+#include "checkpoint/data_file.h"
+#include "io/buffer.h"
+
+namespace overspill {
+namespace {
+
+constexpr uint64_t kFlushBytes = 4 * kMiB;
+
+// Gathers bytes into large aligned writes.
+class Appender {
+ public:
+  Appender(const Disk& disk, const File& file, uint64_t file_bytes)
+      : disk_(disk),
+        file_(file),
+        buffer_(std::min(file_bytes, kFlushBytes + kProducedBlockBytes)) {}
+
+  // Room for at most a block.
+  std::span<std::byte> extend(uint64_t size_bytes) {
+    if (held_bytes_ >= kFlushBytes) write(kFlushBytes);
+    return {buffer_.data() + std::exchange(held_bytes_, held_bytes_ + size_bytes), size_bytes};
+  }
+
+  void finish() { write(held_bytes_); }
+
+ private:
+  void write(uint64_t size_bytes) {
+    disk_.io.check_interrupt();
+    const Transfer start{Direction::kWrite, &file_, buffer_.data(), size_bytes, written_bytes_};
+    transfer(disk_.queue(), {&start, 1});
+    written_bytes_ += size_bytes;
+    held_bytes_ -= size_bytes;
+    std::memmove(buffer_.data(), buffer_.data() + size_bytes, held_bytes_);
+  }
+
+  const Disk& disk_;
+  const File& file_;
+  IoBuffer buffer_;
+  uint64_t held_bytes_ = 0;
+  uint64_t written_bytes_ = 0;
+};
+
+uint64_t append(Appender& appender, uint64_t size_bytes, const Producer& produce) {
+  std::vector<uint64_t> checksums;
+  for (uint64_t at = 0; at < size_bytes; at += kProducedBlockBytes) {
+    const std::span block = appender.extend(std::min(kProducedBlockBytes, size_bytes - at));
+    produce(at, block);
+    checksums.push_back(checksum(block));
+  }
+  return combined_checksum(checksums);
+}
+
+}  // namespace
+
+void sort_by_width(std::vector<const Entry*>& entries) {
+  std::ranges::stable_sort(entries, std::greater(),
+                           [](const Entry* entry) { return entry->info.element_bytes(); });
+}
+
+FileLayout lay_out(std::span<const Entry* const> entries, bool aligned) {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(entries.size());
+  for (const Entry* entry : entries) tensors.push_back({entry->name, entry->info});
+  return lay_out(tensors, aligned);
+}
+
+std::vector<uint64_t> write_produced(const Disk& disk, const File& file, const FileLayout& layout,
+                                     std::span<const Entry* const> entries) {
+  Appender appender(disk, file, layout.size_bytes);
+  append(appender, layout.header.size(), [&](uint64_t at, std::span<std::byte> out) {
+    std::memcpy(out.data(), layout.header.data() + at, out.size());
+  });
+  std::vector<uint64_t> checksums;
+  checksums.reserve(entries.size());
+  for (const Entry* entry : entries) {
+    checksums.push_back(
+        append(appender, entry->info.size_bytes(), std::get<Producer>(entry->source)));
+  }
+  appender.finish();
+  return checksums;
+}
+
+}  // namespace overspill

@@ -1,0 +1,213 @@
+#include "checkpoint/transaction.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "checkpoint/damage.h"
+#include "checkpoint/names.h"
+#include "io/failure.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::chrono::milliseconds kLockInterval(20);
+constexpr std::chrono::seconds kQuietWait(2);
+
+}  // namespace
+
+Transaction::Transaction(const Disk& disk, const SaveOptions& options)
+    : disk_(disk), options_(options), root_(options.folder), folder_(root_ / options.tag) {}
+
+Transaction::~Transaction() {
+  try {
+    if (stage_ == Stage::kWriting) roll_back(journal_);
+    if (stage_ == Stage::kRenaming) recover();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save will do it
+  }
+}
+
+void Transaction::begin() {
+  Path made;
+  for (const Path& part : root_) disk_->make_folder(made /= part);
+  lock();
+  recover();
+  earlier_ = disk_.tag_folders(root_);
+  if (earlier_.empty()) sync_ancestors();
+  journal_ = {{options_.tag, earlier_.empty() ? 1 : earlier_.front().serial() + 1},
+              choose_doomed()};
+
+  stage_ = Stage::kWriting;
+  disk_.write_durably(root_ / kJournalName, to_text(journal_));
+  disk_->sync_folder(root_);  // before there is anything to clear up
+  // Written now, so that nothing after the commit needs disk space.
+  if (options_.latest) disk_.write_durably(root_ / kNextLatestName, options_.tag);
+  disk_->make_folder(folder_);
+  disk_->sync_folder(root_);  // the new folder's name
+}
+
+void Transaction::commit(const Manifest& manifest) {
+  const std::string text = to_text(manifest);
+  if (text.size() > kMostManifestBytes) {
+    throw CheckpointError("The checkpoint has too many tensors. Join the small ones.");
+  }
+  const Path next = folder_ / next_manifest_name(serial());
+  disk_.write_durably(next, text);
+  disk_->sync_folder(folder_);  // the data files' names
+  // The lock does not reach other machines.
+  for (const FileRecord& file : manifest.files) {
+    if (disk_->kind_of(folder_ / file.name) == Kind::kFile) continue;
+    throw CheckpointError(
+        fmt::format("{} was removed during the save. Give each job its own folder.",
+                    (folder_ / file.name).string()));
+  }
+  stage_ = Stage::kRenaming;
+  disk_->rename(next, folder_ / kManifestName);
+  stage_ = Stage::kIdle;
+  publish(journal_);
+  try {
+    clear_up(journal_);
+  } catch (const StorageError& error) {
+    disk_.io.warn(fmt::format("{} is saved, but older files are left until the next save. {}",
+                              folder_.string(), error.what()));
+  }
+}
+
+void Transaction::remove_all() {
+  lock();
+  recover();
+  disk_->remove(root_ / kJournalName);
+  earlier_ = disk_.tag_folders(root_);
+  for (auto other = earlier_.rbegin(); other != earlier_.rend(); ++other) {
+    try {
+      if (!disk_.read_manifest(root_ / other->tag).latest) continue;
+    } catch (const Damage&) {  // NOLINT(bugprone-empty-catch): its files' names say that it is ours
+    } catch (const CheckpointError&) {
+      continue;
+    }
+    for (const uint64_t serial : other->serials) remove_checkpoint({other->tag, serial});
+  }
+  const bool alone = disk_->list(root_) == std::vector<std::string>{kLatestName};
+  if (alone || !earlier_.empty()) disk_->remove(root_ / kLatestName);
+  try {
+    if (disk_->list(root_).empty()) disk_->remove(root_);
+  } catch (const StorageError&) {  // NOLINT(bugprone-empty-catch): it may be a mount point
+  }
+}
+
+void Transaction::lock() {
+  const auto start = std::chrono::steady_clock::now();
+  bool reported = false;
+  for (; !(lock_ = disk_->try_lock(root_)); std::this_thread::sleep_for(kLockInterval)) {
+    disk_.io.check_interrupt();
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > options_.lock_timeout) {
+      throw CheckpointError(fmt::format(
+          "Another job is saving into {}, and has not finished in {} s. Give each job its own "
+          "folder.",
+          root_.string(), options_.lock_timeout.count() / 1000));
+    }
+    if (waited > kQuietWait && !std::exchange(reported, true)) {
+      disk_.io.warn(fmt::format("Waiting for another save into {} to end.", root_.string()));
+    }
+  }
+}
+
+// Where it cannot be told whether the save was committed, its files stay.
+void Transaction::recover() {
+  const auto journal = read_journal(disk_, root_);
+  const auto committed = journal ? is_committed(disk_, root_, journal->save) : std::nullopt;
+  if (committed == true) {
+    publish(*journal);
+    try {
+      clear_up(*journal);
+    } catch (const Forbidden& error) {  // it would stand in the way of every later save
+      disk_.io.warn(error.what());
+    }
+  } else if (committed == false) {
+    roll_back(*journal);
+  }
+  disk_->remove(root_ / kNextLatestName);
+}
+
+// Whoever made these folders may not have synced them.
+void Transaction::sync_ancestors() {
+  for (Path path = root_; path.has_relative_path(); path = path.parent_path()) {
+    try {
+      disk_->sync_folder(path.has_parent_path() ? path.parent_path() : ".");
+    } catch (const Forbidden&) {
+      return;
+    }
+  }
+}
+
+std::vector<SaveId> Transaction::choose_doomed() const {
+  std::vector<SaveId> doomed;
+  size_t kept = 1;
+  for (const TagFolder& other : earlier_) {
+    const bool replaced = other.tag == options_.tag;
+    if (!replaced && options_.keep_last == 0) continue;
+    try {
+      const bool alike = disk_.read_manifest(root_ / other.tag).latest == options_.latest;
+      if (!replaced && (!alike || ++kept <= options_.keep_last)) continue;
+    } catch (const Damage&) {
+      if (!replaced) continue;  // it may yet be mended
+    } catch (const CheckpointError&) {
+      if (!replaced) continue;
+      throw;  // it is of a newer format, or not ours at all
+    }
+    for (const uint64_t serial : other.serials) doomed.push_back({other.tag, serial});
+  }
+  return doomed;
+}
+
+void Transaction::publish(const Journal& journal) {
+  disk_->sync_folder(root_ / journal.save.tag);  // the manifest's name
+  if (disk_->kind_of(root_ / kNextLatestName) == Kind::kFile) {
+    disk_->rename(root_ / kNextLatestName, root_ / kLatestName);
+  }
+  disk_->sync_folder(root_);  // the new `latest`
+}
+
+void Transaction::clear_up(const Journal& journal) {
+  for (const SaveId& old : journal.doomed) {
+    old.tag == journal.save.tag ? remove_files(old) : remove_checkpoint(old);
+  }
+  disk_->remove(root_ / kJournalName);
+}
+
+void Transaction::roll_back(const Journal& journal) {
+  remove_files(journal.save);
+  disk_->remove(root_ / kNextLatestName);
+  disk_->sync_folder(root_);  // before the journal that accounts for them goes
+  disk_->remove(root_ / kJournalName);
+}
+
+void Transaction::remove_checkpoint(const SaveId& save) {
+  const Path folder = root_ / save.tag;
+  if (disk_.survey(folder).serials.contains(save.serial)) {
+    disk_->remove(folder / kManifestName);
+    disk_->sync_folder(folder);  // it is no checkpoint before it loses a file
+  }
+  remove_files(save);
+}
+
+// Other people's files stay, and so does a folder that has any.
+void Transaction::remove_files(const SaveId& save) {
+  const Path folder = root_ / save.tag;
+  if (disk_->kind_of(folder) != Kind::kFolder) return;
+  std::vector<std::string> names = disk_->list(folder);
+  std::erase_if(names, [&](const std::string& name) {
+    if (serial_of(name) != save.serial) return false;
+    disk_->remove(folder / name);
+    return true;
+  });
+  disk_->sync_folder(folder);  // or they could come back, with no journal to account for them
+  if (!names.empty()) return;
+  disk_->remove(folder);
+  disk_->sync_folder(root_);  // likewise
+}
+
+}  // namespace overspill

@@ -1,0 +1,57 @@
+// The order of syncs and renames that makes a save atomic and durable.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/disk.h"
+#include "checkpoint/journal.h"
+
+namespace overspill {
+
+// Failures throw StorageError or CheckpointError.
+class Transaction {
+ public:
+  Transaction(const Disk& disk, const SaveOptions& options);
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+  ~Transaction();  // undoes what has not been committed, as far as the drive allows
+
+  // Locks the folder, clears up after an interrupted save, and makes the checkpoint's own folder.
+  void begin();
+
+  [[nodiscard]] const Path& folder() const { return folder_; }
+  [[nodiscard]] uint64_t serial() const { return journal_.save.serial; }
+  [[nodiscard]] const std::vector<TagFolder>& earlier() const { return earlier_; }
+
+  // The manifest's files must have been synced.
+  void commit(const Manifest& manifest);
+
+  // In the place of all that: see remove_checkpoints.
+  void remove_all();
+
+ private:
+  enum class Stage : uint8_t { kIdle, kWriting, kRenaming };
+
+  void lock();
+  void recover();
+  void sync_ancestors();
+  [[nodiscard]] std::vector<SaveId> choose_doomed() const;
+  void publish(const Journal& journal);
+  void clear_up(const Journal& journal);
+  void roll_back(const Journal& journal);
+  void remove_checkpoint(const SaveId& save);
+  void remove_files(const SaveId& save);
+
+  const Disk& disk_;
+  const SaveOptions& options_;
+  const Path root_;
+  const Path folder_;
+  std::shared_ptr<void> lock_;
+  std::vector<TagFolder> earlier_;
+  Journal journal_{};
+  Stage stage_ = Stage::kIdle;
+};
+
+}  // namespace overspill

@@ -1,0 +1,50 @@
+// Writes the data files of one save.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checkpoint/disk.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/transaction.h"
+#include "overspill/snapshot.h"
+
+namespace overspill {
+
+class Writer {
+ public:
+  // The snapshot has the tensors of those entries that have one, in their order.
+  Writer(const Disk& disk, const Transaction& transaction, const std::vector<Entry>& entries,
+         Snapshot* snapshot, uint64_t file_bytes);
+
+  // Writes or links every file, and syncs it. Returns their records.
+  std::vector<FileRecord> write(SaveResult& result);
+
+ private:
+  struct Plan {
+    Part part;
+    bool paged;
+    std::vector<const Entry*> entries;
+    FileLayout layout{};
+    FileRecord record{};
+    std::optional<File> file{};
+    bool linked = false;
+  };
+
+  void plan_files(Part part, bool paged, uint64_t file_bytes);
+  void describe(Plan& plan, size_t index) const;
+  void create(std::span<Plan* const> plans);
+  void write_paged(std::span<Plan* const> plans);
+  void link_frozen(std::span<Plan* const> plans);
+  void link(Plan& plan, const Path& folder, const Manifest& earlier);
+  [[nodiscard]] size_t tensor_of(const Entry* entry) const;
+
+  const Disk& disk_;
+  const Transaction& transaction_;
+  const std::vector<Entry>& entries_;
+  Snapshot* snapshot_;
+  std::vector<size_t> tensors_;  // for each entry, its index in the snapshot
+  std::vector<Plan> plans_;
+};
+
+}  // namespace overspill

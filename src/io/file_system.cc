@@ -1,0 +1,120 @@
+#include "overspill/file_system.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "io/descriptor.h"
+#include "io/failure.h"
+
+namespace overspill {
+namespace {
+
+using Path = FileSystem::Path;
+
+[[noreturn]] void fail(const char* verb, const Path& path) {
+  const int error = errno;
+  throw_storage_error(std::string(verb) + " " + path.string(), error);
+}
+
+Descriptor open_folder(const Path& path) {
+  return Descriptor(
+      uninterrupted([&] { return ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); }));
+}
+
+class RealFileSystem final : public FileSystem {
+ public:
+  Kind kind_of(const Path& path) override {
+    struct stat status{};
+    if (lstat(path.c_str(), &status) != 0) {
+      if (errno == ENOENT || errno == ENOTDIR) return Kind::kMissing;
+      fail("examine", path);
+    }
+    if (S_ISREG(status.st_mode)) return Kind::kFile;
+    const bool folder = stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
+    return folder ? Kind::kFolder : Kind::kOther;
+  }
+
+  std::vector<std::string> list(const Path& folder) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.push_back(entry->path().filename());
+    }
+    if (error) throw_storage_error("list " + folder.string(), error.value());
+    std::ranges::sort(names);
+    return names;
+  }
+
+  File open(const Path& path) override { return File::open(path, File::Mode::kRead); }
+
+  File create(const Path& path, uint64_t size_bytes) override {
+    remove(path);  // an old one may be linked elsewhere
+    File file = File::open(path, File::Mode::kReadWrite);
+    file.allocate(size_bytes);
+    return file;
+  }
+
+  void sync(const File& file) override { file.flush(); }
+
+  void make_folder(const Path& path) override {
+    if (kind_of(path) == Kind::kFolder || mkdir(path.c_str(), 0777) == 0) return;
+    if (errno == EEXIST) {
+      if (kind_of(path) == Kind::kFolder) return;
+      errno = ENOTDIR;
+    }
+    fail("create the folder", path);
+  }
+
+  void sync_folder(const Path& path) override {
+    const Descriptor folder = open_folder(path);
+    if (!folder.valid()) fail("open", path);
+    // EINVAL: the file system has no such operation, as on SMB, where the server sees to it.
+    if (uninterrupted([&] { return fsync(folder.get()); }) != 0 && errno != EINVAL) {
+      fail("flush", path);
+    }
+  }
+
+  void rename(const Path& from, const Path& to) override {
+    if (std::rename(from.c_str(), to.c_str()) != 0) fail("put in place", to);
+  }
+
+  bool link(const Path& from, const Path& to) override {
+    return ::link(from.c_str(), to.c_str()) == 0;
+  }
+
+  void remove(const Path& path) override {
+    if (kind_of(path) == Kind::kFolder) {
+      // ENOTDIR: it is a link to a folder, which the user made.
+      if (rmdir(path.c_str()) != 0 && errno != ENOTDIR) fail("remove", path);
+    } else if (unlink(path.c_str()) != 0 && errno != ENOENT) {
+      fail("remove", path);
+    }
+  }
+
+  std::shared_ptr<void> try_lock(const Path& path) override {
+    Descriptor folder = open_folder(path);
+    if (!folder.valid()) fail("open", path);
+    // Any other error means that the file system has no locks.
+    if (flock(folder.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return nullptr;
+    return std::shared_ptr<Descriptor>(new Descriptor(std::move(folder)),
+                                       [owner = getpid()](const Descriptor* held) {
+                                         // Closing is not enough: a forked child shares the lock.
+                                         if (getpid() == owner) flock(held->get(), LOCK_UN);
+                                         delete held;
+                                       });
+  }
+};
+
+}  // namespace
+
+FileSystem& real_file_system() {
+  static auto* const kInstance = new RealFileSystem;  // a save may outlast static destructors
+  return *kInstance;
+}
+
+}  // namespace overspill

@@ -1,0 +1,64 @@
+// Counts what has really happened, so that a run which tests nothing cannot pass.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace overspill::simulator {
+
+enum class Event : uint8_t {
+  kShortTransfer,
+  kEintr,
+  kEio,
+  kEnospc,
+  kReordered,
+  kDelayed,
+  kFlippedBit,
+  kLostWrite,
+  kMisdirectedWrite,
+  kKill,
+  kPowerLoss,
+  kSave,
+  kFailedSave,
+  kStepDuringSave,
+  kWaitForRoom,
+  kLink,
+  kLoad,
+  kOlderTaken,
+  kDamageReported,
+  kScratchFailure,
+  kComparison,
+};
+
+inline constexpr std::array kEventNames{"short transfers",
+                                        "EINTR",
+                                        "EIO",
+                                        "ENOSPC",
+                                        "reordered completions",
+                                        "delayed completions",
+                                        "flipped bits",
+                                        "lost writes",
+                                        "misdirected writes",
+                                        "kills",
+                                        "losses of power",
+                                        "saves",
+                                        "failed saves",
+                                        "steps during a save",
+                                        "waits for disk space",
+                                        "saves that linked a file",
+                                        "loads",
+                                        "older checkpoints taken",
+                                        "damaged checkpoints refused",
+                                        "scratch failures reported",
+                                        "comparisons with the model"};
+
+// Is shared between processes.
+struct Tally {
+  void add(Event event) { ++counts.at(static_cast<size_t>(event)); }
+
+  std::array<std::atomic<uint64_t>, kEventNames.size()> counts{};
+  std::atomic<uint64_t> digest = 0;  // of all I/O in its order, which a replay must repeat
+};
+
+}  // namespace overspill::simulator

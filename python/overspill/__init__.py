@@ -10,7 +10,9 @@ from overspill._core import CheckpointError, ConfigError, Error, StorageError
 # The commands answer --help and check their input before they spend seconds on importing PyTorch.
 if TYPE_CHECKING or not os.path.basename([*sys.argv, ""][0]).startswith("overspill-"):
     from overspill import zero
+    from overspill.checkpoint.functions import load_checkpoint, save_checkpoint
     from overspill.engine import Engine, initialize
+    from overspill.loader import DataLoader
     from overspill.model import check_training, spill, stats
     from overspill.optim import SGD, Adagrad, Adam, AdamW, Lion
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ __all__ = [
     "AdamW",
     "CheckpointError",
     "ConfigError",
+    "DataLoader",
     "Engine",
     "Error",
     "Lion",
@@ -30,6 +33,8 @@ __all__ = [
     "check_training",
     "from_pretrained",
     "initialize",
+    "load_checkpoint",
+    "save_checkpoint",
     "spill",
     "stats",
     "zero",
@@ -43,6 +48,8 @@ _HOMES = {
     **dict.fromkeys(("SGD", "Adagrad", "Adam", "AdamW", "Lion"), "optim"),
     **dict.fromkeys(("check_training", "spill", "stats"), "model"),
     **dict.fromkeys(("Engine", "initialize"), "engine"),
+    **dict.fromkeys(("load_checkpoint", "save_checkpoint"), "checkpoint.functions"),
+    "DataLoader": "loader",
     "from_pretrained": "pretrained",
 }
 

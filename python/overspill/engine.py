@@ -8,13 +8,18 @@ import logging
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from overspill import _core, optim
+from overspill.checkpoint import loading, saving
+from overspill.checkpoint.run import Run
+from overspill.checkpoint.weights_file import save_weights
 from overspill.config import ConfigSource, load_config
+from overspill.loader import DataLoader
 from overspill.model import page_model
 from overspill.paged_optimizer import PagedOptimizer, warn_of_skipped_step
 from overspill.paging.dispatch import whole_gradient
@@ -34,11 +39,13 @@ class Engine(torch.nn.Module):
         config: _core.Config,
         optimizer: torch.optim.Optimizer | None,
         lr_scheduler: Any,
+        training_dataloader: Any = None,
     ) -> None:
         super().__init__()
         self.module = module
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
+        self.training_dataloader = training_dataloader
         self.training = module.training
         self.device = torch.device("cpu")
         self.local_rank = self.global_rank = 0
@@ -132,6 +139,75 @@ class Engine(torch.nn.Module):
                 "step %d: lr %s, gradient norm before clipping %.4g, %d steps skipped",
                 *(self.global_steps, self.get_lr(), norm, self.skipped_steps),
             )
+
+    def save_checkpoint(
+        self,
+        save_dir: saving.Folder,
+        tag: Any = None,
+        client_state: Mapping[Any, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        wait: bool = True,
+        keep_last: int | None = None,
+    ) -> Any:
+        """Saves the run into `save_dir/tag`, and returns True once that survives a loss of power.
+
+        With `wait=False` it returns a future at once, and training may go on. `keep_last` deletes
+        all but so many of the folder's checkpoints. A failure raises CheckpointError, and harms
+        neither them nor the run.
+        """
+        return saving.save(
+            self._run(),
+            save_dir,
+            tag=tag,
+            client_state=client_state,
+            save_latest=save_latest,
+            exclude_frozen_parameters=exclude_frozen_parameters,
+            wait=wait,
+            keep_last=keep_last,
+        )
+
+    def load_checkpoint(
+        self,
+        load_dir: saving.Folder,
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[Any, Any] | None]:
+        """Returns (path, client_state), or warns and returns (None, None) if nothing was saved.
+
+        Without a tag it takes the latest or, with a warning, the newest that is not damaged.
+        """
+        return loading.load(
+            self._run(),
+            load_dir,
+            tag=tag,
+            load_module_strict=load_module_strict,
+            load_optimizer_states=load_optimizer_states,
+            load_lr_scheduler_states=load_lr_scheduler_states,
+            load_module_only=load_module_only,
+        )
+
+    def save_16bit_model(
+        self,
+        save_dir: saving.Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes the whole state dict, in the model's own types."""
+        path = Path(saving.resolved(save_dir), save_filename)
+        save_weights(self.module, path, exclude_frozen=exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def _run(self) -> Run:
+        return Run(
+            self.module, self.optimizer, self.lr_scheduler, self.training_dataloader, engine=self
+        )
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates."""
@@ -236,7 +312,7 @@ def initialize(
             lr_scheduler = ConfigScheduler(optimizer, parsed.schedule, total_steps)
         elif lr_scheduler is not None and not hasattr(lr_scheduler, "step"):
             lr_scheduler = lr_scheduler(optimizer)
-    return Engine(model, parsed, optimizer, lr_scheduler), optimizer, loader, lr_scheduler
+    return Engine(model, parsed, optimizer, lr_scheduler, loader), optimizer, loader, lr_scheduler
 
 
 def _require_one_rank() -> None:
@@ -263,7 +339,7 @@ def _make_loader(data: Any, collate_fn: Any, config: _core.Config) -> Any:
         raise _core.ConfigError(
             "`training_data` needs a batch size. Set `train_micro_batch_size_per_gpu`."
         )
-    return torch.utils.data.DataLoader(
+    return DataLoader(
         data,
         batch_size=batch_size,
         shuffle=not isinstance(data, torch.utils.data.IterableDataset),

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from overspill import _core, pace, placement
+from overspill import _core, masters, pace, placement
 from overspill.paging import PagedTensor, Storage, View, page_gradient
-from overspill.paging.storage import moment_dtype, remainder_dtype
+from overspill.paging.storage import moment_dtype
 from overspill.paging.tensor import require_pageable
 from overspill.runtime import newest_runtime
 
@@ -25,6 +25,9 @@ _RULE_NUMBERS = ("lr", "weight_decay", "eps", "momentum", "dampening", "lr_decay
 _RULE_FLAGS = ("maximize", "amsgrad", "bias_correction", "nesterov")
 # They choose among torch.optim's own kernels.
 _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+# In a state dict, the two halves of a 16-bit weight's master. After loading they wait in the state
+# for the next step, since the model's weights may be loaded before the optimizer or after it.
+_MASTER_KEYS = ("master_rounded", "master_remainder")
 
 
 class HyperparameterError(_core.ConfigError, ValueError):
@@ -40,6 +43,7 @@ class _Uncast:
 
 class PagedOptimizer(torch.optim.Optimizer):
     moment_names: ClassVar[tuple[str, ...]]
+    steps_taken = 0
 
     def __init__(self, params: ParamsT, defaults: Group, implementation: dict[str, Any]) -> None:
         for name in implementation.keys() - _IMPLEMENTATION_OPTIONS:
@@ -70,26 +74,44 @@ class PagedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        self._page_new_parameters()
+        self.page_parameters([p for _, p in self._with_gradients()])
         work = [(group, p, _gradient_storage(p)) for group, p in self._with_gradients()]
         if not all(math.isfinite(gradient.sum_of_squares()) for _, _, gradient in work):
+            self.steps_taken += 1
             warn_of_skipped_step()
             return loss
         # All that can fail for want of room comes first, so that the step is whole or not at all.
         for update in [self._prepare(*each) for each in work]:
             update()
+        self.steps_taken += 1
         # As after any in-place change, a graph that saved the old weights must refuse to run.
         torch.autograd.graph.increment_version([parameter for _, parameter, _ in work])
         for _, parameter, gradient in {each[2].runtime.engine: each for each in work}.values():
             pace.end_step(gradient.runtime, parameter.dtype)
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch.optim its tensors are the live ones. It has the masters too."""
+        packed = super().state_dict()
+        for group, numbered in zip(self.param_groups, packed["param_groups"], strict=True):
+            for parameter, index in zip(group["params"], numbered["params"], strict=True):
+                entries = packed["state"].get(index, {})
+                if _MASTER_KEYS[0] in entries:
+                    continue
+                holder = self.master_holder(parameter)
+                if (remainder := masters.remainder_of(holder)) is not None:
+                    halves = zip(_MASTER_KEYS, (holder.detach(), remainder), strict=True)
+                    packed["state"][index] = {**entries, **dict(halves)}
+        return packed
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch.optim, it keeps the moments of 16-bit weights in fp32."""
 
+        kept = (*self.moment_names, *_MASTER_KEYS)
+
         def hide_moments(_: Any, loaded: dict[str, Any]) -> dict[str, Any]:
             state = {
-                index: {k: _Uncast(v) if k in self.moment_names else v for k, v in entries.items()}
+                index: {k: _Uncast(v) if k in kept else v for k, v in entries.items()}
                 for index, entries in loaded["state"].items()
             }
             return {**loaded, "state": state}
@@ -101,10 +123,10 @@ class PagedOptimizer(torch.optim.Optimizer):
         for parameter, entries in state["state"].items():
             for name, value in entries.items():
                 if isinstance(value, _Uncast):
-                    pageable = isinstance(parameter, PagedTensor) and value.tensor is not None
-                    entries[name] = (
-                        _new_moment(parameter, value.tensor) if pageable else value.tensor
-                    )
+                    tensor = entries[name] = value.tensor
+                    if isinstance(parameter, PagedTensor) and tensor is not None:
+                        dtype = tensor.dtype if name in _MASTER_KEYS else None
+                        entries[name] = new_moment(parameter, tensor, dtype)
         super().__setstate__(state)
         for group in self.param_groups:
             for name, default in self.defaults.items():
@@ -152,8 +174,8 @@ class PagedOptimizer(torch.optim.Optimizer):
         for engine, size_bytes in gradients.items():
             engine.expect(0, size_bytes + state[engine], state[engine])
 
-    def _page_new_parameters(self) -> None:
-        plain = [p for _, p in self._with_gradients() if not isinstance(p, PagedTensor)]
+    def page_parameters(self, parameters: list[torch.Tensor]) -> None:
+        plain = [p for p in parameters if not isinstance(p, PagedTensor)]
         for parameter in plain:
             require_pageable(parameter, "A parameter")
             if not placement.can_page(parameter):
@@ -169,6 +191,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         self, group: Group, parameter: PagedTensor, gradient: Storage
     ) -> Callable[[], None]:
         """Changes no value. What it returns records the update."""
+        self._adopt_loaded_master(parameter)
         state = self.state.get(parameter, {})
         rule = self._rule(group)
         rule.step, entries = self.next_step(state)
@@ -180,22 +203,17 @@ class PagedOptimizer(torch.optim.Optimizer):
                 entries[name] = old
             else:
                 initial = group.get("initial_accumulator_value", 0)
-                entries[name] = _new_moment(parameter, initial if old is None else old)
+                entries[name] = new_moment(parameter, initial if old is None else old)
         moments = [entries[name]._paged_storage for name in names]
 
         target = self._target(parameter)
         weight = target._paged_storage
         for storage in (parameter._paged_storage, weight, *moments):
             storage.before_write()
-        dtype = remainder_dtype(weight.dtype)
-        if dtype is not None and weight.remainder is None:
-            weight.remainder = weight.new_state(dtype, weight.size_bytes // 2)
+        masters.remainder_of(target, create=True)
 
         def record() -> None:
-            if target is not parameter:  # elements that were not edited keep their masters
-                values = parameter.to_plain()
-                edited = target != values
-                target[edited] = values[edited]
+            _follow_edits(target, parameter)
             weight.runtime.engine.defer_update(
                 rule,
                 weight.stored,
@@ -209,6 +227,25 @@ class PagedOptimizer(torch.optim.Optimizer):
                 parameter.copy_(target)
 
         return record
+
+    def master_holder(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The tensor whose remainder makes the parameter's master."""
+        if not (
+            isinstance(parameter, PagedTensor)
+            and parameter.dtype in masters.REMAINDER_DTYPES
+            and (parameter.requires_grad or parameter in self.state)
+        ):
+            return parameter
+        self._adopt_loaded_master(parameter)
+        return _follow_edits(self._target(parameter), parameter)
+
+    def _adopt_loaded_master(self, parameter: PagedTensor) -> None:
+        state = self.state.get(parameter, {})
+        if all(key in state for key in _MASTER_KEYS):
+            holder = _follow_edits(self._target(parameter), parameter)
+            masters.adopt(holder, *(state[key] for key in _MASTER_KEYS))
+            for key in _MASTER_KEYS:
+                del state[key]
 
     def _target(self, parameter: PagedTensor) -> PagedTensor:
         """For a parameter that is part of a larger tensor, a packed copy takes the step."""
@@ -228,6 +265,15 @@ def warn_of_skipped_step(detail: str = "") -> None:
         RuntimeWarning,
         stacklevel=3,
     )
+
+
+def _follow_edits(target: PagedTensor, parameter: PagedTensor) -> PagedTensor:
+    """Brings a packed copy up to date. Elements that were not edited keep their masters."""
+    if target is not parameter:
+        values = parameter.to_plain()
+        edited = target != values
+        target[edited] = values[edited]
+    return target
 
 
 def _matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:
@@ -252,8 +298,10 @@ def _gradient_storage(parameter: PagedTensor) -> Storage:
     return gradient._paged_storage
 
 
-def _new_moment(parameter: PagedTensor, values: torch.Tensor | float) -> PagedTensor:
-    view = View.of(parameter).packed(moment_dtype(parameter.dtype))
+def new_moment(
+    parameter: PagedTensor, values: torch.Tensor | float = 0, dtype: torch.dtype | None = None
+) -> PagedTensor:
+    view = View.of(parameter).packed(dtype or moment_dtype(parameter.dtype))
     moment = PagedTensor.over(parameter._paged_storage.new_state(view.dtype, view.numel), view)
     if isinstance(values, torch.Tensor):
         if values.shape != parameter.shape:

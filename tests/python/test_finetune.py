@@ -331,10 +331,8 @@ def test_a_run_that_diverges_fails_with_valid_json(job):
     assert "Traceback" not in result.stderr and job.left_nothing()
 
 
-@pytest.mark.parametrize(
-    ("number", "moment"), [(signal.SIGINT, b"tokens/s"), (signal.SIGTERM, b" torch._C\n")]
-)
-def test_a_signal_stops_training_or_importing_at_once(job, number, moment):
+def test_a_signal_stops_importing_at_once(job):
+    number, moment = signal.SIGTERM, b" torch._C\n"
     environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(

@@ -6,6 +6,7 @@ import traceback
 import warnings
 
 from overspill import ConfigError, Error
+from overspill.commands import BAD_INPUT, FAILED, json_output
 from overspill.finetune import interrupts
 from overspill.finetune.console import PROGRAM, note
 from overspill.finetune.job import finetune
@@ -13,25 +14,15 @@ from overspill.finetune.options import parse_options
 from overspill.finetune.report import Report
 from overspill.messages import first_line
 
-FAILED = 1
-BAD_INPUT = 2
-
 
 def main() -> int:
     arguments = sys.argv[1:]
     report = Report()
-    # Looked for before parsing, so that bad usage is reported as JSON too.
-    wants_json = "--json" in arguments and not {"-h", "--help"} & set(arguments)
-    json_descriptor = _reserve_stdout() if wants_json else None
-
-    def print_json() -> None:
-        if json_descriptor is not None:
-            with open(json_descriptor, "w") as stream:
-                print(report.to_json(), file=stream)
+    print_json = json_output(arguments)
 
     def announce_stop(signal_name: str) -> None:
-        report.error = f"Stopped by {signal_name}. Nothing was saved."
-        print_json()
+        report.error = f"Stopped by {signal_name}. Nothing new was saved."
+        print_json(report.to_json())
         # The signal may have come in the middle of a write to sys.stderr.
         os.write(2, f"\n{PROGRAM}: {report.error}\n".encode())
 
@@ -40,14 +31,17 @@ def main() -> int:
     status = _run(arguments, report)
     interrupts.ignore_signals()
     if report.error is not None:
-        note(f"{PROGRAM}: error: {report.error}")
-    print_json()
+        note(f"{PROGRAM}: {'' if status > 128 else 'error: '}{report.error}")
+    print_json(report.to_json())
     return status
 
 
 def _run(arguments: list[str], report: Report) -> int:
     try:
         finetune(parse_options(arguments), report)
+    except interrupts.Stopped as stop:
+        report.error = str(stop)
+        return 128 + stop.number
     except (Error, OSError) as error:
         # The library names its settings; here they are flags.
         report.error = str(error).replace("`memory`", "--memory").replace("`paths`", "--path")
@@ -58,10 +52,3 @@ def _run(arguments: list[str], report: Report) -> int:
         report.error = f"{type(error).__name__}: {first_line(error)}"
         return FAILED
     return 0
-
-
-def _reserve_stdout() -> int:
-    """Returns a descriptor for standard output, and sends what libraries print to the other."""
-    descriptor = os.dup(1)
-    os.dup2(2, 1)
-    return descriptor

@@ -1,6 +1,7 @@
 """Keeps the tokenized data on disk, and deals it out in shuffled batches."""
 
 import os
+import zlib
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,13 +48,17 @@ class Dataset:
         self._pass = -1
         self._order = np.empty(0, np.int64)
         self.largest_token = 0
+        crc = 0
         for sequence in sequences:
             tokens = np.array(sequence.tokens, np.int32)
             # A token that is only context is stored as its complement, which is negative.
-            file.write(np.where(sequence.trained, tokens, ~tokens).tobytes())
+            data = np.where(sequence.trained, tokens, ~tokens).tobytes()
+            file.write(data)
+            crc = zlib.crc32(data, crc)
             self._offsets.append(self._offsets[-1] + len(tokens))
             self.largest_token = max(self.largest_token, int(tokens.max()))
         file.flush()
+        self.checksum = f"{zlib.crc32(self._offsets, crc):08x}"
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end the process from inside the handler.
+"""Ctrl-C and SIGTERM end the process from inside the handler, unless there is progress to save.
 
 An exception would not do: libraries swallow it, turn it into another, or wait for their threads
 before they let it through. Scratch files have no names, so they vanish with the process.
@@ -6,10 +6,33 @@ before they let it through. Scratch files have no names, so they vanish with the
 
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from types import FrameType
 
+from overspill.finetune.console import PROGRAM
+
+# One key press can arrive twice: from the terminal, and from a wrapper that passes it on.
+_ECHO_SECONDS = 1
+
+
+@dataclass
+class Request:
+    """The first signal that came while they were put off."""
+
+    number: signal.Signals | None = None
+    time: float = 0
+
+
+class Stopped(Exception):
+    def __init__(self, number: signal.Signals, outcome: str) -> None:
+        super().__init__(f"Stopped by {number.name}. {outcome}")
+        self.number = number
+
+
+_requests: list[Request] = []
 _handled: list[signal.Signals] = []
 _actions: list[Callable[[], None]] = []
 
@@ -18,6 +41,8 @@ def stop_on_signals(announce: Callable[[str], None]) -> None:
     """From now on, a signal is announced by name and the exit status is 128 plus its number."""
 
     def stop(number: int, _frame: FrameType | None) -> None:
+        if _requests and _put_off(_requests[-1], signal.Signals(number)):
+            return
         try:
             ignore_signals()
             for action in reversed(_actions):
@@ -29,6 +54,26 @@ def stop_on_signals(announce: Callable[[str], None]) -> None:
     _handled[:] = [signal.SIGINT, signal.SIGTERM]
     for number in _handled:
         signal.signal(number, stop)
+
+
+def _put_off(request: Request, number: signal.Signals) -> bool:
+    if request.number is None:
+        request.number, request.time = number, time.monotonic()
+        # The signal may have come in the middle of a write to sys.stderr.
+        text = f"{number.name}: saving after this step. Ctrl-C stops at once, without saving."
+        with suppress(OSError):  # the terminal may be gone
+            os.write(2, f"\n{PROGRAM}: {text}\n".encode())
+    return number is not signal.SIGINT or time.monotonic() - request.time < _ECHO_SECONDS
+
+
+@contextmanager
+def putting_off() -> Iterator[Request]:
+    """In this block a signal is only noted, but for a Ctrl-C that follows another signal."""
+    _requests.append(Request())
+    try:
+        yield _requests[-1]
+    finally:
+        _requests.pop()
 
 
 def ignore_signals() -> None:

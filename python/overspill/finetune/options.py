@@ -2,26 +2,16 @@
 
 import argparse
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
-from overspill import ConfigError
+from overspill.commands import Parser, dtype_name, path
 
 DEFAULT_SEQ_LEN = 512
 DEFAULT_LR = 5e-5
 DEFAULT_LORA_LR = 2e-4
-
-_DTYPES = {
-    "float32": "float32",
-    "fp32": "float32",
-    "bfloat16": "bfloat16",
-    "bf16": "bfloat16",
-    "float16": "float16",
-    "fp16": "float16",
-}
+DEFAULT_SAVE_MINUTES = 15
 
 
 @dataclass(frozen=True)
@@ -46,11 +36,17 @@ class Options:
     timeline: Path | None
     seed: int
     json: bool
+    checkpoints: Path | None
+    save_every: int | None
+    save_minutes: float | None
+    keep_last: int
+    keep_checkpoints: bool
+    restart: bool
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
     """Raises ConfigError for bad usage. --help prints and exits."""
-    parser = _Parser(
+    parser = Parser(
         prog="overspill finetune",
         usage="%(prog)s MODEL --data FILE --output DIR [options]",
         description="Fine-tune a Hugging Face model, with its training state on SSDs.",
@@ -62,22 +58,23 @@ def parse_options(arguments: Sequence[str]) -> Options:
     parser.add_argument(
         "--data",
         metavar="FILE",
-        type=_path,
+        type=path,
         required=True,
         help='plain text, or JSON records with "text", "prompt" and "completion", or "messages"',
     )
     parser.add_argument(
-        "--output", metavar="DIR", type=_path, required=True, help="for the model and tokenizer"
+        "--output", metavar="DIR", type=path, required=True, help="for the model and tokenizer"
     )
-    parser.add_argument("--config", metavar="FILE", type=_path, help="a DeepSpeed config file")
+    parser.add_argument("--config", metavar="FILE", type=path, help="a DeepSpeed config file")
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object with losses and stats"
     )
     parser.add_argument(
-        "--timeline", metavar="FILE", type=_path, help="record I/O and compute, for Perfetto"
+        "--timeline", metavar="FILE", type=path, help="record I/O and compute, for Perfetto"
     )
     _add_memory_flags(parser)
     _add_training_flags(parser)
+    _add_checkpoint_flags(parser)
     return Options(**vars(parser.parse_args(arguments)))
 
 
@@ -92,14 +89,14 @@ def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
         "--path",
         metavar="DIR",
         dest="paths",
-        type=_path,
+        type=path,
         action="append",
         help="a folder for what does not fit; repeat for each drive (default: the user's cache)",
     )
     add(
         "--dtype",
         metavar="TYPE",
-        type=_dtype,
+        type=dtype_name,
         help="float32, bfloat16 or float16 (default: the config's; with no config, bfloat16 if the "
         "model is, else float32)",
     )
@@ -144,9 +141,30 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
+    summary = "Progress is saved now and then, and on SIGTERM or Ctrl-C. The same command resumes."
+    add = parser.add_argument_group("checkpoints", summary).add_argument
+    add("--checkpoints", metavar="DIR", type=path, help="(default: checkpoints, in the output)")
+    add("--save-every", metavar="N", type=_whole_number(0), help="steps between saves; 0 for never")
+    add(
+        "--save-minutes",
+        metavar="X",
+        type=_minutes,
+        help=f"minutes between saves (default: {DEFAULT_SAVE_MINUTES}, without --save-every)",
+    )
+    add(
+        "--keep-last",
+        metavar="N",
+        type=_whole_number(1),
+        default=2,
+        help="checkpoints to keep (default: 2)",
+    )
+    add(
+        "--keep-checkpoints",
+        action="store_true",
+        help="end with a checkpoint, from which more --steps can go on (default: delete them)",
+    )
+    add("--restart", action="store_true", help="delete the checkpoints and begin again")
 
 
 def _whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -161,23 +179,19 @@ def _whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
 
 
 def _learning_rate(text: str) -> float:
-    try:
-        rate = float(text)
-    except ValueError:
-        rate = math.nan
-    if not 0 < rate < math.inf:
+    if not 0 < (rate := _number(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number above 0, such as 5e-5, got {text!r}")
     return rate
 
 
-def _dtype(text: str) -> str:
-    if text.lower() not in _DTYPES:
-        raise argparse.ArgumentTypeError(f"expected float32, bfloat16 or float16, got {text!r}")
-    return _DTYPES[text.lower()]
+def _minutes(text: str) -> float:
+    if not 0 <= (minutes := _number(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number of 0 or more, got {text!r}")
+    return minutes
 
 
-def _path(text: str) -> Path:
-    # An unset shell variable would otherwise mean the current folder.
-    if not text:
-        raise argparse.ArgumentTypeError("expected a path, got an empty string")
-    return Path(os.path.expanduser(text))
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -11,6 +11,7 @@ class Report:
 
     losses: list[float] = field(default_factory=list)
     stats: dict[str, Any] = field(default_factory=dict)
+    resumed_from_step: int | None = None
     error: str | None = None
 
     def to_json(self) -> str:

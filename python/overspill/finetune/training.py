@@ -8,7 +8,9 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 import overspill
+from overspill.finetune.checkpoints import Checkpoints, History
 from overspill.finetune.dataset import Batch, Dataset
+from overspill.finetune.interrupts import Request, Stopped
 from overspill.finetune.report import Report
 
 # A narrow terminal cuts the end off, so the figures come first and the bar takes what is left.
@@ -22,47 +24,62 @@ class Training:
         self._batch_size = batch_size
         self._accumulation = accumulation
 
-    def run(self, steps: int, report: Report) -> None:
-        """Keeps `report` up to date. Raises overspill.Error unless the model is worth saving."""
+    def run(
+        self, steps: int, history: History, checkpoints: Checkpoints, stop: Request, report: Report
+    ) -> None:
+        """Goes on from `history`, and keeps it and `report` up to date. Raises Stopped after a
+        signal, and overspill.Error unless the model is worth saving."""
+        engine = self._engine
         started = time.monotonic()
-        at_start = overspill.stats(self._engine.module)
+        at_start = overspill.stats(engine.module)
         tokens = 0
-        applied = updated = False
-        bar = tqdm(total=steps, dynamic_ncols=True, bar_format=_BAR_FORMAT)
+        report.losses, first = history.losses, len(history.losses)
+        bar = tqdm(total=steps, initial=first, dynamic_ncols=True, bar_format=_BAR_FORMAT)
         with bar, logging_redirect_tqdm():
-            for step in range(steps):
-                indices = range(step * self._accumulation, (step + 1) * self._accumulation)
-                batches = [self._dataset.batch(index, self._batch_size) for index in indices]
-                rate = max(self._engine.get_lr())
-                loss = self._step(batches)
-                if not math.isfinite(loss):
-                    raise overspill.Error(
-                        f"The loss is {loss} at step {step + 1}, so nothing was saved. Lower --lr; "
-                        "in float16, try --dtype bfloat16."
+            for step in range(first, steps):
+                if stop.number is not None:
+                    checkpoints.save_now(engine, history)
+                    outcome = (
+                        f"Step {step} is saved in {checkpoints.folder}: the same command resumes."
                     )
-                applied = applied or self._engine.was_step_applied()
-                updated = updated or (self._engine.was_step_applied() and rate > 0)
-                report.losses.append(loss)
-                report.stats = overspill.stats(self._engine.module)
-
-                tokens += sum(batch.tokens for batch in batches)
+                    raise Stopped(stop.number, outcome)
+                if step > first:
+                    checkpoints.save_if_due(engine, history)
+                tokens += self._train_step(step, history)
+                report.stats = overspill.stats(engine.module)
                 seconds = time.monotonic() - started
                 bar.set_postfix_str(
-                    f"loss {loss:.3f}, {tokens / seconds:,.0f} tokens/s, "
+                    f"loss {history.losses[-1]:.3f}, {tokens / seconds:,.0f} tokens/s, "
                     + _describe_pace(at_start, report.stats, seconds),
                     refresh=False,
                 )
                 bar.update()
-        if not applied:
+        if not history.applied:
             raise overspill.Error(
                 "The gradients overflowed at every step, so the model is unchanged and nothing was "
                 "saved. In float16, give it more --steps or use --dtype bfloat16."
             )
-        if not updated:
+        if not history.updated:
             raise overspill.Error(
                 "The config's schedule kept the learning rate at 0, so the model is unchanged and "
                 "nothing was saved. Give it more --steps, or a shorter warm-up."
             )
+
+    def _train_step(self, step: int, history: History) -> int:
+        """Returns the number of tokens."""
+        indices = range(step * self._accumulation, (step + 1) * self._accumulation)
+        batches = [self._dataset.batch(index, self._batch_size) for index in indices]
+        rate = max(self._engine.get_lr())
+        loss = self._step(batches)
+        if not math.isfinite(loss):
+            raise overspill.Error(
+                f"The loss is {loss} at step {step + 1}, so no model was saved. Lower --lr; "
+                "in float16, try --dtype bfloat16."
+            )
+        history.applied |= self._engine.was_step_applied()
+        history.updated |= self._engine.was_step_applied() and rate > 0
+        history.losses.append(loss)
+        return sum(batch.tokens for batch in batches)
 
     def _step(self, batches: list[Batch]) -> float:
         """Returns the mean loss of the step's tokens, however they are split into batches."""

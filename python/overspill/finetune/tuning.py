@@ -9,8 +9,9 @@ import torch
 import overspill
 from overspill import ConfigError
 from overspill.config import Config
-from overspill.finetune import lora
+from overspill.finetune import interrupts, lora
 from overspill.finetune.base_model import BaseModel, find_model
+from overspill.finetune.checkpoints import Checkpoints, describe_job
 from overspill.finetune.console import note
 from overspill.finetune.data_file import Survey
 from overspill.finetune.dataset import Dataset
@@ -44,6 +45,8 @@ def tune(
         sizes = config.batch_sizes(1)
         batch_size = sizes.micro or 1
         steps = options.steps or math.ceil(len(dataset) / (batch_size * sizes.accumulation))
+        job = describe_job(options, config, dataset, dtype_name)
+        checkpoints = Checkpoints(options, job, output_bytes)
 
         torch.manual_seed(options.seed)
         model = overspill.from_pretrained(
@@ -54,8 +57,26 @@ def tune(
         # The scratch files may have taken the room, if they share the drive.
         output.check_room(output_bytes)
         _describe(model, dtype_name)
-        Training(engine, dataset, batch_size, sizes.accumulation).run(steps, report)
+        history = checkpoints.resume(engine, steps)
+        report.resumed_from_step = len(history.losses) or None
 
+        # A signal during the last step or the last save lets the job end as usual.
+        with interrupts.putting_off() as stop:
+            try:
+                training = Training(engine, dataset, batch_size, sizes.accumulation)
+                training.run(steps, history, checkpoints, stop, report)
+            finally:
+                checkpoints.wait()
+            if options.keep_checkpoints:
+                checkpoints.save_now(engine, history)
+            _save_model(model, base, options, output, report)
+    if not options.keep_checkpoints:
+        checkpoints.remove()
+
+
+def _save_model(
+    model: Any, base: BaseModel, options: Options, output: Output, report: Report
+) -> None:
     with output.saving() as folder:
         tuned = lora.save_adapters_and_merge(model, folder / "adapter") if options.lora else model
         tuned.save_pretrained(folder, max_shard_size=_SHARD_SIZE)

@@ -94,6 +94,8 @@ class Storage:
         self.remainder: Storage | None = None
         # While this is set, nothing is stored.
         self.origin: Origin | None = None
+        # Why it may not be used, if a checkpoint was loaded only in part.
+        self.refusal: str | None = None
         self._copies: weakref.WeakSet[Storage] | None = None
         self._mirror: _core.Mirror | None = None
         self._mirror_memory: torch.UntypedStorage | None = None
@@ -105,8 +107,12 @@ class Storage:
         weight.is_weight = True
         return weight
 
+    @staticmethod
+    def state(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
+        return Storage(runtime, dtype, count)._create(runtime.engine.create_state)
+
     def new_state(self, dtype: torch.dtype, count: int) -> Storage:
-        return Storage(self.runtime, dtype, count)._create(self.runtime.engine.create_state)
+        return Storage.state(self.runtime, dtype, count)
 
     def new_gradient(self, dtype: torch.dtype, count: int) -> Storage:
         """A gradient of this weight, or a successor to this gradient."""
@@ -117,10 +123,7 @@ class Storage:
 
     def copy(self, runtime: Runtime, dtype: torch.dtype) -> Storage:
         """A weight that keeps its type keeps its master too."""
-        if self.is_weight:
-            copy = Storage.weight(runtime, dtype, self.count)
-        else:
-            copy = Storage(runtime, dtype, self.count)._create(runtime.engine.create_state)
+        copy = (Storage.weight if self.is_weight else Storage.state)(runtime, dtype, self.count)
         copy.fill(copy.whole, self.read(self.whole))
         if self.remainder is not None and dtype == self.dtype:
             copy.remainder = self.remainder.copy(runtime, self.remainder.dtype)
@@ -168,10 +171,12 @@ class Storage:
     @property
     def is_settled(self) -> bool:
         """Whether `stored` alone has the current values."""
-        return self.origin is None and self.factor == 1 and not self._lent
+        return self.origin is None and self.factor == 1 and not (self._lent or self.refusal)
 
     def before_read(self) -> None:
         """Makes `stored` times `factor` the current values."""
+        if self.refusal:
+            raise _core.CheckpointError(self.refusal)
         if self.origin is not None:
             values = self.origin.evaluate(self.whole)
             self._create(self.runtime.engine.create_state).fill(self.whole, values)
@@ -227,7 +232,7 @@ class Storage:
 
     def mirrored(self, *, writable: bool) -> torch.UntypedStorage:
         """The current values, at a fixed address. Writes, if allowed, are taken at the next use."""
-        if self.factor != 1:
+        if self.factor != 1 or self.refusal:
             self.before_write()
         if self._mirror is None:
             self.before_read()

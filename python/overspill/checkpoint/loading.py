@@ -1,0 +1,216 @@
+"""Puts a checkpoint back into a run. All is checked before anything is changed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from overspill import _core, random_state
+from overspill.checkpoint import background, model_state, optimizer_state, progress, refusal
+from overspill.checkpoint.run import Run
+from overspill.checkpoint.saving import Folder, resolved, tag_text
+from overspill.checkpoint.tensors import Reader
+from overspill.checkpoint.values import read_state
+from overspill.messages import first_line
+from overspill.paging import PagedTensor, page_gradient
+
+_OPTIMIZER_PREFIXES = ["optimizer/", "gradient/"]
+
+
+def open_checkpoint(
+    folder: Folder,
+    tag: Any = None,
+    *,
+    with_optimizer: bool = True,
+    fall_back: bool = True,
+    engine: _core.Engine | None = None,
+) -> tuple[Reader, dict[str, Any]] | None:
+    """Verifies it, and reads its state. None if nothing has been saved there as the latest."""
+    background.wait_for_all()
+    notes: list[str] = []
+    native = _core.open_checkpoint(
+        resolved(folder),
+        None if tag is None else tag_text(tag),
+        [] if with_optimizer else _OPTIMIZER_PREFIXES,
+        fall_back,
+        engine,
+        notes.append,
+    )
+    for note in notes:
+        warnings.warn(note, stacklevel=4)
+    if native is None:
+        return None
+    reader = Reader(native)
+    with understanding(reader):
+        return reader, dict(read_state(reader))
+
+
+@contextlib.contextmanager
+def understanding(reader: Reader) -> Iterator[None]:
+    """For code that reads the state, which has passed its checksum but may come from anywhere."""
+    try:
+        yield
+    except _core.Error:
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
+        raise _core.CheckpointError(
+            f"The state in {reader.path} is not as the format specifies ({type(error).__name__}: "
+            f"{first_line(error)}). Load another checkpoint."
+        ) from error
+
+
+def load(
+    run: Run,
+    folder: Folder,
+    *,
+    tag: Any,
+    load_module_strict: bool,
+    load_optimizer_states: bool,
+    load_lr_scheduler_states: bool,
+    load_module_only: bool,
+) -> tuple[str | None, dict[Any, Any] | None]:
+    with_optimizer = load_optimizer_states and not load_module_only and run.optimizer is not None
+    engine = run.runtime.engine if run.runtime else None
+    opened = open_checkpoint(folder, tag, with_optimizer=with_optimizer, engine=engine)
+    if opened is None:
+        tags = _core.checkpoint_tags(resolved(folder))
+        hint = f" Name one of its tags to load it: {', '.join(tags)}." if tags else ""
+        warnings.warn(
+            f"There is no latest checkpoint in {os.fsdecode(folder)}, so nothing was loaded.{hint}",
+            stacklevel=3,
+        )
+        return None, None
+    return restore(
+        run,
+        *opened,
+        strict=load_module_strict,
+        with_optimizer=with_optimizer,
+        with_schedule=load_lr_scheduler_states,
+        module_only=load_module_only,
+    )
+
+
+def restore(
+    run: Run,
+    reader: Reader,
+    state: dict[str, Any],
+    *,
+    strict: bool = True,
+    with_optimizer: bool = True,
+    with_schedule: bool = True,
+    module_only: bool = False,
+) -> tuple[str, dict[Any, Any]]:
+    with understanding(reader):
+        model = model_state.Restorer(run, reader, state["model"], strict=strict)
+        optimizer = None
+        if with_optimizer:
+            optimizer = optimizer_state.Restorer(run, reader, state["optimizer"], model.sources)
+        companions = {} if module_only else _match_companions(run, reader, state, with_schedule)
+        counters = None
+        if run.engine is not None and not module_only:
+            counters = progress.plan(run.engine, reader, state.get("engine"), with_optimizer)
+        client_state = dict(state["client_state"])
+
+    with _changing(run, reader), torch.no_grad():
+        refusal.lift(run, model.targets().values())
+        _restore_tensors(run, model, optimizer, with_masters=not module_only)
+        if run.engine is not None:
+            progress.restore(run.engine, counters)
+            if run.engine._has_gradients:
+                _restore_gradients(run, reader, model.sources)
+        _restore_companions(run, companions, with_optimizer)
+        if not module_only and state.get("random") is not None:
+            random_state.restore(state["random"])
+    return reader.path, client_state
+
+
+@contextlib.contextmanager
+def _changing(run: Run, reader: Reader) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        reason = (
+            f"Loading {reader.path} failed half way ({first_line(error)}), so the model holds a "
+            "mixture of old and new values. Load a checkpoint again, or build the model anew."
+        )
+        refusal.impose(run, reason)
+        if isinstance(error, _core.StorageError) or not isinstance(error, Exception):
+            raise
+        raise _core.CheckpointError(reason) from error
+
+
+def _match_companions(
+    run: Run, reader: Reader, state: dict[str, Any], with_schedule: bool
+) -> dict[str, Any]:
+    matched = {}
+    for name, companion in run.companions().items():
+        if name == "lr_scheduler" and not with_schedule:
+            continue
+        if (saved := state.get(name)) is None:
+            warnings.warn(f"{reader.path} has no {name} state, so it starts afresh.", stacklevel=5)
+            continue
+        values = saved["state"]
+        if name == "lr_scheduler" and isinstance(own := companion.state_dict(), dict):
+            # An imported schedule has no kind, and is known by its keys.
+            kind = type(companion).__name__
+            if saved["kind"] != kind and (saved["kind"] or not values.keys() <= own.keys()):
+                raise _core.CheckpointError(
+                    f"{reader.path} has the state of another scheduler ({saved['kind']}) than "
+                    f"{kind}. Build it as before, or load with load_lr_scheduler_states=False."
+                )
+            values = {**own, **values}
+        matched[name] = values
+    return matched
+
+
+def _restore_tensors(
+    run: Run,
+    model: model_state.Restorer,
+    optimizer: optimizer_state.Restorer | None,
+    *,
+    with_masters: bool,
+) -> None:
+    for parameter in run.parameters.values():
+        parameter.grad = None
+    if optimizer is not None and run.optimizer is not None:
+        run.optimizer.state.clear()
+        optimizer.page_parameters()
+    model.restore_weights()
+    model.restore_buffers()
+    room = [] if optimizer is None else optimizer.hold_room_for_gradients()
+    if with_masters:
+        model.restore_masters()
+    if optimizer is not None:
+        optimizer.restore()
+    room.clear()
+
+
+def _restore_gradients(run: Run, reader: Reader, sources: dict[str, str]) -> None:
+    for name, parameter in run.parameters.items():
+        if (key := f"gradient/{sources.get(name)}") in reader.infos and parameter.requires_grad:
+            dtype = parameter.grad_dtype or parameter.dtype
+            gradient = torch.empty(parameter.shape, dtype=dtype, device="cpu")
+            reader.load(key, gradient)
+            paged = isinstance(parameter, PagedTensor)
+            parameter.grad = page_gradient(parameter, gradient, dtype) if paged else gradient
+
+
+def _restore_companions(run: Run, states: dict[str, Any], with_optimizer: bool) -> None:
+    for name, state in states.items():
+        getattr(run, name).load_state_dict(state)
+    # PyTorch's schedulers leave the current rate to the optimizer's state.
+    if "lr_scheduler" in states and not with_optimizer and hasattr(run.lr_scheduler, "get_last_lr"):
+        for group, rate in zip(run.groups, run.lr_scheduler.get_last_lr(), strict=False):
+            group["lr"] = rate

@@ -1,0 +1,157 @@
+"""An optimizer's groups and state, by the names of its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.checkpoint.run import Run, without_functions
+from overspill.checkpoint.tensors import Collector, Reader
+from overspill.paged_optimizer import PagedOptimizer, new_moment
+from overspill.paging import PagedTensor, Storage
+
+_CURE = "Build the optimizer as before, or load with load_optimizer_states=False."
+_MEMBERSHIP = ("params", "param_names")
+
+
+def kind_of(optimizer: torch.optim.Optimizer) -> str:
+    """The same for optimizers whose state means the same."""
+    for kind in type(optimizer).__mro__:
+        library = kind.__module__.startswith(("overspill.optim", "torch.optim."))
+        if library and kind is not torch.optim.Optimizer:
+            return "Adam" if kind.__name__ == "AdamW" else kind.__name__
+    return type(optimizer).__name__
+
+
+def steps_of(optimizer: torch.optim.Optimizer | None) -> int:
+    if optimizer is None:
+        return 0
+    counts = [int(state.get("step", 0)) for state in optimizer.state.values()]
+    return max([getattr(optimizer, "steps_taken", 0), *counts])
+
+
+def collect(run: Run, collector: Collector) -> dict[str, Any] | None:
+    optimizer = run.optimizer
+    if optimizer is None:
+        return None
+    states = {}
+    for name, parameter in run.parameters.items():
+        state = dict(optimizer.state.get(parameter, {}))
+        moments = [key for key, value in state.items() if _is_moment(key, value, parameter)]
+        for key in moments:
+            collector.add(f"optimizer/{key}/{name}", state.pop(key), _core.Part.OPTIMIZER)
+        if state or moments:
+            states[name] = {"moments": moments, "values": state}
+    groups = [
+        {
+            "parameters": [run.names[id(parameter)] for parameter in group["params"]],
+            "settings": {k: v for k, v in without_functions(group).items() if k not in _MEMBERSHIP},
+        }
+        for group in optimizer.param_groups
+    ]
+    return {"kind": kind_of(optimizer), "groups": groups, "state": states}
+
+
+def _is_moment(key: Any, value: Any, parameter: torch.Tensor) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and isinstance(key, str)
+        and key != "step"
+        and "/" not in key
+        and value.shape == parameter.shape
+        and value.dtype in (parameter.dtype, torch.float32)
+    )
+
+
+class Restorer:
+    """The constructor checks and changes nothing."""
+
+    def __init__(
+        self, run: Run, reader: Reader, saved: dict[str, Any] | None, sources: dict[str, str]
+    ) -> None:
+        """`sources` gives each parameter's name in the checkpoint, if it has one."""
+        assert run.optimizer is not None
+        self._optimizer, self._reader = run.optimizer, reader
+        if saved is None:
+            raise _core.CheckpointError(
+                f"{reader.path} has no optimizer state. Load it with load_optimizer_states=False."
+            )
+        if saved["kind"] != kind_of(run.optimizer):
+            raise _core.CheckpointError(
+                f"{reader.path} has the state of {saved['kind']}, and the optimizer is "
+                f"{type(run.optimizer).__name__}. {_CURE}"
+            )
+        self._settings = list(self._match_groups(run, saved["groups"], sources))
+        self._states: list[tuple[torch.Tensor, dict[str, str], dict[str, Any]]] = []
+        for parameter in (p for group in run.groups for p in group["params"]):
+            source = sources.get(run.names[id(parameter)])
+            if (state := saved["state"].get(source)) is not None:
+                moments = {key: f"optimizer/{key}/{source}" for key in state["moments"]}
+                for name in moments.values():
+                    self._check_shape(name, parameter)
+                self._states.append((parameter, moments, dict(state["values"])))
+
+    def _check_shape(self, name: str, parameter: torch.Tensor) -> None:
+        exact = self._reader.holds(name, parameter.dtype, parameter.shape)
+        if not exact and self._reader.shape(name) != parameter.shape:
+            raise ValueError(f"{name} is not of its parameter's shape")
+
+    def _match_groups(
+        self, run: Run, saved: list[dict[str, Any]], sources: dict[str, str]
+    ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        homes = {name: number for number, group in enumerate(saved) for name in group["parameters"]}
+        for position, group in enumerate(run.groups):
+            numbers = set()
+            for parameter in group["params"]:
+                name = run.names[id(parameter)]
+                if sources.get(name) in homes:
+                    numbers.add(homes[sources[name]])
+                elif name in sources and parameter.requires_grad:
+                    raise _core.CheckpointError(
+                        f"{name} is trained now, and was not in the optimizer of "
+                        f"{self._reader.path}. {_CURE}"
+                    )
+            if not numbers and len(saved) == len(run.groups):
+                numbers = {position}
+            settings = [dict(saved[number]["settings"]) for number in sorted(numbers)]
+            if any(repr(each) != repr(settings[0]) for each in settings):
+                raise _core.CheckpointError(
+                    f"The parameters of group {position} were in groups with different settings "
+                    f"in {self._reader.path}. {_CURE}"
+                )
+            if settings:
+                yield group, {k: v for k, v in settings[0].items() if k not in _MEMBERSHIP}
+
+    def page_parameters(self) -> None:
+        """Adapters that were added after the model was paged need a place for their masters."""
+        if isinstance(self._optimizer, PagedOptimizer):
+            self._optimizer.page_parameters([parameter for parameter, _, _ in self._states])
+
+    def hold_room_for_gradients(self) -> list[Storage]:
+        """Memory goes to whichever tensor comes first, and gradients merit it more than state."""
+        paged = [p for p, _, _ in self._states if isinstance(p, PagedTensor) and p.requires_grad]
+        return [p._paged_storage.new_gradient(p.grad_dtype or p.dtype, p.numel()) for p in paged]
+
+    def restore(self) -> None:
+        optimizer = self._optimizer
+        for group, settings in self._settings:
+            group.update(settings)
+        for parameter, moments, values in self._states:
+            optimizer.state[parameter] = values
+            for key, name in moments.items():
+                values[key] = self._new_moment(parameter, name)
+                self._reader.load(name, values[key])
+        if isinstance(optimizer, PagedOptimizer):
+            optimizer.steps_taken = self._reader.step
+
+    def _new_moment(self, parameter: torch.Tensor, name: str) -> torch.Tensor:
+        if isinstance(self._optimizer, PagedOptimizer) and isinstance(parameter, PagedTensor):
+            return new_moment(parameter)
+        # As in torch.optim, where an optimizer's state has its parameter's type.
+        from_torch = type(self._optimizer).__module__.startswith("torch.optim.")
+        exact = self._reader.holds(name, parameter.dtype, parameter.shape)
+        dtype = parameter.dtype if from_torch or exact else self._reader.dtype(name)
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)

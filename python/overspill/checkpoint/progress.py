@@ -1,0 +1,74 @@
+"""The engine's counters and loss scale."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from overspill.checkpoint.tensors import Reader
+
+if TYPE_CHECKING:
+    from overspill.engine import Engine
+
+_COUNTERS = ("global_steps", "micro_steps", "global_samples", "skipped_steps")
+_SCALER = {"scale": float, "hysteresis_left": int, "clean_updates": int}
+
+
+def collect(engine: Engine) -> dict[str, Any]:
+    scaler = _dynamic_scaler(engine)
+    return {
+        **{name: getattr(engine, name) for name in _COUNTERS},
+        "accumulation_steps": engine.gradient_accumulation_steps(),
+        "has_gradients": engine._has_gradients,
+        "gradient_scale": engine.loss_scale,
+        "grad_norm": engine.get_global_grad_norm(),
+        "loss_scaler": scaler and {name: getattr(scaler, name) for name in _SCALER},
+    }
+
+
+def plan(
+    engine: Engine, reader: Reader, saved: dict[str, Any] | None, with_optimizer: bool
+) -> dict[str, Any]:
+    """What `restore` is to set. A checkpoint from PyTorch's loop has only its step."""
+    accumulation = engine.gradient_accumulation_steps()
+    saved = saved or {"global_steps": reader.step}
+    planned: dict[str, Any] = {name: int(saved.get(name, 0)) for name in _COUNTERS}
+    planned["grad_norm"] = saved.get("grad_norm")
+    scale = engine.loss_scale
+    if _dynamic_scaler(engine) and (scaler := saved.get("loss_scaler")):
+        planned["loss_scaler"] = {name: kind(scaler[name]) for name, kind in _SCALER.items()}
+        scale = planned["loss_scaler"]["scale"]
+
+    alike = saved.get("accumulation_steps") == accumulation
+    unfinished = bool(saved.get("has_gradients"))
+    planned["has_gradients"] = (
+        unfinished and alike and with_optimizer and saved["gradient_scale"] == scale
+    )
+    if not alike or unfinished != planned["has_gradients"]:
+        planned["micro_steps"] = planned["global_steps"] * accumulation
+    if unfinished and with_optimizer and not planned["has_gradients"]:
+        warnings.warn(
+            f"{reader.path} was saved in the middle of a batch, with another accumulation or loss "
+            "scale. That batch's gradients are dropped.",
+            stacklevel=5,
+        )
+    return planned
+
+
+def restore(engine: Engine, planned: dict[str, Any] | None) -> None:
+    """With no plan only the weights were loaded, which ends the batch that was under way."""
+    engine._step_applied = False
+    if planned is None:
+        engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
+        engine._has_gradients = False
+        return
+    for name in _COUNTERS:
+        setattr(engine, name, planned[name])
+    for name, value in planned.get("loss_scaler", {}).items():
+        setattr(engine._scaler, name, value)
+    engine._has_gradients = planned["has_gradients"]
+    engine._grad_norm = planned["grad_norm"]
+
+
+def _dynamic_scaler(engine: Engine) -> Any:
+    return engine._scaler if engine._config.loss_scale.dynamic else None

@@ -1,0 +1,105 @@
+"""Puts a run into a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from overspill import _core, random_state
+from overspill.checkpoint import background, model_state, optimizer_state, progress, refusal
+from overspill.checkpoint.run import Run, without_functions
+from overspill.checkpoint.tensors import Collector
+from overspill.checkpoint.values import write_state
+
+Folder = str | os.PathLike[str]
+
+
+def save(
+    run: Run,
+    folder: Folder,
+    *,
+    tag: Any,
+    client_state: Mapping[Any, Any] | None,
+    save_latest: bool,
+    exclude_frozen_parameters: bool,
+    wait: bool,
+    keep_last: int | None,
+) -> Any:
+    if keep_last is not None and (type(keep_last) is not int or not 0 < keep_last < 1 << 63):
+        raise _core.CheckpointError(f"keep_last is {keep_last!r}. Give 1 or more, or None for all.")
+    if not isinstance(client_state, Mapping | None):
+        raise _core.CheckpointError(
+            f"client_state is a {type(client_state).__name__}. Give a dict."
+        )
+    refusal.check(run)
+    # Saves end in the order that they began in, so that `latest` is the latest.
+    failure = background.unreported_failure()
+    wait = wait or failure is not None
+
+    runtime = run.runtime
+    collector = Collector(runtime, outlasts_call=not wait)
+    with torch.no_grad():
+        write_state(_collect(run, collector, client_state, exclude_frozen_parameters), collector)
+    step = run.engine.global_steps if run.engine else optimizer_state.steps_of(run.optimizer)
+    native = _core.Save(
+        runtime.engine if runtime else None,
+        collector.entries,
+        resolved(folder),
+        f"global_step{step}" if tag is None else tag_text(tag),
+        step,
+        bool(save_latest),
+        keep_last or 0,
+        interruptible=wait,
+    )
+    background.forget()
+    if not wait:
+        return background.start(native)
+    try:
+        path = native.run()
+    finally:
+        del native, collector  # a traceback must not keep the tensors
+    if failure is not None:
+        raise _core.CheckpointError(
+            f"{path} is saved, but the background save before it failed. {failure}"
+        ) from failure
+    return True
+
+
+def resolved(folder: Folder) -> str:
+    """Absolute, since the working folder may change during a save."""
+    name = os.fsdecode(folder)
+    if not name or "\0" in name:
+        raise _core.CheckpointError(f"{name!r} is not the name of a folder. Give a path.")
+    return os.path.join(os.getcwd(), os.path.expanduser(name))
+
+
+def tag_text(tag: Any) -> str:
+    text = str(tag)
+    if not text.isprintable():
+        raise _core.CheckpointError(f"{text!r} cannot be a tag. Give one in printable letters.")
+    return text
+
+
+def _collect(
+    run: Run, collector: Collector, client_state: Mapping[Any, Any] | None, exclude_frozen: bool
+) -> dict[str, Any]:
+    state = {
+        "model": model_state.collect(run, collector, exclude_frozen=exclude_frozen),
+        "optimizer": optimizer_state.collect(run, collector),
+        "engine": progress.collect(run.engine) if run.engine else None,
+        "random": random_state.capture(),
+        "client_state": dict(client_state or {}),
+        "transformers": model_state.describe_for_export(run.model),
+    }
+    for name, companion in run.companions().items():
+        saved = without_functions(companion.state_dict())
+        state[name] = {"kind": type(companion).__name__, "state": saved}
+    if run.engine is not None and run.engine._has_gradients:
+        for name, parameter in run.parameters.items():
+            if (gradient := parameter.grad) is not None:
+                dense = gradient.to_dense() if gradient.is_sparse else gradient
+                collector.add(f"gradient/{name}", dense, _core.Part.OPTIMIZER)
+    return state

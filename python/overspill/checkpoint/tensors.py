@@ -1,0 +1,194 @@
+"""Tensors on their way into a checkpoint, and out of one."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from overspill import _core, masters
+from overspill.paging import PagedTensor, Storage, View
+from overspill.runtime import Runtime
+
+_NAMES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.uint16: "U16",
+    torch.int16: "I16",
+    torch.uint32: "U32",
+    torch.int32: "I32",
+    torch.uint64: "U64",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
+DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+ReadElements = Callable[[int, int], torch.Tensor]
+
+
+def describe(dtype: torch.dtype, shape: Sequence[int]) -> _core.TensorInfo:
+    """A type that safetensors lacks is stored as its bytes, in one more dimension."""
+    if dtype in _NAMES:
+        return _core.TensorInfo(_NAMES[dtype], list(shape))
+    return _core.TensorInfo("U8", [*shape, dtype.itemsize])
+
+
+def is_storable(tensor: torch.Tensor) -> bool:
+    """Whether its bytes are all there is to it."""
+    dispatch = type(tensor).__torch_dispatch__
+    ordinary = isinstance(tensor, PagedTensor) or dispatch is torch.Tensor.__torch_dispatch__
+    special = tensor.is_quantized or tensor.is_meta or tensor.is_nested
+    return ordinary and tensor.layout is torch.strided and not special
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Of an ordinary tensor: a view if it is row-major, else a copy."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def produced(
+    name: str,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    read: ReadElements,
+    part: _core.Part = _core.Part.WEIGHTS,
+) -> _core.Entry:
+    """`read(begin, end)` gives those elements when the file is written."""
+    width = dtype.itemsize
+    return _core.Entry(
+        name,
+        describe(dtype, shape),
+        lambda begin, end: as_bytes(read(begin // width, end // width)),
+        part,
+    )
+
+
+def elements_of(tensor: torch.Tensor) -> ReadElements:
+    """For reading it once, in order. One that is not row-major is held in RAM meanwhile."""
+    tensor = tensor.detach()
+    held: list[torch.Tensor] = []
+
+    def read(begin: int, end: int) -> torch.Tensor:
+        if not held:
+            row_major = tensor.is_contiguous()
+            whole = tensor if row_major else tensor.clone(memory_format=torch.contiguous_format)
+            held.append(whole.view(-1))
+        part = (held.pop() if end == tensor.numel() else held[0])[begin:end]
+        return part.to_plain() if isinstance(part, PagedTensor) else part
+
+    return read
+
+
+def _whole_storage(tensor: torch.Tensor) -> Storage | None:
+    """The one whose bytes are this tensor's, in row-major order."""
+    if not isinstance(tensor, PagedTensor) or tensor.numel() == 0 or not tensor.is_contiguous():
+        return None
+    storage = tensor._paged_storage
+    return storage if tensor.numel() * tensor.itemsize == storage.size_bytes else None
+
+
+class Collector:
+    """Gathers a save's entries. With `outlasts_call`, later changes must not reach them."""
+
+    def __init__(self, runtime: Runtime | None, *, outlasts_call: bool) -> None:
+        self.entries: list[_core.Entry] = []
+        self._runtime = runtime
+        self._outlasts_call = outlasts_call
+
+    def add(self, name: str, tensor: torch.Tensor, part: _core.Part) -> None:
+        if not is_storable(tensor):
+            raise _core.CheckpointError(
+                f"{name} is a quantized, sparse or meta tensor, or of a special class, which a "
+                "checkpoint cannot hold. If it is frozen, save with exclude_frozen_parameters=True."
+            )
+        storage = self._storage_for(tensor)
+        if storage is not None:
+            if not storage.is_settled:
+                storage.before_write()
+            info = describe(tensor.dtype, tensor.shape)
+            self.entries.append(_core.Entry(name, info, storage.stored, part))
+            return
+        if self._outlasts_call:
+            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self.entries.append(produced(name, tensor.dtype, tensor.shape, elements_of(tensor), part))
+
+    def _storage_for(self, tensor: torch.Tensor) -> Storage | None:
+        runtime, storage = self._runtime, _whole_storage(tensor)
+        if runtime is None or not isinstance(tensor, PagedTensor) or tensor.numel() == 0:
+            return None
+        if storage is not None and storage.runtime.engine is runtime.engine:
+            return storage
+        if not self._outlasts_call:
+            return None
+        # Found by a worker, a full disk would end the training.
+        free_bytes = max(shutil.disk_usage(folder).free for folder in runtime.settings.folders())
+        if free_bytes < 2 * tensor.numel() * tensor.itemsize:
+            raise _core.CheckpointError(
+                "A background save needs a copy of each weight that is not row-major, and the "
+                "drives in `paths` have no room for them. Save with wait=True."
+            )
+        view = View.of(tensor).row_major()
+        return Storage.state(runtime, view.dtype, view.numel).fill(view, tensor.to_plain())
+
+
+class Reader:
+    """A checkpoint that has been verified."""
+
+    def __init__(self, native: _core.Checkpoint) -> None:
+        self.path = str(native.path)
+        self.step: int = native.step
+        self.infos: dict[str, _core.TensorInfo] = native.tensors()
+        self._native = native
+
+    def dtype(self, name: str) -> torch.dtype:
+        return DTYPES[self.infos[name].dtype]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.infos[name].shape)
+
+    def holds(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> bool:
+        found, wanted = self.infos.get(name), describe(dtype, shape)
+        return found is not None and (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+
+    def elements(
+        self, name: str, begin: int, end: int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """`dtype` says how to take the bytes, and converts nothing."""
+        values = torch.empty(end - begin, dtype=dtype or self.dtype(name), device="cpu")
+        if end > begin:
+            self._native.read(name, begin * values.itemsize, values.view(torch.uint8))
+        return values
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return self.elements(name, 0, math.prod(self.shape(name))).view(self.shape(name))
+
+    def master(self, parameter: str, begin: int, end: int) -> torch.Tensor:
+        """The most exact values that there are of a parameter."""
+        weight = self.elements(f"model/{parameter}", begin, end)
+        if (name := f"remainder/{parameter}") not in self.infos:
+            return weight
+        return masters.join(weight, self.elements(name, begin, end))
+
+    def load(self, name: str, target: Any) -> None:
+        """Converts the type if need be. A paged target gets no remainder."""
+        exact = self.holds(name, target.dtype, target.shape)
+        storage = _whole_storage(target)
+        if exact and storage is not None:
+            storage.before_write()
+            storage.remainder = None
+            self._native.load(name, storage.runtime.engine, storage.stored)
+            return
+        for begin, (part,) in masters.slices(target):
+            values = self.elements(name, begin, begin + part.numel(), part.dtype if exact else None)
+            part.copy_(values.view(part.shape))

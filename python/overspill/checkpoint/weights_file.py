@@ -1,0 +1,61 @@
+"""A model's whole weights in one ordinary file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.checkpoint import refusal
+from overspill.checkpoint.run import Run
+from overspill.checkpoint.tensors import Collector
+from overspill.messages import first_line
+
+
+def save_weights(model: torch.nn.Module, path: Path, *, exclude_frozen: bool) -> None:
+    """As safetensors if it is named so, else by torch.save. It appears whole, or not at all."""
+    run = Run(model)
+    refusal.check(run)
+    state = {
+        name: value.detach() if isinstance(value, torch.Tensor) else value
+        for name, value in run.contents.items()
+        if not (
+            exclude_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad
+        )
+    }
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (_as_safetensors if path.suffix.lower() == ".safetensors" else _as_pickle)(state, path)
+    except _core.Error:
+        raise
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the second
+        raise _core.CheckpointError(
+            f"Cannot write {path}: {first_line(error)}. Check the folder and its free space."
+        ) from error
+
+
+def _as_safetensors(state: dict[str, Any], path: Path) -> None:
+    collector = Collector(None, outlasts_call=False)
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            raise _core.CheckpointError(
+                f"{name} is not a tensor, so safetensors cannot hold it. Name the file *.bin."
+            )
+        collector.add(name, value, _core.Part.WEIGHTS)
+    _core.write_safetensors(path, collector.entries)
+
+
+def _as_pickle(state: dict[str, Any], path: Path) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _core.sync_folder(path.parent)

@@ -1,0 +1,1 @@
+"""`overspill checkpoint export` and `import`: the conversions that need PyTorch."""

@@ -1,0 +1,126 @@
+"""A checkpoint's model becomes a Hugging Face folder, a block at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.checkpoint.loading import open_checkpoint, understanding
+from overspill.checkpoint.tensors import produced
+from overspill.convert import hugging_face
+from overspill.convert.weights import Weight, weights_of
+
+
+def export_checkpoint(
+    source: Path,
+    target: Path,
+    *,
+    tag: str | None = None,
+    dtype_name: str | None = None,
+    shard_bytes: int,
+    model_name: str | None = None,
+) -> dict[str, Any]:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise _core.ConfigError(f"{target} is in use. Give a new or empty folder to export to.")
+    opened = open_checkpoint(source, tag, with_optimizer=False, fall_back=False)
+    if opened is None:
+        raise _core.ConfigError(
+            f"There is no latest checkpoint in {source}. Give a folder that was saved into, and "
+            "--tag if it has no `latest`."
+        )
+    reader, state = opened
+    notes: list[str] = []
+    with understanding(reader):
+        weights = weights_of(reader, state["model"], dtype_name and getattr(torch, dtype_name))
+        model = hugging_face.Description(state.get("transformers"), model_name, notes)
+        excluded = list(state["model"]["excluded"])
+    if not model.adapters and excluded:
+        raise _core.CheckpointError(
+            f"{reader.path} lacks the frozen weights, such as {excluded[0]}, so it is no whole "
+            "model. Load it into the base model, and save that."
+        )
+
+    with _filling(target):
+        if model.adapters:
+            written = _write_adapters(target, model, weights)
+        else:
+            written = model.arrange(weights)
+            _write_shards(target, written, shard_bytes)
+            model.save_beside(target)
+    return {
+        "path": str(target),
+        "step": reader.step,
+        "tensors": len(written),
+        "size_bytes": sum(weight.size_bytes for weight in written),
+        "notes": notes,
+    }
+
+
+@contextlib.contextmanager
+def _filling(folder: Path) -> Iterator[None]:
+    """Makes what the block writes durable, or else removes it."""
+    existed = folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+        for path in (*folder.rglob("*"), folder, folder.absolute().parent):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    except BaseException:
+        for path in list(folder.iterdir()):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if not existed:
+            folder.rmdir()
+        raise
+
+
+def _write_file(path: Path, weights: list[Weight]) -> None:
+    _core.write_safetensors(path, [produced(w.name, w.dtype, w.shape, w.read) for w in weights])
+
+
+def _write_shards(folder: Path, weights: list[Weight], shard_bytes: int) -> None:
+    shards: list[list[Weight]] = [[]]
+    used_bytes = 0
+    for weight in weights:
+        if shards[-1] and used_bytes + weight.size_bytes > shard_bytes:
+            shards.append([])
+            used_bytes = 0
+        shards[-1].append(weight)
+        used_bytes += weight.size_bytes
+    if len(shards) == 1:
+        _write_file(folder / "model.safetensors", weights)
+        return
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_file(folder / name, shard)
+        files.update(dict.fromkeys((weight.name for weight in shard), name))
+    metadata = {"total_size": sum(weight.size_bytes for weight in weights)}
+    index = json.dumps({"metadata": metadata, "weight_map": files}, indent=2)
+    (folder / "model.safetensors.index.json").write_text(index + "\n")
+
+
+def _write_adapters(
+    folder: Path, model: hugging_face.Description, weights: dict[str, Weight]
+) -> list[Weight]:
+    written = []
+    for name, config in model.adapters.items():
+        place = folder if name == "default" else folder / name
+        place.mkdir(exist_ok=True)
+        own = hugging_face.adapter_weights(name, config, weights)
+        _write_file(place / "adapter_model.safetensors", own)
+        (place / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        written += own
+    model.save_tokenizer(folder)
+    return written

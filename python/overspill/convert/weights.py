@@ -1,0 +1,64 @@
+"""A checkpoint's model as tensors that are read, and cast, only when they are written."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.checkpoint.tensors import ReadElements, Reader
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: ReadElements
+    source: str  # the same for weights that are tied
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def renamed(self, name: str) -> Weight:
+        return dataclasses.replace(self, name=name)
+
+    def whole(self) -> torch.Tensor:
+        return self.read(0, math.prod(self.shape)).view(self.shape)
+
+
+def weights_of(
+    reader: Reader, saved: dict[str, Any], dtype: torch.dtype | None
+) -> dict[str, Weight]:
+    """Parameters, then buffers, then aliases. Only floating-point parameters take `dtype`."""
+    stored = [key.removeprefix("model/") for key in reader.infos if key.startswith("model/")]
+    parameters = dict.fromkeys(saved["parameters"])
+    weights = {}
+    for name in parameters | dict.fromkeys(stored):
+        key = f"model/{name}"
+        own = reader.dtype(key)
+        read: ReadElements = functools.partial(reader.elements, key)
+        castable = name in parameters and own.is_floating_point and own.itemsize > 1
+        if castable and dtype not in (None, own):
+            read, own = functools.partial(_cast, reader, name, dtype), dtype
+        if not name.startswith("<optimizer>"):
+            weights[name] = Weight(name, own, reader.shape(key), read, name)
+    aliases = saved["aliases"].items()
+    return weights | {
+        alias: weights[name].renamed(alias) for alias, name in aliases if name in weights
+    }
+
+
+def _cast(reader: Reader, name: str, dtype: torch.dtype, begin: int, end: int) -> torch.Tensor:
+    master = reader.master(name, begin, end)
+    values = master.to(dtype)
+    if dtype is torch.float16 and (values.isinf() & master.isfinite()).any():
+        raise _core.ConfigError(
+            f"{name} has values that are too large for float16. Export it as bfloat16 or float32."
+        )
+    return values

@@ -1,0 +1,184 @@
+"""When a job saves its progress, and how the same command takes it up again."""
+
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from overspill import CheckpointError, ConfigError, _core
+from overspill.checkpoint import loading
+from overspill.config import Config
+from overspill.finetune.console import note, warn
+from overspill.finetune.dataset import Dataset
+from overspill.finetune.options import DEFAULT_SAVE_MINUTES, Options
+
+_RESTART = "pass --restart to delete the checkpoints and begin again"
+
+
+@dataclass
+class History:
+    losses: list[float] = field(default_factory=list)
+    applied: bool = False  # whether any step was not skipped
+    updated: bool = False  # and had a learning rate
+
+
+def describe_job(options: Options, config: Config, dataset: Dataset, dtype: str) -> dict[str, Any]:
+    """All that must stay the same for a checkpoint to be this job's."""
+    assert config.optimizer is not None
+    rule, sizes = config.optimizer.rule, config.batch_sizes(1)
+    local = os.path.isdir(options.model)
+    return {
+        "model": os.path.realpath(options.model) if local else options.model,
+        "--seed": options.seed,
+        "--lora": options.lora,
+        "--dtype": dtype,
+        "--batch-size": sizes.micro,
+        "--accumulate": sizes.accumulation,
+        "--lr": rule.lr,
+        "optimizer": rule.algorithm.name,
+        "betas": [rule.beta1, rule.beta2],
+        "weight decay": rule.weight_decay,
+        "checksum of the tokenized data": dataset.checksum,
+    }
+
+
+class Checkpoints:
+    def __init__(self, options: Options, job: dict[str, Any], output_bytes: int) -> None:
+        """Raises ConfigError if the folder holds a checkpoint that this job cannot resume."""
+        self.folder = options.checkpoints or options.output / "checkpoints"
+        self._options, self._job, self._output_bytes = options, job, output_bytes
+        self._pending: Any = None
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+        _check_writable(self.folder)
+        self._found = None if options.restart else self._find()
+
+    def resume(self, engine: Any, steps: int) -> History:
+        found, self._found = self._found, None
+        if self._options.restart:
+            _core.remove_checkpoints(self.folder)
+        if found is not None and found[0].step > steps:
+            raise ConfigError(
+                f"{found[0].path} is past step {steps}. Give it more --steps, or {_RESTART}."
+            )
+        if not self._has_room(engine):
+            warn(self._lack_of_room(engine))
+        self._saved_at = time.monotonic()
+        if found is None:
+            return History()
+        path, client_state = loading.restore(engine._run(), *found)
+        self._saved_step = engine.global_steps
+        note(f"Resuming from {path}, after step {engine.global_steps} of {steps}.")
+        return History(**client_state["history"])
+
+    def save_if_due(self, engine: Any, history: History) -> None:
+        """In the background. A failure costs a warning, not the run."""
+        every, minutes = self._options.save_every, self._options.save_minutes
+        if minutes is None:
+            minutes = DEFAULT_SAVE_MINUTES if every is None else 0
+        by_steps = every and engine.global_steps % every == 0
+        by_time = minutes and time.monotonic() - self._saved_at >= 60 * minutes
+        if not (by_steps or by_time):
+            return
+        self.wait()
+        self._saved_at = time.monotonic()
+        if not self._has_room(engine):
+            warn(self._lack_of_room(engine))
+            return
+        try:
+            self._pending = (engine.global_steps, self._save(engine, history, wait=False))
+        except CheckpointError as error:
+            warn(str(error))
+
+    def save_now(self, engine: Any, history: History) -> None:
+        self.wait()
+        if self._saved_step != engine.global_steps:
+            self._save(engine, history, wait=True)
+            self._saved_step = engine.global_steps
+
+    def wait(self) -> None:
+        """A failure has been logged already."""
+        if self._pending is not None:
+            (step, pending), self._pending = self._pending, None
+            if pending.exception() is None:
+                self._saved_step = step
+
+    def remove(self) -> None:
+        try:
+            _core.remove_checkpoints(self.folder)
+        except CheckpointError as error:
+            warn(f"The checkpoints are no longer needed, and could not be deleted. {error}")
+
+    def _find(self) -> Any:
+        try:
+            found = loading.open_checkpoint(self.folder)
+        except CheckpointError as error:
+            raise ConfigError(f"{error} Or {_RESTART}.") from error
+        if found is None:
+            return None
+        reader, state = found
+        with loading.understanding(reader):
+            saved = dict(state["client_state"].get("job") or {})
+        if not saved or Path(reader.path) == self.folder.absolute():
+            raise ConfigError(
+                f"{self.folder} is not a folder that `overspill finetune` saved into. Give "
+                "--checkpoints another one."
+            )
+        changes = [
+            f"{name} was {saved.get(name)} and is {value}"
+            for name, value in self._job.items()
+            if saved.get(name) != value
+        ]
+        if changes:
+            raise ConfigError(
+                f"{reader.path} is of another job: {'; '.join(changes)}. Run that job's command to "
+                f"resume it, give another --output, or {_RESTART}."
+            )
+        return found
+
+    def _save(self, engine: Any, history: History, *, wait: bool) -> Any:
+        # The frozen weights are the base model's, which the same command loads again.
+        return engine.save_checkpoint(
+            self.folder,
+            client_state={"job": self._job, "history": asdict(history)},
+            exclude_frozen_parameters=bool(self._options.lora),
+            wait=wait,
+            keep_last=self._options.keep_last,
+        )
+
+    def _has_room(self, engine: Any) -> bool:
+        """A checkpoint must not take the room that the tuned model needs."""
+        here, output = _nearest(self.folder), _nearest(self._options.output)
+        spare_bytes = self._output_bytes if here.stat().st_dev == output.stat().st_dev else 0
+        return shutil.disk_usage(here).free >= _size_of(engine) + spare_bytes
+
+    def _lack_of_room(self, engine: Any) -> str:
+        return (
+            f"{self.folder} has no room for a checkpoint of {_core.format_size(_size_of(engine))}, "
+            "so this job's progress is not being saved. Free some space, or give --checkpoints a "
+            "folder on another drive."
+        )
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=_nearest(folder)).close()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot save checkpoints in {folder}: {error.strerror}. Give --checkpoints a folder "
+            "that you can write to."
+        ) from error
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def _size_of(engine: Any) -> int:
+    moments = _core.moment_count(engine._config.optimizer.rule)
+    master_bytes = 6 if engine.fp16_enabled() else 4
+    trained = sum(p.numel() for p in engine.parameters() if p.requires_grad)
+    return trained * (master_bytes + 4 * moments)

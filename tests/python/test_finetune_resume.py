@@ -1,0 +1,120 @@
+"""`overspill finetune` saves its progress, and the same command takes it up."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+from resumable import flip_bit, held
+from safetensors.torch import load_file
+from support import assert_identical
+from test_finetune import TEXT, Job, llama, save_model
+
+from overspill import ConfigError
+
+FLAGS = "--seq-len 8 --accumulate 2 --lr 1e-3"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"), llama(attention_dropout=0.2))
+
+
+@pytest.fixture
+def jobs(tmp_path, model):
+    made = []
+    for name in ("broken", "unbroken"):
+        (tmp_path / name).mkdir()
+        made.append(Job(tmp_path / name, model))
+        made[-1].data.write_text(" ".join([TEXT] * 5))
+    return made
+
+
+def saved_steps(job):
+    return sorted(int(p.parent.name[11:]) for p in job.output.glob("checkpoints/*/manifest.json"))
+
+
+def assert_ends_as_if_unbroken(jobs, flags, resumed_from):
+    resumed, unbroken = (job.run(flags) for job in jobs)
+    assert (resumed.resumed_from_step, unbroken.resumed_from_step) == (resumed_from, None)
+    assert resumed.losses == unbroken.losses
+    assert_identical(*(load_file(job.output / "model.safetensors") for job in jobs))
+    assert not (jobs[0].output / "checkpoints").exists()
+
+
+def wait_for(process, text):
+    seen = b""
+    while text not in seen:
+        chunk = os.read(process.stderr.fileno(), 4096)
+        assert chunk, seen.decode()[-2000:]
+        seen += chunk
+
+
+def started(job, flags):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(job.command(f"{flags} --steps 1000000 --json"), **pipes)
+
+
+@pytest.mark.parametrize(
+    ("number", "flags"), [(signal.SIGTERM, "--dtype bf16"), (signal.SIGINT, "--lora 2")]
+)
+def test_a_signal_saves_and_the_job_resumes(number, flags, jobs):
+    with started(jobs[0], f"{FLAGS} {flags}") as process:
+        try:
+            wait_for(process, b"tokens/s")
+            process.send_signal(number)
+            process.send_signal(number)
+            output, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    report = json.loads(output)
+    steps = len(report["losses"])
+    assert process.returncode == 128 + number and b"Traceback" not in errors
+    assert f"{number.name}. Step {steps} is saved" in report["error"]
+    assert saved_steps(jobs[0]) == [steps]
+    assert_ends_as_if_unbroken(jobs, f"{FLAGS} {flags} --steps {steps + 3}", steps)
+
+
+def test_a_second_ctrl_c_stops_at_once_and_a_periodic_save_resumes(jobs):
+    with started(jobs[0], f"{FLAGS} --save-minutes 0.002 --keep-last 1") as process:
+        try:
+            while not saved_steps(jobs[0]):
+                assert process.poll() is None
+                time.sleep(0.05)
+            with held(jobs[0].output / "checkpoints"):
+                (step,) = saved_steps(jobs[0])
+                wait_for(process, b"Waiting for another save")
+                process.send_signal(signal.SIGINT)
+                wait_for(process, b"Ctrl-C stops at once")
+                time.sleep(1.1)
+                process.send_signal(signal.SIGINT)
+                assert process.wait(60) == 128 + signal.SIGINT
+        finally:
+            process.kill()
+    assert_ends_as_if_unbroken(jobs, f"{FLAGS} --steps {step + 2}", step)
+
+
+def test_kept_checkpoints_go_on_from_the_newest_that_is_whole(jobs):
+    jobs[0].run(f"{FLAGS} --steps 7 --save-every 2 --keep-last 3 --keep-checkpoints")
+    assert saved_steps(jobs[0]) == [4, 6, 7]
+    flip_bit(next(jobs[0].output.glob("checkpoints/global_step7/weights*")))
+    with pytest.warns(UserWarning, match="the older global_step6"):
+        assert_ends_as_if_unbroken(jobs, f"{FLAGS} --steps 9 --memory 16MiB", 6)
+
+
+def test_another_jobs_checkpoint_is_refused_until_restart(jobs):
+    job = jobs[0]
+    job.run(f"{FLAGS} --steps 3 --keep-checkpoints")
+    for flags, message in [
+        ("--lr 1e-2 --seed 4", "--seed was 0 and is 4; --lr was 0.001 and is 0.01"),
+        ("--seq-len 9", "tokenized data was"),
+        ("--steps 2", "past step 2"),
+    ]:
+        with pytest.raises(ConfigError, match=f"{message}.*--restart"):
+            job.run(f"{FLAGS} --steps 3 {flags}")
+    (job.output / "checkpoints/global_step3/manifest.json").write_text("{")
+    with pytest.raises(ConfigError, match="manifest.json is damaged.*--restart"):
+        job.run(f"{FLAGS} --steps 3")
+    assert_ends_as_if_unbroken(jobs, f"{FLAGS} --steps 2 --restart", None)

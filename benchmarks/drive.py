@@ -9,12 +9,71 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from measure import MIB
 from results import Findings, Options, Row
 
 GIB = 1 << 30
 _ENGINES = ("io_uring", "libaio")
 _PATTERNS = ("read", "write", "rw")
 _SHAPES = (("512k", 128, 1), ("2m", 32, 1), ("4m", 16, 1), ("2m", 8, 4))  # block, depth and jobs
+
+
+def _job(
+    file: Path, size_bytes: int, engine: str, shape: tuple[str, int, int], *flags: str
+) -> list[str]:
+    block, depth, jobs = shape
+    part = size_bytes // jobs // MIB * MIB
+    command = ["--name=job", "--new_group", f"--filename={file.name}", f"--size={part}"]
+    command += [f"--offset_increment={part}", f"--numjobs={jobs}", "--thread", "--group_reporting"]
+    command += ["--direct=1", f"--ioengine={engine}", f"--bs={block}", f"--iodepth={depth}"]
+    return [*command, *flags]
+
+
+def _run(folder: Path, jobs: list[str]) -> list[dict[str, Any]]:
+    environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    command = ["fio", "--output-format=json", *jobs]
+    return json.loads(subprocess.check_output(command, cwd=folder, env=environment))["jobs"]
+
+
+def _seconds(job: dict[str, Any]) -> float:
+    return max(job["read"]["runtime"], job["write"]["runtime"]) / 1000
+
+
+def _allocate_anew(path: Path, size_bytes: int) -> None:
+    path.unlink(missing_ok=True)
+    with path.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, size_bytes)
+
+
+class Copier:
+    """fio reads one file while it writes and flushes a new one, as a short search found best."""
+
+    def __init__(self, folder: str, size_bytes: int) -> None:
+        self._source, self._target = Path(folder, "source"), Path(folder, "target")
+        self._size_bytes = size_bytes
+        _allocate_anew(self._source, size_bytes)
+        _run(Path(folder), _job(self._source, size_bytes, _ENGINES[0], _SHAPES[0], "--rw=write"))
+        self._best = min(itertools.product(_ENGINES, _SHAPES), key=self.seconds)
+
+    def __enter__(self) -> "Copier":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._source.unlink()
+
+    def seconds(self, settings: tuple[str, tuple[str, int, int]] | None = None) -> float:
+        engine, shape = settings or self._best
+        size_bytes = self._size_bytes
+        _allocate_anew(self._target, size_bytes)
+        reading = _job(self._source, size_bytes, engine, shape, "--rw=read")
+        writing = _job(self._target, size_bytes, engine, shape, "--rw=write", "--end_fsync=1")
+        jobs = _run(self._source.parent, reading + writing)
+        self._target.unlink()
+        os.sync()
+        return max(
+            _seconds(job) * size_bytes / (job["read"]["io_bytes"] + job["write"]["io_bytes"])
+            for job in jobs
+        )
 
 
 class Fio:
@@ -46,24 +105,15 @@ class Fio:
     ) -> float:
         """Bytes a second, read plus written."""
         engine = engine or self._engines[pattern]
-        block, depth, jobs = self._shapes[pattern, engine]
-        part = self._size_bytes // jobs
-        command = ["fio", "--name=job", f"--filename={self._file.name}", "--output-format=json"]
-        command += [f"--size={part}", f"--offset_increment={part}", f"--numjobs={jobs}", "--thread"]
-        command += ["--group_reporting", "--direct=1", f"--ioengine={engine}", f"--bs={block}"]
-        command += [f"--iodepth={depth}", f"--rw={pattern}", *flags]
+        shape = self._shapes[pattern, engine]
+        flags = (f"--rw={pattern}", *flags)
         if total_bytes is not None:
-            command.append(f"--io_size={total_bytes // jobs:.0f}")
-        environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-        output = subprocess.check_output(command, cwd=self._file.parent, env=environment)
-        job = json.loads(output)["jobs"][0]
-        milliseconds = max(job["read"]["runtime"], job["write"]["runtime"])
-        return (job["read"]["io_bytes"] + job["write"]["io_bytes"]) / milliseconds * 1000
+            flags += (f"--io_size={total_bytes // shape[2]:.0f}",)
+        (job,) = _run(self._file.parent, _job(self._file, self._size_bytes, engine, shape, *flags))
+        return (job["read"]["io_bytes"] + job["write"]["io_bytes"]) / _seconds(job)
 
     def new_file_speed(self, engine: str) -> float:
-        self._file.unlink()
-        with self._file.open("wb") as file:
-            os.posix_fallocate(file.fileno(), 0, self._size_bytes)
+        _allocate_anew(self._file, self._size_bytes)
         return self.speed("write", "--end_fsync=1", engine=engine)
 
     def seconds_for(self, read_bytes: float, written_bytes: float) -> float:

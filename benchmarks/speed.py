@@ -16,6 +16,7 @@ from pathlib import Path
 import drive
 import kernel
 import plot
+import saving
 import scale
 import training
 from results import Findings, Options
@@ -30,7 +31,9 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "3B": scale.three_billion,
     "activations": scale.activations,
     "accumulation": scale.accumulation,
-    "kernel": kernel.beside_other_kernels,  # last, as it runs in this process and takes RAM
+    # These come last, as they run in this process and take RAM.
+    "saving": saving.beside_peers,
+    "kernel": kernel.beside_other_kernels,
 }
 
 

@@ -20,6 +20,7 @@ class System:
     backward: Callable[[torch.Tensor], Any]
     step: Callable[[], None]  # after each micro-batch
     stats: Callable[[], dict[str, Any]] = field(default=dict)
+    optimizer: Any = None
 
 
 def import_for(system: str) -> None:
@@ -69,7 +70,7 @@ def _pytorch(workload: Workload) -> System:
         optimizer.step()
         optimizer.zero_grad()
 
-    return System(_count(model), model, torch.Tensor.backward, step)
+    return System(_count(model), model, torch.Tensor.backward, step, optimizer=optimizer)
 
 
 def _overspill(workload: Workload) -> System:

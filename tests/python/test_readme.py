@@ -1,16 +1,21 @@
-"""The README's Python runs as it is written."""
+"""The Python in the README and the checkpoints' page runs as it is written."""
 
 import os
 import re
 from pathlib import Path
 
+import pytest
 import support
 
 
-def test_the_examples_run(tmp_path):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    assert len(examples) == 2
+@pytest.mark.parametrize(
+    ("page", "count", "printed"),
+    [("README.md", 2, "'bytes_written'"), ("docs/checkpoints.md", 3, "run/global_step20")],
+)
+def test_the_examples_run(page, count, printed, tmp_path):
+    text = (Path(__file__).parents[2] / page).read_text()
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert len(examples) == count
     # The scratch folder moves out of the user's cache; the downloaded models stay where they are.
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     environment = {
@@ -18,5 +23,5 @@ def test_the_examples_run(tmp_path):
         **os.environ,
         "XDG_CACHE_HOME": str(tmp_path),
     }
-    result = support.run_python("\n".join(examples), env=environment)
-    assert "'bytes_written'" in result.stdout
+    result = support.run_python("\n".join(examples), env=environment, cwd=tmp_path)
+    assert printed in result.stdout

@@ -133,6 +133,8 @@ def restore(
         _restore_companions(run, companions, with_optimizer)
         if not module_only and state.get("random") is not None:
             random_state.restore(state["random"])
+    if run.runtime is not None:
+        run.runtime.engine.trim_heap()
     return reader.path, client_state
 
 

@@ -52,11 +52,14 @@ struct SaveOptions {
   std::string tag;
   int64_t step = 0;
   bool latest = true;  // whether `latest` is to name it
-  // Deletes all but so many of the checkpoints that have the same `latest`. 0 keeps all.
+  // Deletes all but so many of the checkpoints that have the same `latest`. 0 keeps all. Those
+  // that have been renamed, copied or linked to another name are the user's, and do not count.
   size_t keep_last = 0;
   uint64_t file_bytes = 4 * kGiB;  // a very large checkpoint gets larger files
   // How long to wait for another save into the same folder.
   std::chrono::milliseconds lock_timeout = std::chrono::hours(1);
+  // The checkpoint that this run came from. It is kept before newer ones, which may be damaged.
+  std::string resumed_tag{};
 };
 
 struct SaveResult {

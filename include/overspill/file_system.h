@@ -26,6 +26,7 @@ class FileSystem {
 
   // A symbolic link is kOther, unless it leads to a folder.
   virtual Kind kind_of(const Path& path) = 0;
+  virtual bool is_link(const Path& path) = 0;
   virtual std::vector<std::string> list(const Path& folder) = 0;  // sorted
 
   virtual File open(const Path& path) = 0;  // for reading

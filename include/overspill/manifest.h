@@ -43,6 +43,7 @@ struct FileRecord {
 
 struct Manifest {
   uint64_t version = kFormatVersion;
+  std::string tag;      // that it was saved under
   uint64_t serial = 0;  // counts the saves into its folder
   bool latest = true;
   int64_t step = 0;

@@ -58,6 +58,8 @@ class Engine(torch.nn.Module):
         self._grad_norm: float | None = None
         self._step_applied = False
         self._has_gradients = False  # from backward(), and not yet unscaled and clipped
+        # These stay set if a signal or an error cuts the call short, and a save must know of that.
+        self._in_backward = self._stepping = False
         if optimizer is not None:
             optimizer.register_step_pre_hook(functools.partial(_check_step, weakref.ref(self)))
 
@@ -83,8 +85,9 @@ class Engine(torch.nn.Module):
         if scale_wrt_gas and self._batch.accumulation > 1:
             loss = loss / self._batch.accumulation
         scaled = loss if self._scaler is None else loss.float() * self._scaler.scale
-        self._has_gradients = True
+        self._has_gradients = self._in_backward = True
         scaled.backward(retain_graph=retain_graph)
+        self._in_backward = False
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -98,6 +101,7 @@ class Engine(torch.nn.Module):
         if self.is_gradient_accumulation_boundary():
             self._update(self.optimizer, lr_kwargs or {})
         self.micro_steps += 1
+        self._stepping = False
 
     def _update(self, optimizer: torch.optim.Optimizer, lr_kwargs: dict[str, Any]) -> None:
         gradients = [
@@ -111,9 +115,9 @@ class Engine(torch.nn.Module):
                 "These gradients lack the loss scale or the division by the accumulation steps. "
                 "Call engine.backward(loss), not loss.backward()."
             )
-        self._has_gradients = False
         scale = self.loss_scale
         norm = _total_norm(gradients) / scale
+        self._stepping, self._has_gradients = True, False
         self._step_applied = math.isfinite(norm)
         self.global_steps += 1
         self.global_samples += self._batch.total or 0

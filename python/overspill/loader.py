@@ -24,19 +24,33 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._position = _Position([each for each in found if isinstance(each, torch.Generator)])
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return _Batches(self._batches(), self)
+
+    def _batches(self) -> Iterator[Any]:
         position = self._position
         while True:
             batches = self._begin()
-            turn = position.turn
-            for batch in batches:
-                position.batches += position.turn == turn
-                yield batch
-                if position.resuming:  # a checkpoint was loaded in the middle of this pass
-                    break
-            else:
-                if position.turn == turn:
+            turn, ended = position.turn, False
+            try:
+                for batch in batches:
+                    position.batches += position.turn == turn
+                    yield batch
+                    if position.resuming:  # a checkpoint was loaded in the middle of this pass
+                        break
+                else:
+                    ended = True
+                    return
+            finally:
+                # A pass that was left early, as by `break`, can still be resumed.
+                ended = ended or (not self._is_iterable() and position.batches == self._length())
+                if ended and position.turn == turn and not position.resuming:
                     position.start, position.batches = None, 0
-                return
+
+    def _length(self) -> int | None:
+        try:
+            return len(self)
+        except TypeError:
+            return None
 
     def state_dict(self) -> dict[str, Any]:
         position = self._position
@@ -87,6 +101,18 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         samples = len(dataset) if hasattr(dataset, "__len__") and not self._is_iterable() else None
         batch_size = getattr(self.batch_sampler, "batch_size", None)
         return samples, batch_size, len(self._position.generators)
+
+
+class _Batches(Iterator[Any]):
+    def __init__(self, batches: Iterator[Any], loader: DataLoader) -> None:
+        self._batches = batches
+        self._loader = loader
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
 
 
 class _Position:

@@ -44,6 +44,7 @@ class _Uncast:
 class PagedOptimizer(torch.optim.Optimizer):
     moment_names: ClassVar[tuple[str, ...]]
     steps_taken = 0
+    stepping = False  # some weights have taken the step, and some have not
 
     def __init__(self, params: ParamsT, defaults: Group, implementation: dict[str, Any]) -> None:
         for name in implementation.keys() - _IMPLEMENTATION_OPTIONS:
@@ -81,9 +82,12 @@ class PagedOptimizer(torch.optim.Optimizer):
             warn_of_skipped_step()
             return loss
         # All that can fail for want of room comes first, so that the step is whole or not at all.
-        for update in [self._prepare(*each) for each in work]:
+        updates = [self._prepare(*each) for each in work]
+        self.stepping = True
+        for update in updates:
             update()
         self.steps_taken += 1
+        self.stepping = False
         # As after any in-place change, a graph that saved the old weights must refuse to run.
         torch.autograd.graph.increment_version([parameter for _, parameter, _ in work])
         for _, parameter, gradient in {each[2].runtime.engine: each for each in work}.values():
@@ -96,7 +100,8 @@ class PagedOptimizer(torch.optim.Optimizer):
         for group, numbered in zip(self.param_groups, packed["param_groups"], strict=True):
             for parameter, index in zip(group["params"], numbered["params"], strict=True):
                 entries = packed["state"].get(index, {})
-                if _MASTER_KEYS[0] in entries:
+                # To torch.optim, a weight that has any state has a step count.
+                if _MASTER_KEYS[0] in entries or (not entries and self.next_step({})[1]):
                     continue
                 holder = self.master_holder(parameter)
                 if (remainder := masters.remainder_of(holder)) is not None:

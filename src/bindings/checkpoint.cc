@@ -13,6 +13,7 @@
 
 #include "bindings/bindings.h"
 #include "overspill/error.h"
+#include "overspill/snapshot.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -62,14 +63,20 @@ void bind_saving(nb::module_& module) {
       .def(
           "__init__",
           [](Save* self, const Engine* engine, std::vector<Entry> entries, Path folder,
-             std::string tag, int64_t step, bool latest, size_t keep_last, bool interruptible) {
+             std::string tag, int64_t step, bool latest, size_t keep_last, bool interruptible,
+             std::string resumed_tag) {
             new (self)
                 Save(engine != nullptr ? std::optional(*engine) : std::nullopt, std::move(entries),
-                     {std::move(folder), std::move(tag), step, latest, keep_last},
+                     {.folder = std::move(folder),
+                      .tag = std::move(tag),
+                      .step = step,
+                      .latest = latest,
+                      .keep_last = keep_last,
+                      .resumed_tag = std::move(resumed_tag)},
                      python_io(interruptible));
           },
           "engine"_a.none(), "entries"_a, "folder"_a, "tag"_a, "step"_a, "latest"_a, "keep_last"_a,
-          "interruptible"_a, nb::keep_alive<1, 3>())
+          "interruptible"_a, "resumed_tag"_a = "", nb::keep_alive<1, 3>())
       .def("run", [](Save& self) { return self.run().path; }, ReleaseGil());
 
   module.def(
@@ -86,6 +93,13 @@ void bind_saving(nb::module_& module) {
   module.def(
       "remove_checkpoints", [](const Path& folder) { remove_checkpoints(folder, python_io()); },
       "folder"_a, ReleaseGil());
+
+  module.def(
+      "chunk_checksums",
+      [](const Engine& engine, const TensorHandle& handle) {
+        return Snapshot(engine, {handle.tensor}).checksums(0);
+      },
+      "engine"_a, "tensor"_a, ReleaseGil());
 
   // Python's own exit handlers cannot change the status.
   module.def("fail_at_exit", [] {

@@ -27,7 +27,7 @@ namespace {
 // The translator registered last is tried first, so a base class must come before the others.
 template <typename Exception>
 nb::object bind_error(nb::module_& module, const char* name, nb::handle base) {
-  const nb::exception<Exception> type(module, name, base);
+  nb::exception<Exception> type(module, name, base);
   nb::register_exception_translator(
       [](const std::exception_ptr& thrown, void* python_type) {
         try {

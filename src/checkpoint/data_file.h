@@ -22,7 +22,7 @@ class DataFile {
   [[nodiscard]] const File& file() const { return file_; }
 
   // Bytes of one of the record's pieces. They are checked again, as the drive may have changed.
-  void read(IoQueue& queue, size_t piece, uint64_t offset_bytes, std::span<std::byte> target) const;
+  void read(IoQueue& queue, size_t index, uint64_t offset_bytes, std::span<std::byte> target) const;
 
  private:
   struct Stretch {

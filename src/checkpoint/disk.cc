@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <functional>
 
 #include "checkpoint/damage.h"
 #include "checkpoint/names.h"
@@ -23,6 +22,12 @@ CheckpointIo completed(CheckpointIo io) {
     io.new_queue = queue_factory(choose_backend(IoBackend::kAuto).backend, kQueueDepth);
   }
   return io;
+}
+
+void sort_newest_first(std::vector<TagFolder>& folders) {
+  std::ranges::sort(folders, [](const TagFolder& a, const TagFolder& b) {
+    return a.serial() != b.serial() ? a.serial() > b.serial() : a.tag < b.tag;
+  });
 }
 
 File Disk::open(const Path& path) const {
@@ -85,7 +90,7 @@ std::vector<TagFolder> Disk::tag_folders(const Path& root) const {
     } catch (const Forbidden&) {  // NOLINT(bugprone-empty-catch): it is another user's
     }
   }
-  std::ranges::stable_sort(folders, std::greater(), &TagFolder::serial);
+  sort_newest_first(folders);
   return folders;
 }
 

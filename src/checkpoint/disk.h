@@ -28,6 +28,8 @@ struct TagFolder {
   bool from_deepspeed = false;
 };
 
+void sort_newest_first(std::vector<TagFolder>& folders);
+
 // Failures throw StorageError, unless a method says otherwise.
 class Disk {
  public:

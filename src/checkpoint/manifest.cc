@@ -73,6 +73,7 @@ void check_coverage(const Manifest& manifest) {
 Manifest parse_members(const Json& json) {
   Manifest manifest;
   manifest.version = number_of(json, "version");
+  manifest.tag = text_of(json, "tag");
   manifest.serial = number_of(json, "serial");
   manifest.latest = field(json, "latest", Type::boolean);
   const uint64_t step = number_of(json, "step");
@@ -134,11 +135,13 @@ std::string to_text(const Manifest& manifest) {
   std::vector<std::string> files;
   files.reserve(manifest.files.size());
   for (const FileRecord& file : manifest.files) files.push_back(to_text(file));
-  return seal(fmt::format(
-      R"("format": "{}", "version": {}, "serial": {}, "latest": {}, "step": {}, "saved_at": {},)"
-      "\n\"tensors\": {{\n{}}},\n\"files\": [\n{}]",
-      kFormat, manifest.version, manifest.serial, manifest.latest, manifest.step,
-      quoted_text(manifest.saved_at), fmt::join(tensors, ",\n"), fmt::join(files, ",\n")));
+  return seal(fmt::format(R"("format": "{}", "version": {},)"
+                          "\n"
+                          R"("tag": {}, "serial": {}, "latest": {}, "step": {}, "saved_at": {},)"
+                          "\n\"tensors\": {{\n{}}},\n\"files\": [\n{}]",
+                          kFormat, manifest.version, quoted_text(manifest.tag), manifest.serial,
+                          manifest.latest, manifest.step, quoted_text(manifest.saved_at),
+                          fmt::join(tensors, ",\n"), fmt::join(files, ",\n")));
 }
 
 Manifest parse_manifest(std::string_view text, const std::string& file) {

@@ -75,7 +75,7 @@ class Catalog {
       if (folder.tag == save.tag) folder.serials.erase(save.serial);
       return folder.tag == save.tag && folder.serials.empty() && !folder.has_manifest;
     });
-    std::ranges::stable_sort(folders_, std::greater(), &TagFolder::serial);
+    sort_newest_first(folders_);
   }
 
   // None for one that cannot be read.

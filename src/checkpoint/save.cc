@@ -72,6 +72,7 @@ SaveResult Save::run() {
     transaction.begin();
     SaveResult result{transaction.folder()};
     Manifest manifest{
+        .tag = options_.tag,
         .serial = transaction.serial(),
         .latest = options_.latest,
         .step = options_.step,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
 #include <utility>
 
 #include "base/checksum.h"
@@ -61,8 +60,9 @@ uint64_t append(Appender& appender, uint64_t size_bytes, const Producer& produce
 }  // namespace
 
 void sort_by_width(std::vector<const Entry*>& entries) {
-  std::ranges::stable_sort(entries, std::greater(),
-                           [](const Entry* entry) { return entry->info.element_bytes(); });
+  std::ranges::sort(entries, {}, [](const Entry* entry) {
+    return std::pair(~entry->info.element_bytes(), entry);
+  });
 }
 
 FileLayout lay_out(std::span<const Entry* const> entries, bool aligned) {

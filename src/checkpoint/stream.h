@@ -10,7 +10,7 @@ namespace overspill {
 
 inline constexpr uint64_t kProducedBlockBytes = 512 * kKiB;
 
-// The wider types come first, so that every element is aligned.
+// The wider types come first, so that every element is aligned. The entries lie in one array.
 void sort_by_width(std::vector<const Entry*>& entries);
 
 FileLayout lay_out(std::span<const Entry* const> entries, bool aligned);

@@ -32,6 +32,11 @@ Transaction::~Transaction() {
 void Transaction::begin() {
   Path made;
   for (const Path& part : root_) disk_->make_folder(made /= part);
+  if (disk_->is_link(folder_)) {
+    throw CheckpointError(fmt::format(
+        "{} is a link, and saving through it would replace what it leads to. Give another tag.",
+        folder_.string()));
+  }
   lock();
   recover();
   earlier_ = disk_.tag_folders(root_);
@@ -80,14 +85,17 @@ void Transaction::remove_all() {
   recover();
   disk_->remove(root_ / kJournalName);
   earlier_ = disk_.tag_folders(root_);
-  for (auto other = earlier_.rbegin(); other != earlier_.rend(); ++other) {
+  std::ranges::reverse(earlier_);  // so that an interruption leaves the newest
+  for (const TagFolder& other : earlier_) {
+    if (disk_->is_link(root_ / other.tag)) continue;
     try {
-      if (!disk_.read_manifest(root_ / other->tag).latest) continue;
+      const Manifest manifest = disk_.read_manifest(root_ / other.tag);
+      if (!manifest.latest || manifest.tag != other.tag) continue;
     } catch (const Damage&) {  // NOLINT(bugprone-empty-catch): its files' names say that it is ours
     } catch (const CheckpointError&) {
       continue;
     }
-    for (const uint64_t serial : other->serials) remove_checkpoint({other->tag, serial});
+    for (const uint64_t serial : other.serials) remove_checkpoint({other.tag, serial});
   }
   const bool alone = disk_->list(root_) == std::vector<std::string>{kLatestName};
   if (alone || !earlier_.empty()) disk_->remove(root_ / kLatestName);
@@ -145,12 +153,16 @@ void Transaction::sync_ancestors() {
 
 std::vector<SaveId> Transaction::choose_doomed() const {
   std::vector<SaveId> doomed;
+  std::vector<TagFolder> others = earlier_;
+  const auto resumed = std::ranges::find(others, options_.resumed_tag, &TagFolder::tag);
+  if (resumed != others.end()) std::rotate(others.begin(), resumed, resumed + 1);
   size_t kept = 1;
-  for (const TagFolder& other : earlier_) {
+  for (const TagFolder& other : others) {
     const bool replaced = other.tag == options_.tag;
-    if (!replaced && options_.keep_last == 0) continue;
+    if (!replaced && (options_.keep_last == 0 || disk_->is_link(root_ / other.tag))) continue;
     try {
-      const bool alike = disk_.read_manifest(root_ / other.tag).latest == options_.latest;
+      const Manifest manifest = disk_.read_manifest(root_ / other.tag);
+      const bool alike = manifest.latest == options_.latest && manifest.tag == other.tag;
       if (!replaced && (!alike || ++kept <= options_.keep_last)) continue;
     } catch (const Damage&) {
       if (!replaced) continue;  // it may yet be mended

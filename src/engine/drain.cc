@@ -20,13 +20,13 @@ constexpr size_t kMostUpdateBuffers = 3 + kMaxMoments;  // with weight, remainde
 
 Drain::Drain(Core& core, std::vector<VersionRef> versions)
     : core_(core), versions_(std::move(versions)) {
-  for (const VersionRef& version : versions_) {
-    if (!version->node) continue;
-    version->drain = this;
-    cursors_.push_back({version.get(), 0});
+  for (const bool resident : {true, false}) {  // the first are the dearest to set aside
+    for (const VersionRef& version : versions_) {
+      if (!version->node || version->node->resident != resident) continue;
+      version->drain = this;
+      cursors_.push_back({version.get(), 0});
+    }
   }
-  // A resident tensor is the dearest to set aside when it changes.
-  std::ranges::stable_partition(cursors_, [](Place at) { return at.version->node->resident; });
   core_.drains.push_back(this);
 }
 
@@ -103,10 +103,10 @@ bool Drain::offer(Core& core, const Node& node, size_t chunk, std::span<std::byt
     return version->drain != nullptr && version->needs(chunk);
   });
   if (found == node.versions.end() || core.drained_buffers >= most_buffers(core)) return false;
-  const VersionRef version = *found;
-  version->drain->ready_.push_back({version->index, chunk * node.chunk_bytes, data, checksum});
+  Version& version = **found;
+  version.drain->ready_.push_back({version.index, chunk * node.chunk_bytes, data, checksum});
   ++core.drained_buffers;
-  core.versions.mark_read(*version, chunk);
+  core.versions.mark_read(version, chunk);
   return true;
 }
 

@@ -38,6 +38,11 @@ class RealFileSystem final : public FileSystem {
     return folder ? Kind::kFolder : Kind::kOther;
   }
 
+  bool is_link(const Path& path) override {
+    std::error_code reported_by_kind_of;
+    return std::filesystem::is_symlink(path, reported_by_kind_of);
+  }
+
   std::vector<std::string> list(const Path& folder) override {
     std::vector<std::string> names;
     std::error_code error;

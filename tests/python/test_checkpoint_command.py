@@ -194,3 +194,14 @@ def test_an_import_that_fails_leaves_no_checkpoint(tmp_path):
     with pytest.raises(overspill.CheckpointError, match=missing.name):
         import_checkpoint(source, tmp_path / "saved", None)
     assert not (tmp_path / "saved").exists()
+
+
+def test_an_export_drops_no_trained_weight_and_no_file_of_the_users(tmp_path):
+    model = tiny("lora")
+    model.get_input_embeddings().requires_grad_()
+    trained(model, tmp_path)
+    with pytest.raises(overspill.CheckpointError, match="embed_tokens.weight was trained"):
+        export(tmp_path / "saved", tmp_path / "out")
+    with pytest.raises(overspill.ConfigError, match="in use"):
+        export(tmp_path / "saved", tmp_path / "missing/..")
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]

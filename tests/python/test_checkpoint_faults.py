@@ -120,7 +120,7 @@ def test_with_nothing_saved_loading_warns_and_a_named_tag_raises(engine, saved):
 def test_after_a_load_fails_half_way_the_model_refuses_until_one_succeeds(
     interrupt, engine, saved, monkeypatch
 ):
-    (state,) = save_steps(engine, saved, 1)
+    (state,) = save_steps(engine, saved, 1, exclude_frozen_parameters=interrupt)
     advance(engine, 1)
     file = next(saved.glob("*/optimizer*"))
     load = tensors.Reader.load
@@ -327,3 +327,77 @@ def test_kill_9_at_100_moments_of_real_saves(tmp_path):
     print(counts)
     assert counts["killed_during_a_save"] == 100
     assert counts["took_the_earlier"] > 0 and counts["warned"] > 0
+
+
+def test_keep_last_leaves_links_and_copies_alone(engine, saved, tmp_path):
+    engine.save_checkpoint(tmp_path / "archive", "base")
+    engine.save_checkpoint(saved, "last")
+    (saved / "best").symlink_to("last")
+    (saved / "base").symlink_to(tmp_path / "archive/base")
+    shutil.copytree(saved / "last", saved / "copy")
+    save_steps(engine, saved, 2, tag="last", keep_last=1)
+    with pytest.raises(CheckpointError, match="saved/base is a link"):
+        engine.save_checkpoint(saved, "base")
+    for tag, step in {"last": 3, "best": 3, "base": 1, "copy": 1}.items():
+        engine.load_checkpoint(saved, tag)
+        assert engine.global_steps == step
+
+
+def test_keep_last_prefers_the_checkpoint_that_was_resumed_to_a_damaged_one(engine, saved):
+    save_steps(engine, saved, 2)
+    flip_bit(next(saved.glob("global_step3/weights*")))
+    with pytest.warns(UserWarning, match="the older global_step2"):
+        engine.load_checkpoint(saved)
+    advance(engine, 2)
+    engine.save_checkpoint(saved, keep_last=2)
+    assert names(saved) == ["global_step2", "global_step4", "latest"]
+
+
+def test_saves_of_an_optimizer_that_counts_no_steps_get_tags_of_their_own(saved):
+    model = torch.nn.Linear(2, 2)
+    for _ in range(3):
+        overspill.save_checkpoint(saved, model, torch.optim.SGD(model.parameters()), keep_last=2)
+    assert names(saved) == ["latest", "save2", "save3"]
+
+
+def test_a_save_from_a_signal_handler_is_whole_or_refused(engine, saved):
+    outcomes = []
+
+    def save(*_):
+        try:
+            outcomes.append(engine.save_checkpoint(saved, len(outcomes)))
+        except CheckpointError as error:
+            outcomes.append(str(error))
+
+    before = state_of(engine)
+    with (
+        engine.module.gain.register_post_accumulate_grad_hook(save),
+        engine.optimizer.register_step_post_hook(save),
+    ):
+        advance(engine, 1)
+    with engine.module.register_state_dict_pre_hook(save):
+        engine.save_checkpoint(saved, "outer")
+    assert outcomes[0] is True
+    assert "step is half done" in outcomes[1] and "being saved or loaded already" in outcomes[2]
+    engine.load_checkpoint(saved, 0)
+    assert engine.module.gain.grad is None
+    assert_identical(state_of(engine)["wide.weight exp_avg"], before["wide.weight exp_avg"])
+
+
+def test_an_interrupted_step_is_not_saved(saved, tmp_path, monkeypatch):
+    model = overspill.spill(support.mlp(), support.roomy(tmp_path))
+    optimizer = overspill.AdamW(model.parameters())
+    overspill.save_checkpoint(saved, model, optimizer)
+
+    def interrupt(target, _):
+        if target is model[2].weight:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("overspill.paged_optimizer._follow_edits", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            support.train(model, optimizer, support.mlp_loss)
+    with pytest.raises(CheckpointError, match="step is half done"):
+        overspill.save_checkpoint(saved, model, optimizer)
+    overspill.load_checkpoint(saved, model, optimizer)
+    assert overspill.save_checkpoint(saved, model, optimizer)

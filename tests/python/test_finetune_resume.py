@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from support import assert_identical
 from test_finetune import TEXT, Job, llama, save_model
 
+import overspill
 from overspill import ConfigError
 
 FLAGS = "--seq-len 8 --accumulate 2 --lr 1e-3"
@@ -107,7 +108,9 @@ def test_kept_checkpoints_go_on_from_the_newest_that_is_whole(jobs):
 def test_another_jobs_checkpoint_is_refused_until_restart(jobs):
     job = jobs[0]
     job.run(f"{FLAGS} --steps 3 --keep-checkpoints")
+    (config := job.folder / "config.json").write_text('{"scheduler": {"type": "WarmupLR"}}')
     for flags, message in [
+        (f"--config {config}", "the schedule was None"),
         ("--lr 1e-2 --seed 4", "--seed was 0 and is 4; --lr was 0.001 and is 0.01"),
         ("--seq-len 9", "tokenized data was"),
         ("--steps 2", "past step 2"),
@@ -118,3 +121,36 @@ def test_another_jobs_checkpoint_is_refused_until_restart(jobs):
     with pytest.raises(ConfigError, match="manifest.json is damaged.*--restart"):
         job.run(f"{FLAGS} --steps 3")
     assert_ends_as_if_unbroken(jobs, f"{FLAGS} --steps 2 --restart", None)
+
+
+def test_adapters_are_not_resumed_on_another_base_model(jobs):
+    job = jobs[0]
+    job.model = job.output = save_model(job.folder / "own", llama())
+    job.run(f"{FLAGS} --steps 2 --lora 2 --keep-checkpoints")
+    with pytest.raises(ConfigError, match="checksum of the base model's weights was"):
+        job.run(f"{FLAGS} --steps 2 --lora 2 --keep-checkpoints")
+
+
+def test_a_checkpoint_that_fails_does_not_cost_the_model(jobs, capsys):
+    (folder := jobs[0].folder / "saved").mkdir()
+    for step in (1, 2):
+        (folder / f"global_step{step}").touch()
+    jobs[0].run(f"{FLAGS} --steps 2 --save-every 1 --keep-checkpoints --checkpoints {folder}")
+    assert (jobs[0].output / "model.safetensors").exists()
+    assert "global_step2 was not saved" in capsys.readouterr().err
+
+
+def test_the_checkpoints_of_others_are_never_deleted(jobs, monkeypatch, capsys):
+    folder, flags = (
+        jobs[0].output / "checkpoints",
+        f"{FLAGS} --steps 3 --save-every 1 --keep-last 1",
+    )
+    monkeypatch.setattr(
+        "overspill.finetune.tuning._describe",
+        lambda *_: overspill.save_checkpoint(folder, llama(), tag="global_step9"),
+    )
+    jobs[0].run(flags)
+    assert "Another job has saved global_step9" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="not a folder that `overspill finetune` saved into"):
+        jobs[0].run(f"{flags} --restart")
+    assert saved_steps(jobs[0]) == [9]

@@ -93,3 +93,12 @@ def test_skipping_reads_no_data_and_other_data_starts_afresh():
     with pytest.warns(UserWarning, match="starts a new pass"):
         other.load_state_dict(loader.state_dict())
     assert len(list(other)) == 5
+
+
+def test_a_pass_whose_last_batch_was_taken_by_hand_has_ended():
+    loader = overspill.DataLoader(range(10), 3)
+    batches = iter(loader)
+    assert len([next(batches) for _ in range(len(batches))]) == 4
+    del batches
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == 4

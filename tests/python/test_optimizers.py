@@ -211,9 +211,11 @@ def test_state_is_readable_and_survives_a_round_trip(dtype, tmp_path):
     for each in (optimizer, restored):
         assert each.param_groups[0]["lr"] == 1e-3
         expected = reference.inner.state_dict()["state"]
-        torch.testing.assert_close(
-            each.state_dict()["state"], expected, rtol=1e-5, atol=0, check_dtype=False
-        )
+        found = {
+            index: {key: value for key, value in state.items() if not key.startswith("master_")}
+            for index, state in each.state_dict()["state"].items()
+        }
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=0, check_dtype=False)
 
 
 def test_wider_copies_fit_the_budget_that_trains(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import Future, wait
@@ -68,6 +69,11 @@ def forget() -> None:
 
 @atexit.register
 def _report_at_exit() -> None:
-    if (failure := unreported_failure()) is not None:
+    try:
+        failure = unreported_failure()
+    except KeyboardInterrupt:  # the save's thread could not survive the interpreter's end
+        print("overspill: A background save is left unfinished.", file=sys.stderr, flush=True)
+        os._exit(128 + signal.SIGINT)
+    if failure is not None:
         print(f"overspill: error: A background save failed. {failure}", file=sys.stderr)
         _core.fail_at_exit()

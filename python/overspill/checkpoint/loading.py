@@ -13,7 +13,7 @@ import torch
 from overspill import _core, random_state
 from overspill.checkpoint import background, model_state, optimizer_state, progress, refusal
 from overspill.checkpoint.run import Run
-from overspill.checkpoint.saving import Folder, resolved, tag_text
+from overspill.checkpoint.saving import Folder, resolved, resumed_tags, tag_text
 from overspill.checkpoint.tensors import Reader
 from overspill.checkpoint.values import read_state
 from overspill.messages import first_line
@@ -118,13 +118,18 @@ def restore(
         if with_optimizer:
             optimizer = optimizer_state.Restorer(run, reader, state["optimizer"], model.sources)
         companions = {} if module_only else _match_companions(run, reader, state, with_schedule)
+        if with_optimizer and with_schedule and state.get("lr_scheduler") and not run.lr_scheduler:
+            warnings.warn(
+                f"{reader.path} has a schedule and this run has none, so the learning rate stays "
+                "at what it was then.",
+                stacklevel=4,
+            )
         counters = None
         if run.engine is not None and not module_only:
             counters = progress.plan(run.engine, reader, state.get("engine"), with_optimizer)
         client_state = dict(state["client_state"])
 
-    with _changing(run, reader), torch.no_grad():
-        refusal.lift(run, model.targets().values())
+    with _changing(run, reader, list(model.targets().values())), torch.no_grad():
         _restore_tensors(run, model, optimizer, with_masters=not module_only)
         if run.engine is not None:
             progress.restore(run.engine, counters)
@@ -135,22 +140,26 @@ def restore(
             random_state.restore(state["random"])
     if run.runtime is not None:
         run.runtime.engine.trim_heap()
+    root, tag = os.path.split(reader.path)
+    resumed_tags[os.path.realpath(root)] = tag if tag.isprintable() else ""
     return reader.path, client_state
 
 
 @contextlib.contextmanager
-def _changing(run: Run, reader: Reader) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        reason = (
-            f"Loading {reader.path} failed half way ({first_line(error)}), so the model holds a "
-            "mixture of old and new values. Load a checkpoint again, or build the model anew."
-        )
-        refusal.impose(run, reason)
-        if isinstance(error, _core.StorageError) or not isinstance(error, Exception):
-            raise
-        raise _core.CheckpointError(reason) from error
+def _changing(run: Run, reader: Reader, parameters: list[torch.Tensor]) -> Iterator[None]:
+    with refusal.alone():
+        try:
+            refusal.lift(run, parameters)
+            yield
+        except BaseException as error:
+            reason = (
+                f"Loading {reader.path} failed half way ({first_line(error)}), so the model holds "
+                "a mixture of old and new values. Load a checkpoint again, or build the model anew."
+            )
+            refusal.impose(run, parameters, reason)
+            if isinstance(error, _core.StorageError) or not isinstance(error, Exception):
+                raise
+            raise _core.CheckpointError(reason) from error
 
 
 def _match_companions(
@@ -205,8 +214,9 @@ def _restore_gradients(run: Run, reader: Reader, sources: dict[str, str]) -> Non
             dtype = parameter.grad_dtype or parameter.dtype
             gradient = torch.empty(parameter.shape, dtype=dtype, device="cpu")
             reader.load(key, gradient)
-            paged = isinstance(parameter, PagedTensor)
-            parameter.grad = page_gradient(parameter, gradient, dtype) if paged else gradient
+            if isinstance(parameter, PagedTensor):
+                gradient = page_gradient(parameter, gradient, dtype)
+            parameter.grad = gradient
 
 
 def _restore_companions(run: Run, states: dict[str, Any], with_optimizer: bool) -> None:

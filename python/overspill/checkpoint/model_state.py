@@ -20,7 +20,13 @@ _MOST_NAMES = 5
 
 
 def collect(run: Run, collector: Collector, *, exclude_frozen: bool) -> dict[str, Any]:
-    saved: dict[str, Any] = {"parameters": [], "excluded": [], "aliases": {}, "values": {}}
+    saved: dict[str, Any] = {
+        "parameters": [],
+        "frozen": [],
+        "excluded": [],
+        "aliases": {},
+        "values": {},
+    }
     for name, value in run.contents.items():
         if not isinstance(value, torch.Tensor):
             saved["values"][name] = value
@@ -32,6 +38,8 @@ def collect(run: Run, collector: Collector, *, exclude_frozen: bool) -> dict[str
             saved["excluded"].append(name)
         else:
             saved["parameters"].append(name)
+            if not value.requires_grad:
+                saved["frozen"].append(name)
             part = Part.WEIGHTS if value.requires_grad else Part.FROZEN
             collector.add(f"model/{name}", value, part)
             if (remainder := masters.remainder_of(run.master_holder(value))) is not None:

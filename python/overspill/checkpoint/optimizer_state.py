@@ -26,11 +26,14 @@ def kind_of(optimizer: torch.optim.Optimizer) -> str:
     return type(optimizer).__name__
 
 
-def steps_of(optimizer: torch.optim.Optimizer | None) -> int:
+def steps_of(optimizer: torch.optim.Optimizer | None) -> int | None:
+    """None for one that keeps no count, such as torch.optim.SGD."""
     if optimizer is None:
-        return 0
-    counts = [int(state.get("step", 0)) for state in optimizer.state.values()]
-    return max([getattr(optimizer, "steps_taken", 0), *counts])
+        return None
+    counts = [int(state["step"]) for state in optimizer.state.values() if "step" in state]
+    if isinstance(optimizer, PagedOptimizer):
+        counts.append(optimizer.steps_taken)
+    return max(counts, default=None)
 
 
 def collect(run: Run, collector: Collector) -> dict[str, Any] | None:

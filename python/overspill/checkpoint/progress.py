@@ -16,10 +16,14 @@ _SCALER = {"scale": float, "hysteresis_left": int, "clean_updates": int}
 
 def collect(engine: Engine) -> dict[str, Any]:
     scaler = _dynamic_scaler(engine)
+    accumulation = engine.gradient_accumulation_steps()
+    counters = {name: getattr(engine, name) for name in _COUNTERS}
+    if engine._in_backward:  # its gradients are incomplete, so the batch is given up
+        counters["micro_steps"] -= engine.micro_steps % accumulation
     return {
-        **{name: getattr(engine, name) for name in _COUNTERS},
-        "accumulation_steps": engine.gradient_accumulation_steps(),
-        "has_gradients": engine._has_gradients,
+        **counters,
+        "accumulation_steps": accumulation,
+        "has_gradients": engine._has_gradients and not engine._in_backward,
         "gradient_scale": engine.loss_scale,
         "grad_norm": engine.get_global_grad_norm(),
         "loss_scaler": scaler and {name: getattr(scaler, name) for name in _SCALER},
@@ -57,7 +61,7 @@ def plan(
 
 def restore(engine: Engine, planned: dict[str, Any] | None) -> None:
     """With no plan only the weights were loaded, which ends the batch that was under way."""
-    engine._step_applied = False
+    engine._step_applied = engine._in_backward = engine._stepping = False
     if planned is None:
         engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
         engine._has_gradients = False

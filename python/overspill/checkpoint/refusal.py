@@ -1,15 +1,20 @@
-"""After a load that failed half way, the model refuses to be used until another load succeeds."""
+"""The states in which a run is not whole, and so must not be saved."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
 
 from overspill import _core
 from overspill.checkpoint.run import Run
+from overspill.paged_optimizer import PagedOptimizer
 from overspill.paging import PagedTensor
+
+_this_thread = threading.local()
 
 
 class _Refusal:
@@ -22,21 +27,44 @@ class _Refusal:
         raise _core.CheckpointError(self.reason)
 
 
-def impose(run: Run, reason: str) -> None:
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """A signal handler can run in the middle of a save or a load."""
+    if getattr(_this_thread, "busy", False):
+        raise _core.CheckpointError(
+            "A checkpoint is being saved or loaded already. In a signal handler, set a flag, and "
+            "save after the step."
+        )
+    _this_thread.busy = True
+    try:
+        yield
+    finally:
+        _this_thread.busy = False
+
+
+def impose(run: Run, parameters: Iterable[torch.Tensor], reason: str) -> None:
+    """After a load of these that failed half way: until another succeeds, nothing may use them."""
     states = run.optimizer.state.values() if run.optimizer else ()
-    _mark([*run.parameters.values(), *(v for state in states for v in state.values())], reason)
+    _mark([*parameters, *(value for state in states for value in state.values())], reason)
     run.model.register_forward_pre_hook(_Refusal(reason))
 
 
 def lift(run: Run, parameters: Iterable[torch.Tensor]) -> None:
     """For the parameters that are about to be loaded. Their old optimizer state stays refused."""
     _mark(parameters, None)
+    if isinstance(run.optimizer, PagedOptimizer):
+        run.optimizer.stepping = False
     hooks = run.model._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if isinstance(hook, _Refusal)]:
         del hooks[key]
 
 
 def check(run: Run) -> None:
+    if getattr(run.optimizer, "stepping", False) or (run.engine and run.engine._stepping):
+        raise _core.CheckpointError(
+            "A step is half done, since a signal or an error came in the middle of it, so there is "
+            "no whole state to save. In a signal handler, set a flag, and save after the step."
+        )
     for hook in run.model._forward_pre_hooks.values():
         if isinstance(hook, _Refusal):
             hook()

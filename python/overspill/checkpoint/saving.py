@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,11 @@ from overspill.checkpoint.values import write_state
 Folder = str | os.PathLike[str]
 
 
+# For each folder that has been loaded from and not yet saved into, the tag that was taken.
+resumed_tags: dict[str, str] = {}
+
+
+@refusal.alone()
 def save(
     run: Run,
     folder: Folder,
@@ -44,15 +51,17 @@ def save(
     with torch.no_grad():
         write_state(_collect(run, collector, client_state, exclude_frozen_parameters), collector)
     step = run.engine.global_steps if run.engine else optimizer_state.steps_of(run.optimizer)
+    root = resolved(folder)
     native = _core.Save(
         runtime.engine if runtime else None,
         collector.entries,
-        resolved(folder),
-        f"global_step{step}" if tag is None else tag_text(tag),
-        step,
+        root,
+        _default_tag(root, step) if tag is None else tag_text(tag),
+        step or 0,
         bool(save_latest),
         keep_last or 0,
         interruptible=wait,
+        resumed_tag=resumed_tags.pop(os.path.realpath(root), ""),
     )
     background.forget()
     if not wait:
@@ -73,7 +82,14 @@ def resolved(folder: Folder) -> str:
     name = os.fsdecode(folder)
     if not name or "\0" in name:
         raise _core.CheckpointError(f"{name!r} is not the name of a folder. Give a path.")
-    return os.path.join(os.getcwd(), os.path.expanduser(name))
+    return str(Path(os.path.expanduser(name)).absolute())
+
+
+def _default_tag(root: str, step: int | None) -> str:
+    if step is not None:
+        return f"global_step{step}"
+    found = (re.fullmatch(r"save(\d+)", tag) for tag in _core.checkpoint_tags(root))
+    return f"save{1 + max((int(match[1]) for match in found if match), default=0)}"
 
 
 def tag_text(tag: Any) -> str:
@@ -86,7 +102,7 @@ def tag_text(tag: Any) -> str:
 def _collect(
     run: Run, collector: Collector, client_state: Mapping[Any, Any] | None, exclude_frozen: bool
 ) -> dict[str, Any]:
-    state = {
+    state: dict[str, Any] = {
         "model": model_state.collect(run, collector, exclude_frozen=exclude_frozen),
         "optimizer": optimizer_state.collect(run, collector),
         "engine": progress.collect(run.engine) if run.engine else None,
@@ -97,7 +113,7 @@ def _collect(
     for name, companion in run.companions().items():
         saved = without_functions(companion.state_dict())
         state[name] = {"kind": type(companion).__name__, "state": saved}
-    if run.engine is not None and run.engine._has_gradients:
+    if state["engine"] and state["engine"]["has_gradients"]:
         for name, parameter in run.parameters.items():
             if (gradient := parameter.grad) is not None:
                 dense = gradient.to_dense() if gradient.is_sparse else gradient

@@ -28,6 +28,7 @@ def export_checkpoint(
     shard_bytes: int,
     model_name: str | None = None,
 ) -> dict[str, Any]:
+    target = target.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise _core.ConfigError(f"{target} is in use. Give a new or empty folder to export to.")
     opened = open_checkpoint(source, tag, with_optimizer=False, fall_back=False)
@@ -38,9 +39,11 @@ def export_checkpoint(
         )
     reader, state = opened
     notes: list[str] = []
+    dtype = getattr(torch, dtype_name) if dtype_name else None
     with understanding(reader):
-        weights = weights_of(reader, state["model"], dtype_name and getattr(torch, dtype_name))
+        weights = weights_of(reader, state["model"], dtype)
         model = hugging_face.Description(state.get("transformers"), model_name, notes)
+        trained = (set(state["model"]["parameters"]) - set(state["model"]["frozen"])) & set(weights)
         excluded = list(state["model"]["excluded"])
     if not model.adapters and excluded:
         raise _core.CheckpointError(
@@ -51,6 +54,11 @@ def export_checkpoint(
     with _filling(target):
         if model.adapters:
             written = _write_adapters(target, model, weights)
+            if left_out := trained - {weight.source for weight in written}:
+                raise _core.CheckpointError(
+                    f"{min(left_out)} was trained, and an adapter's folder has no place for it. "
+                    "Load the checkpoint into the model, merge the adapter, and save that."
+                )
         else:
             written = model.arrange(weights)
             _write_shards(target, written, shard_bytes)
@@ -71,7 +79,7 @@ def _filling(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         yield
-        for path in (*folder.rglob("*"), folder, folder.absolute().parent):
+        for path in (*folder.rglob("*"), folder, folder.parent):
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

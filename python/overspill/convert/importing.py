@@ -58,6 +58,7 @@ def _state_of(zero: ZeroCheckpoint) -> dict[str, Any]:
     return {
         "model": {
             "parameters": [*zero.weights, *zero.frozen],
+            "frozen": list(zero.frozen),
             "excluded": zero.absent,
             "aliases": zero.aliases,
             "values": {},

@@ -4,18 +4,26 @@ import os
 import shutil
 import tempfile
 import time
+import zlib
+from array import array
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from overspill import CheckpointError, ConfigError, _core
 from overspill.checkpoint import loading
+from overspill.checkpoint.tensors import Reader
 from overspill.config import Config
 from overspill.finetune.console import note, warn
 from overspill.finetune.dataset import Dataset
 from overspill.finetune.options import DEFAULT_SAVE_MINUTES, Options
 
 _RESTART = "pass --restart to delete the checkpoints and begin again"
+_RULE_SETTINGS = (
+    *("beta1", "beta2", "eps", "weight_decay", "momentum", "dampening", "lr_decay"),
+    *("maximize", "amsgrad", "bias_correction", "nesterov"),
+)
+_BASE = "checksum of the base model's weights"
 
 
 @dataclass
@@ -39,10 +47,30 @@ def describe_job(options: Options, config: Config, dataset: Dataset, dtype: str)
         "--accumulate": sizes.accumulation,
         "--lr": rule.lr,
         "optimizer": rule.algorithm.name,
-        "betas": [rule.beta1, rule.beta2],
-        "weight decay": rule.weight_decay,
+        **{name: getattr(rule, name) for name in _RULE_SETTINGS},
+        "gradient_clipping": config.gradient_clipping,
+        "the schedule": _sample_schedule(config, rule.lr),
         "checksum of the tokenized data": dataset.checksum,
     }
+
+
+def _sample_schedule(config: Config, rate: float) -> str | None:
+    """With a length of its own, so that --steps may change."""
+    if config.schedule is None:
+        return None
+    schedule = _core.Schedule(config.schedule, [rate], 10**9)
+    return "/".join(f"{schedule.rates(10**power + 1)[0]:.6g}" for power in range(6))
+
+
+def _checksum_of_frozen(model: Any) -> str:
+    crc = 0
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            storage = parameter._paged_storage
+            storage.before_read()
+            sums = _core.chunk_checksums(storage.runtime.engine, storage.stored)
+            crc = zlib.crc32(array("Q", sums), crc)
+    return f"{crc:08x}"
 
 
 class Checkpoints:
@@ -54,12 +82,17 @@ class Checkpoints:
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         _check_writable(self.folder)
-        self._found = None if options.restart else self._find()
+        self._found = self._find()
+        self._known_tags = set(_core.checkpoint_tags(self.folder))
 
     def resume(self, engine: Any, steps: int) -> History:
         found, self._found = self._found, None
         if self._options.restart:
             _core.remove_checkpoints(self.folder)
+        if self._options.lora:  # those weights are not in the checkpoint
+            self._job[_BASE] = _checksum_of_frozen(engine.module)
+        if found is not None:
+            self._require_same_job(*found)
         if found is not None and found[0].step > steps:
             raise ConfigError(
                 f"{found[0].path} is past step {steps}. Give it more --steps, or {_RESTART}."
@@ -99,6 +132,16 @@ class Checkpoints:
             self._save(engine, history, wait=True)
             self._saved_step = engine.global_steps
 
+    def save_at_end(self, engine: Any, history: History) -> None:
+        """Nothing here may cost the tuned model."""
+        if self._has_room(engine):
+            try:
+                self.save_now(engine, history)
+            except CheckpointError as error:
+                warn(str(error))
+        else:
+            warn(self._lack_of_room(engine))
+
     def wait(self) -> None:
         """A failure has been logged already."""
         if self._pending is not None:
@@ -108,6 +151,7 @@ class Checkpoints:
 
     def remove(self) -> None:
         try:
+            self._require_own_folder()
             _core.remove_checkpoints(self.folder)
         except CheckpointError as error:
             warn(f"The checkpoints are no longer needed, and could not be deleted. {error}")
@@ -116,6 +160,8 @@ class Checkpoints:
         try:
             found = loading.open_checkpoint(self.folder)
         except CheckpointError as error:
+            if self._options.restart:
+                return None
             raise ConfigError(f"{error} Or {_RESTART}.") from error
         if found is None:
             return None
@@ -127,6 +173,13 @@ class Checkpoints:
                 f"{self.folder} is not a folder that `overspill finetune` saved into. Give "
                 "--checkpoints another one."
             )
+        if self._options.restart:
+            return None
+        self._require_same_job(*found)
+        return found
+
+    def _require_same_job(self, reader: Reader, state: dict[str, Any]) -> None:
+        saved = state["client_state"]["job"]
         changes = [
             f"{name} was {saved.get(name)} and is {value}"
             for name, value in self._job.items()
@@ -137,9 +190,18 @@ class Checkpoints:
                 f"{reader.path} is of another job: {'; '.join(changes)}. Run that job's command to "
                 f"resume it, give another --output, or {_RESTART}."
             )
-        return found
+
+    def _require_own_folder(self) -> None:
+        tags = {tag for tag in _core.checkpoint_tags(self.folder) if tag.startswith("global_step")}
+        if others := tags - self._known_tags:
+            raise CheckpointError(
+                f"Another job has saved {min(others)} into {self.folder}, so this one leaves that "
+                "folder alone. Give each job its own --checkpoints."
+            )
 
     def _save(self, engine: Any, history: History, *, wait: bool) -> Any:
+        self._require_own_folder()
+        self._known_tags.add(f"global_step{engine.global_steps}")
         # The frozen weights are the base model's, which the same command loads again.
         return engine.save_checkpoint(
             self.folder,

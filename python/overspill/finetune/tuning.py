@@ -68,7 +68,7 @@ def tune(
             finally:
                 checkpoints.wait()
             if options.keep_checkpoints:
-                checkpoints.save_now(engine, history)
+                checkpoints.save_at_end(engine, history)
             _save_model(model, base, options, output, report)
     if not options.keep_checkpoints:
         checkpoints.remove()

@@ -72,7 +72,8 @@ std::string mutated(std::string text, uint64_t seed) {
 }
 
 std::string sample_manifest() {
-  return to_text({.serial = 3,
+  return to_text({.tag = "one",
+                  .serial = 3,
                   .step = 9,
                   .saved_at = "2000-01-01T00:00:00Z",
                   .tensors = {{"a", {"F32", {2, 4}}}, {"b", {"BF16", {}}}, {"c", {"U8", {0}}}},

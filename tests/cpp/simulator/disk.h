@@ -50,6 +50,7 @@ class SimulatedDisk final : public FileSystem {
   std::unique_ptr<IoQueue> new_queue();
 
   Kind kind_of(const Path& path) override;
+  bool is_link(const Path& /*path*/) override { return false; }
   std::vector<std::string> list(const Path& folder) override;
   File open(const Path& path) override;
   File create(const Path& path, uint64_t size_bytes) override;

@@ -52,8 +52,8 @@ struct SaveOptions {
   std::string tag;
   int64_t step = 0;
   bool latest = true;  // whether `latest` is to name it
-  // Deletes all but so many of the checkpoints that have the same `latest`. 0 keeps all. Those
-  // that have been renamed, copied or linked to another name are the user's, and do not count.
+  // Deletes all but so many of the checkpoints that have the same `latest`, a tag that differs only
+  // in its numbers, and no later step. 0 keeps all. Renamed and copied ones are left alone.
   size_t keep_last = 0;
   uint64_t file_bytes = 4 * kGiB;  // a very large checkpoint gets larger files
   // How long to wait for another save into the same folder.

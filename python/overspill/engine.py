@@ -180,11 +180,17 @@ class Engine(torch.nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
+        custom_load_fn: None = None,
     ) -> tuple[str | None, dict[Any, Any] | None]:
         """Returns (path, client_state), or warns and returns (None, None) if nothing was saved.
 
         Without a tag it takes the latest or, with a warning, the newest that is not damaged.
         """
+        if custom_load_fn is not None:
+            raise _core.CheckpointError(
+                "custom_load_fn is not supported, as the weights are never in RAM together. Load "
+                "with load_module_strict=False, and set the other weights afterwards."
+            )
         return loading.load(
             self._run(),
             load_dir,

@@ -31,6 +31,6 @@ std::string quoted_checksum(uint64_t checksum);
 
 // An object whose first line has the checksum of all the others. `members` has no braces.
 std::string seal(const std::string& members);
-bool is_sealed(std::string_view text);
+bool is_sealed(std::string_view original);  // but for a BOM and CRLF, which copying may add
 
 }  // namespace overspill

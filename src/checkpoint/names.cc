@@ -22,7 +22,21 @@ uint64_t next_number(std::string_view& text) {
   return number;
 }
 
+// With a slash, which no tag has, for each number.
+std::string pattern_of(std::string_view tag) {
+  std::string pattern;
+  for (const char letter : tag) {
+    const bool digit = letter >= '0' && letter <= '9';
+    if (!digit || !pattern.ends_with('/')) pattern += digit ? '/' : letter;
+  }
+  return pattern == tag ? "" : pattern;
+}
+
 }  // namespace
+
+bool same_series(std::string_view tag, std::string_view other) {
+  return pattern_of(tag) == pattern_of(other);
+}
 
 bool is_plain_name(std::string_view name) {
   const auto banned = [](unsigned char c) { return c < ' ' || c == 0x7F || c == '/' || c == '\\'; };

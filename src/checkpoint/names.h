@@ -24,6 +24,9 @@ inline constexpr uint64_t kMostBlockBytes = kMiB;
 bool is_plain_name(std::string_view name);
 void check_tag(const std::string& tag);  // throws CheckpointError
 
+// Whether they differ only in their numbers, as "step9" and "step10" do, or both have none.
+bool same_series(std::string_view tag, std::string_view other);
+
 // Every file of a save has its serial in its name, so no save touches the files of another.
 std::string data_file_name(Part part, uint64_t serial, size_t index);
 std::string next_manifest_name(uint64_t serial);

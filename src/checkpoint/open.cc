@@ -30,6 +30,12 @@ void refuse_deepspeed(const Disk& disk, const Path& folder) {
       folder.string()));
 }
 
+[[noreturn]] void refuse_missing(const Path& folder) {
+  throw CheckpointError(fmt::format(
+      "There is no checkpoint {}. `overspill checkpoint inspect` lists those in its folder.",
+      folder.string()));
+}
+
 // The folder as it will be once an interrupted save has been finished or undone.
 class Catalog {
  public:
@@ -78,10 +84,11 @@ class Catalog {
     sort_newest_first(folders_);
   }
 
-  // None for one that cannot be read.
+  // False for a copy under another name, and none for one that cannot be read.
   [[nodiscard]] std::optional<bool> saved_as_latest(const TagFolder& folder) const {
     try {
-      return disk_.read_manifest(root_ / folder.tag).latest;
+      const Manifest manifest = disk_.read_manifest(root_ / folder.tag);
+      return manifest.latest && manifest.tag == folder.tag;
     } catch (const CheckpointError&) {
       return std::nullopt;
     }
@@ -151,7 +158,11 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder,
                                   const OpenOptions& options) {
   if (options.tag) check_tag(*options.tag);
   const Kind kind = disk->kind_of(folder);
-  if (kind == Kind::kMissing && !options.tag) return std::nullopt;
+  if (kind == Kind::kMissing && !options.tag) {
+    // Among checkpoints it is a mistyped tag, and not a run that has yet to save.
+    if (disk->kind_of(folder.parent_path() / kLatestName) != Kind::kFile) return std::nullopt;
+    refuse_missing(folder);
+  }
   if (kind != Kind::kFolder) {
     throw CheckpointError(
         fmt::format("{} is not a folder. Give the one that was saved into.", folder.string()));
@@ -162,10 +173,7 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder,
       return catalog.open(*options.tag, options);
     }
     refuse_deepspeed(disk, folder / *options.tag);
-    throw CheckpointError(
-        fmt::format("There is no checkpoint {}. `overspill checkpoint inspect` "
-                    "lists those in its folder.",
-                    (folder / *options.tag).string()));
+    refuse_missing(folder / *options.tag);
   }
   if (catalog.folders().empty()) {
     const TagFolder own = disk.survey(folder);
@@ -175,6 +183,11 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder,
       return checkpoint;
     }
     refuse_deepspeed(disk, folder);
+    if (const Path inner = folder / "checkpoints";
+        disk->kind_of(inner / kLatestName) == Kind::kFile) {
+      throw CheckpointError(
+          fmt::format("The checkpoints are in {}. Give that folder.", inner.string()));
+    }
   }
   return catalog.open_latest(options);
 }

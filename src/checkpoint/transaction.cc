@@ -32,11 +32,7 @@ Transaction::~Transaction() {
 void Transaction::begin() {
   Path made;
   for (const Path& part : root_) disk_->make_folder(made /= part);
-  if (disk_->is_link(folder_)) {
-    throw CheckpointError(fmt::format(
-        "{} is a link, and saving through it would replace what it leads to. Give another tag.",
-        folder_.string()));
-  }
+  check_place();
   lock();
   recover();
   earlier_ = disk_.tag_folders(root_);
@@ -105,6 +101,21 @@ void Transaction::remove_all() {
   }
 }
 
+void Transaction::check_place() const {
+  const char* problem = nullptr;
+  if (disk_->is_link(folder_)) problem = "is a link, and what it leads to would be replaced";
+  if (disk_.survey(folder_).from_deepspeed) problem = "holds a checkpoint of DeepSpeed's";
+  if (problem != nullptr) {
+    throw CheckpointError(
+        fmt::format("{} {}. Give another tag or folder.", folder_.string(), problem));
+  }
+  if (const TagFolder root = disk_.survey(root_); root.has_manifest && !root.serials.empty()) {
+    throw CheckpointError(
+        fmt::format("{} is a checkpoint itself. Save into the folder that holds it, with a tag.",
+                    root_.string()));
+  }
+}
+
 void Transaction::lock() {
   const auto start = std::chrono::steady_clock::now();
   bool reported = false;
@@ -162,7 +173,9 @@ std::vector<SaveId> Transaction::choose_doomed() const {
     if (!replaced && (options_.keep_last == 0 || disk_->is_link(root_ / other.tag))) continue;
     try {
       const Manifest manifest = disk_.read_manifest(root_ / other.tag);
-      const bool alike = manifest.latest == options_.latest && manifest.tag == other.tag;
+      // A later step may be all that is left of a run that this one failed to resume.
+      const bool alike = manifest.latest == options_.latest && manifest.tag == other.tag &&
+                         same_series(other.tag, options_.tag) && manifest.step <= options_.step;
       if (!replaced && (!alike || ++kept <= options_.keep_last)) continue;
     } catch (const Damage&) {
       if (!replaced) continue;  // it may yet be mended
@@ -193,7 +206,6 @@ void Transaction::clear_up(const Journal& journal) {
 void Transaction::roll_back(const Journal& journal) {
   remove_files(journal.save);
   disk_->remove(root_ / kNextLatestName);
-  disk_->sync_folder(root_);  // before the journal that accounts for them goes
   disk_->remove(root_ / kJournalName);
 }
 

@@ -34,6 +34,7 @@ class Transaction {
  private:
   enum class Stage : uint8_t { kIdle, kWriting, kRenaming };
 
+  void check_place() const;
   void lock();
   void recover();
   void sync_ancestors();

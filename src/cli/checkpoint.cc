@@ -91,14 +91,13 @@ void print_summary(const Checkpoint& checkpoint, const Json& report, const Flags
       fmt::print("{}  {} [{}]\n", printable(name), info.dtype, fmt::join(info.shape, ", "));
     }
   }
-  if (const std::vector<std::string> tags = report["tags"]; !tags.empty()) {
-    fmt::print("\nTags, the newest first: {}\n", fmt::join(tags, ", "));
-  }
 }
 
 void inspect(const Flags& flags, Json& report) {
   const std::vector<std::string> tags = checkpoint_tags(flags.folder);
   report["tags"] = tags;
+  if (!flags.json && !tags.empty())
+    fmt::print("Tags, the newest first: {}\n\n", fmt::join(tags, ", "));
   const Checkpoint checkpoint = open_one(flags, tags, false);
   const Manifest& manifest = checkpoint.manifest();
   report.update({{"path", checkpoint.path().string()},
@@ -122,6 +121,11 @@ void verify(Flags flags, Json& report) {
   std::vector<std::optional<std::string>> wanted{flags.tag};
   if (flags.all && !tags.empty()) wanted.assign(tags.begin(), tags.end());
   std::vector<std::string> errors;
+  try {
+    if (flags.all && !tags.empty()) open_one(flags, tags, false);  // for `latest` itself
+  } catch (const CheckpointError& error) {
+    errors.push_back(printable(error.what()));
+  }
   for (const auto& tag : wanted) {
     flags.tag = tag;
     try {
@@ -133,7 +137,8 @@ void verify(Flags flags, Json& report) {
       fmt::print("{} is whole: {} checked.\n", printable(checkpoint.path()),
                  format_size(size_bytes));
     } catch (const CheckpointError& error) {
-      errors.push_back(printable(error.what()));
+      const std::string message = printable(error.what());
+      if (errors.empty() || errors.front() != message) errors.push_back(message);
     }
   }
   if (!errors.empty()) throw CheckpointError(fmt::format("{}", fmt::join(errors, "\n")));

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <nlohmann/json.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -70,7 +71,13 @@ int run(std::span<char*> argv) {
   try {
     app.parse(static_cast<int>(argv.size()), argv.data());
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kBadInput;
+    if (app.exit(error) == 0) return 0;
+    if (app.got_subcommand("checkpoint") &&
+        std::ranges::count(argv, std::string_view("--json")) > 0) {
+      const nlohmann::json report{{"error", error.what()}};
+      fmt::print("{}\n", report.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    }
+    return kBadInput;
   }
   if (!app.get_subcommands().empty()) return 0;
   fmt::print(stderr, "{}", app.help());

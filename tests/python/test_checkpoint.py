@@ -22,7 +22,9 @@ from support import assert_identical, mlp, mlp_loss, roomy, tight, train
 import overspill
 from overspill import CheckpointError, masters
 
-pytestmark = pytest.mark.filterwarnings("ignore:A gradient is not finite")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:A gradient is not finite", "ignore:.*(has a schedule and|takes the settings)"
+)
 
 
 def test_a_new_process_with_another_budget_resumes_bit_for_bit(tmp_path):
@@ -310,6 +312,7 @@ def test_what_cannot_be_saved_is_named_before_anything_is_written(tmp_path):
         ({"client_state": {"a": [1, object()]}}, r"client_state\['a'\]\[1\] is a object"),
         ({"client_state": {"a": endless}}, "contains itself"),
         ({"client_state": [1]}, "Give a dict"),
+        ({"tag": {"epoch": 1}}, "client_state="),
         ({"keep_last": 0}, "keep_last is 0"),
         ({"loader": torch.utils.data.DataLoader([1])}, "Use overspill.DataLoader"),
         *[({"tag": t}, "cannot be a tag") for t in ("", "..", "../a", "latest", "a\n", " a", "\0")],
@@ -394,3 +397,16 @@ def test_save_16bit_model_writes_whole_weights(name, tmp_path):
     left_out = engine.module.state_dict().keys() - read(tmp_path / "out" / name).keys()
     assert left_out == {"frozen.weight", "frozen.bias"}
     assert [path.name for path in (tmp_path / "out").iterdir()] == [name]
+
+
+def test_changed_settings_are_named_and_a_split_group_is_refused(tmp_path):
+    model = overspill.spill(mlp(), roomy(tmp_path))
+    overspill.save_checkpoint(tmp_path, model, overspill.AdamW(model.parameters(), lr=0.5))
+    optimizer = overspill.AdamW(model.parameters(), lr=0.25)
+    with pytest.warns(UserWarning, match="takes the settings in .*: lr 0.5 in the place of 0.25"):
+        overspill.load_checkpoint(tmp_path, model, optimizer)
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    first, *others = model.parameters()
+    split = overspill.AdamW([{"params": others}, {"params": [first], "weight_decay": 0}])
+    with pytest.raises(CheckpointError, match="were one group"):
+        overspill.load_checkpoint(tmp_path, model, split)

@@ -73,12 +73,17 @@ def test_inspect_and_verify(tmp_path):
         assert not report["ok"] and str(damaged) in report["error"]
     for action in ("inspect", "verify"):
         assert "no checkpoint" in report_of(action, tmp_path / "nothing", status=2)["error"]
-        assert command(action).returncode == 2
+        assert "DIR is required" in report_of(action, status=2)["error"]
+    (saved / "latest").write_text("gone")
+    assert "latest names gone" in report_of("verify", saved, "--all", status=1)["error"]
+    assert "copy, global_step3" in command("inspect", saved).stdout
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "mixtral"])
 def test_an_export_is_what_save_pretrained_writes(name, tmp_path):
     model, _ = trained(tiny(name), tmp_path)
+    (killed := tmp_path / "out/.overspill-exporting").mkdir(parents=True)
+    (killed / "model.safetensors").write_text("half")
     export(tmp_path / "saved", tmp_path / "out", shard_bytes=100_000)
     assert len(list(tmp_path.glob("out/model-*.safetensors"))) > 2
     model.save_pretrained(tmp_path / "stock")
@@ -100,7 +105,10 @@ def test_the_command_exports_masters_in_a_chosen_type(tmp_path):
     for dtype, expected in ((None, state[name]), ("float16", state[f"{name} master"].half())):
         export(tmp_path / "saved", tmp_path / str(dtype), dtype_name=dtype)
         assert_identical(stored(tmp_path / str(dtype))[name], expected)
-    assert "in use" in report_of("export", tmp_path / "saved", tmp_path / "fp32", status=2)["error"]
+    assert (
+        "not an empty folder"
+        in report_of("export", tmp_path / "saved", tmp_path / "fp32", status=2)["error"]
+    )
     assert "--dtype" in report_of("export", "a", "b", "--dtype", "int8", status=2)["error"]
 
 
@@ -190,6 +198,8 @@ def test_an_import_that_fails_leaves_no_checkpoint(tmp_path):
     source = shutil.copytree(DATA / "deepspeed/fp32_two_ranks", tmp_path / "source")
     with pytest.raises(overspill.ConfigError, match="Give another folder"):
         import_checkpoint(source, source, None)
+    with pytest.raises(overspill.ConfigError, match="need no import"):
+        import_checkpoint(DATA / "checkpoint-v1/saved", source, None)
     (missing := next(source.glob("*/*rank_1*optim*"))).unlink()
     with pytest.raises(overspill.CheckpointError, match=missing.name):
         import_checkpoint(source, tmp_path / "saved", None)
@@ -202,6 +212,6 @@ def test_an_export_drops_no_trained_weight_and_no_file_of_the_users(tmp_path):
     trained(model, tmp_path)
     with pytest.raises(overspill.CheckpointError, match="embed_tokens.weight was trained"):
         export(tmp_path / "saved", tmp_path / "out")
-    with pytest.raises(overspill.ConfigError, match="in use"):
+    with pytest.raises(overspill.ConfigError, match="not an empty folder"):
         export(tmp_path / "saved", tmp_path / "missing/..")
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]

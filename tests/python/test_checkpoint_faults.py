@@ -401,3 +401,28 @@ def test_an_interrupted_step_is_not_saved(saved, tmp_path, monkeypatch):
         overspill.save_checkpoint(saved, model, optimizer)
     overspill.load_checkpoint(saved, model, optimizer)
     assert overspill.save_checkpoint(saved, model, optimizer)
+
+
+def test_keep_last_spares_a_named_checkpoint_and_a_run_that_was_not_resumed(
+    engine, saved, tmp_path
+):
+    engine.save_checkpoint(saved, "best")
+    save_steps(engine, saved, 9, keep_last=1)
+    fresh = make_engine(tmp_path)
+    with pytest.raises(CheckpointError, match="no checkpoint .*global_step100"):
+        fresh.load_checkpoint(saved / "global_step100")
+    save_steps(fresh, saved, 2, keep_last=1)
+    assert names(saved) == ["best", "global_step10", "global_step2", "latest"]
+    fresh.save_checkpoint(saved, "final", keep_last=1)
+    assert "best" not in names(saved)
+
+
+def test_a_wrong_folder_is_named(engine, tmp_path):
+    engine.save_checkpoint(tmp_path / "out/checkpoints", "one")
+    with pytest.raises(CheckpointError, match="checkpoints are in .*out/checkpoints"):
+        engine.load_checkpoint(tmp_path / "out")
+    with pytest.raises(CheckpointError, match="is a checkpoint itself"):
+        engine.save_checkpoint(tmp_path / "out/checkpoints/one")
+    theirs = shutil.copytree(HERE.parent / "data/deepspeed/fp32_two_ranks", tmp_path / "theirs")
+    with pytest.raises(CheckpointError, match="holds a checkpoint of DeepSpeed's"):
+        engine.save_checkpoint(theirs, "global_step4")

@@ -116,6 +116,7 @@ def test_the_files_do_not_depend_on_budget_or_drives(tmp_path):
     assert manifests[0]["files"] == manifests[1]["files"]
 
 
+@pytest.mark.filterwarnings("ignore:The optimizer takes the settings")
 def test_version_1_opens_whole(tmp_path):
     """The folder is as its release wrote it, and must never be written again."""
     engine = job["build"](roomy(tmp_path), seed=1)
@@ -195,3 +196,9 @@ def test_a_mangled_state_loads_or_is_a_checkpoint_error(data, tmp_path):
         refusing = "failed half way" in str(error)
         assert refusing == bool(model._forward_pre_hooks)
         assert refusing or torch.equal(model.up.weight, before)
+
+
+def test_a_manifest_that_passed_through_windows_opens(copied, tmp_path):
+    manifest = copied[0] / "manifest.json"
+    manifest.write_bytes(b"\xef\xbb\xbf" + manifest.read_bytes().replace(b"\n", b"\r\n"))
+    assert job["build"](roomy(tmp_path)).load_checkpoint(copied[0])[0] == str(copied[0])

@@ -1,9 +1,14 @@
 """`overspill finetune` saves its progress, and the same command takes it up."""
 
+import fcntl
 import json
 import os
+import pty
+import shutil
 import signal
+import struct
 import subprocess
+import termios
 import time
 
 import pytest
@@ -100,6 +105,7 @@ def test_a_second_ctrl_c_stops_at_once_and_a_periodic_save_resumes(jobs):
 def test_kept_checkpoints_go_on_from_the_newest_that_is_whole(jobs):
     jobs[0].run(f"{FLAGS} --steps 7 --save-every 2 --keep-last 3 --keep-checkpoints")
     assert saved_steps(jobs[0]) == [4, 6, 7]
+    jobs[0].model = shutil.copytree(jobs[0].model, jobs[0].folder / "moved")
     flip_bit(next(jobs[0].output.glob("checkpoints/global_step7/weights*")))
     with pytest.warns(UserWarning, match="the older global_step6"):
         assert_ends_as_if_unbroken(jobs, f"{FLAGS} --steps 9 --memory 16MiB", 6)
@@ -110,7 +116,7 @@ def test_another_jobs_checkpoint_is_refused_until_restart(jobs):
     job.run(f"{FLAGS} --steps 3 --keep-checkpoints")
     (config := job.folder / "config.json").write_text('{"scheduler": {"type": "WarmupLR"}}')
     for flags, message in [
-        (f"--config {config}", "the schedule was None"),
+        (f"--config {config}", "the schedule was off"),
         ("--lr 1e-2 --seed 4", "--seed was 0 and is 4; --lr was 0.001 and is 0.01"),
         ("--seq-len 9", "tokenized data was"),
         ("--steps 2", "past step 2"),
@@ -154,3 +160,23 @@ def test_the_checkpoints_of_others_are_never_deleted(jobs, monkeypatch, capsys):
     with pytest.raises(ConfigError, match="not a folder that `overspill finetune` saved into"):
         jobs[0].run(f"{flags} --restart")
     assert saved_steps(jobs[0]) == [9]
+
+
+def test_a_terminal_that_hangs_up_loses_nothing(jobs):
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        pytest.skip("these tests run under nohup, which the job would inherit")
+    ours, theirs = pty.openpty()
+    command = jobs[0].command(f"{FLAGS} --steps 1000000")
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 200, 0, 0))
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs) as process:
+        try:
+            os.close(theirs)
+            seen = b""
+            while b"tokens/s" not in seen:
+                seen += os.read(ours, 4096)
+            os.close(ours)
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(60) == 128 + signal.SIGHUP
+        finally:
+            process.kill()
+    assert saved_steps(jobs[0])[0] > 0

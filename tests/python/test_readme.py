@@ -10,7 +10,7 @@ import support
 
 @pytest.mark.parametrize(
     ("page", "count", "printed"),
-    [("README.md", 2, "'bytes_written'"), ("docs/checkpoints.md", 3, "run/global_step20")],
+    [("README.md", 2, "'bytes_written'"), ("docs/checkpoints.md", 3, "first run/global_step20")],
 )
 def test_the_examples_run(page, count, printed, tmp_path):
     text = (Path(__file__).parents[2] / page).read_text()

@@ -87,6 +87,8 @@ def load(
     if opened is None:
         tags = _core.checkpoint_tags(resolved(folder))
         hint = f" Name one of its tags to load it: {', '.join(tags)}." if tags else ""
+        if os.path.isfile(os.path.join(resolved(folder), "config.json")):
+            hint += " It holds a model, which overspill.from_pretrained loads."
         warnings.warn(
             f"There is no latest checkpoint in {os.fsdecode(folder)}, so nothing was loaded.{hint}",
             stacklevel=3,
@@ -122,6 +124,14 @@ def restore(
             warnings.warn(
                 f"{reader.path} has a schedule and this run has none, so the learning rate stays "
                 "at what it was then.",
+                stacklevel=4,
+            )
+        if optimizer is not None and (
+            changes := optimizer.overridden(bool(state.get("lr_scheduler")))
+        ):
+            warnings.warn(
+                f"The optimizer takes the settings in {reader.path}: {', '.join(changes)}. To "
+                "change one, set it in optimizer.param_groups after loading.",
                 stacklevel=4,
             )
         counters = None

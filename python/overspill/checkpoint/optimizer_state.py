@@ -15,6 +15,8 @@ from overspill.paging import PagedTensor, Storage
 
 _CURE = "Build the optimizer as before, or load with load_optimizer_states=False."
 _MEMBERSHIP = ("params", "param_names")
+_FIXED = ("weight_decay", "eps")
+_SCHEDULED = ("lr", "betas", "momentum")
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
@@ -69,6 +71,20 @@ def _is_moment(key: Any, value: Any, parameter: torch.Tensor) -> bool:
     )
 
 
+def _differences(first: dict[str, Any], second: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(plain, value))
+        return value.tolist() if isinstance(value, torch.Tensor) else value
+
+    pairs = {
+        key: (plain(first[key]), plain(second[key]))
+        for key in keys
+        if key in first and key in second
+    }
+    return [f"{key} {a} in the place of {b}" for key, (a, b) in pairs.items() if a != b]
+
+
 class Restorer:
     """The constructor checks and changes nothing."""
 
@@ -106,6 +122,7 @@ class Restorer:
         self, run: Run, saved: list[dict[str, Any]], sources: dict[str, str]
     ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         homes = {name: number for number, group in enumerate(saved) for name in group["parameters"]}
+        taken: dict[int, dict[str, Any]] = {}
         for position, group in enumerate(run.groups):
             numbers = set()
             for parameter in group["params"]:
@@ -125,8 +142,24 @@ class Restorer:
                     f"The parameters of group {position} were in groups with different settings "
                     f"in {self._reader.path}. {_CURE}"
                 )
+            if any(
+                _differences(taken.setdefault(n, group), group, (*_FIXED, *_SCHEDULED))
+                for n in numbers
+            ):
+                raise _core.CheckpointError(
+                    f"Group {position} and an earlier one with other settings were one group in "
+                    f"{self._reader.path}. {_CURE}"
+                )
             if settings:
                 yield group, {k: v for k, v in settings[0].items() if k not in _MEMBERSHIP}
+
+    def overridden(self, scheduled: bool) -> list[str]:
+        """The settings that the user has changed since, and that loading will change back."""
+        found: list[str] = []
+        for group, settings in self._settings:
+            moving = scheduled or "initial_lr" in group or "initial_lr" in settings
+            found += _differences(settings, group, _FIXED if moving else (*_FIXED, *_SCHEDULED))
+        return list(dict.fromkeys(found))
 
     def page_parameters(self) -> None:
         """Adapters that were added after the model was paged need a place for their masters."""

@@ -94,6 +94,10 @@ def _default_tag(root: str, step: int | None) -> str:
 
 def tag_text(tag: Any) -> str:
     text = str(tag)
+    if isinstance(tag, Mapping | list | tuple | set):
+        raise _core.CheckpointError(
+            f"A {type(tag).__name__} cannot be a tag. Pass your own values as client_state=."
+        )
     if not text.isprintable():
         raise _core.CheckpointError(f"{text!r} cannot be a tag. Give one in printable letters.")
     return text

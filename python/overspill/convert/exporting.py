@@ -15,8 +15,12 @@ import torch
 from overspill import _core
 from overspill.checkpoint.loading import open_checkpoint, understanding
 from overspill.checkpoint.tensors import produced
+from overspill.commands import sync
 from overspill.convert import hugging_face
 from overspill.convert.weights import Weight, weights_of
+
+_STAGING = ".overspill-exporting"
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def export_checkpoint(
@@ -29,8 +33,8 @@ def export_checkpoint(
     model_name: str | None = None,
 ) -> dict[str, Any]:
     target = target.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise _core.ConfigError(f"{target} is in use. Give a new or empty folder to export to.")
+    if target.exists() and (not target.is_dir() or set(os.listdir(target)) - {_STAGING}):
+        raise _core.ConfigError(f"{target} is not an empty folder. Give a new one to export to.")
     opened = open_checkpoint(source, tag, with_optimizer=False, fall_back=False)
     if opened is None:
         raise _core.ConfigError(
@@ -51,9 +55,9 @@ def export_checkpoint(
             "model. Load it into the base model, and save that."
         )
 
-    with _filling(target):
+    with _filling(target) as folder:
         if model.adapters:
-            written = _write_adapters(target, model, weights)
+            written = _write_adapters(folder, model, weights)
             if left_out := trained - {weight.source for weight in written}:
                 raise _core.CheckpointError(
                     f"{min(left_out)} was trained, and an adapter's folder has no place for it. "
@@ -61,8 +65,8 @@ def export_checkpoint(
                 )
         else:
             written = model.arrange(weights)
-            _write_shards(target, written, shard_bytes)
-            model.save_beside(target)
+            _write_shards(folder, written, shard_bytes)
+            model.save_beside(folder)
     return {
         "path": str(target),
         "step": reader.step,
@@ -73,24 +77,26 @@ def export_checkpoint(
 
 
 @contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[None]:
-    """Makes what the block writes durable, or else removes it."""
-    existed = folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+def _filling(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder, whose files move up once they are whole and durable."""
+    existed, staging = folder.exists(), folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)  # of an export that was killed
+    staging.mkdir(parents=True)
     try:
-        yield
-        for path in (*folder.rglob("*"), folder, folder.parent):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        yield staging
+        for path in (*staging.rglob("*"), staging):
+            sync(path)
     except BaseException:
-        for path in list(folder.iterdir()):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        shutil.rmtree(staging)
         if not existed:
             folder.rmdir()
         raise
+    # Nothing loads without its config.
+    for path in sorted(staging.iterdir(), key=lambda path: path.name in _CONFIGS):
+        path.rename(folder / path.name)
+    staging.rmdir()
+    sync(folder)
+    sync(folder.parent)
 
 
 def _write_file(path: Path, weights: list[Weight]) -> None:

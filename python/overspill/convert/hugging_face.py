@@ -42,6 +42,11 @@ class Description:
             notes.append(
                 "The checkpoint has no model config, so only weights are written. See --model."
             )
+        if base and self._config and base.model_type != self._config.get("model_type"):
+            raise _core.ConfigError(
+                f"--model {model_name} is a {base.model_type} model, and the checkpoint's is "
+                f"{self._config.get('model_type')}. Give the model that was trained."
+            )
         self._tokenizer = self._find_tokenizer()
 
     def arrange(self, weights: dict[str, Weight]) -> list[Weight]:
@@ -66,7 +71,6 @@ class Description:
         return _published(model, {k: weight for k, weight in weights.items() if k not in tied})
 
     def save_beside(self, folder: Path) -> None:
-        """The config comes last, since nothing loads without it."""
         self.save_tokenizer(folder)
         for name, content in (("generation_config", self._generation), ("config", self._config)):
             if content is not None:
@@ -137,6 +141,11 @@ def _architectures(classes: list[str], config: dict[str, Any]) -> list[str] | No
 
 
 def _check_fit(model: Any, weights: dict[str, Weight]) -> None:
+    if any(".lora_" in name for name in weights):
+        raise _core.CheckpointError(
+            "The checkpoint has LoRA weights but not their config, which DeepSpeed does not save. "
+            "Load it into the PEFT model, and call save_pretrained."
+        )
     for name, parameter in model.named_parameters():
         found = weights.get(name)
         if found is None or found.shape != parameter.shape:

@@ -19,6 +19,11 @@ Part = _core.Part
 
 def import_checkpoint(source: Path, target: Path, tag: str | None) -> dict[str, Any]:
     """The weights are the fp32 masters, which loading splits for a 16-bit model."""
+    if _has(source, "manifest.json") and not _has(source, "*.pt"):
+        raise _core.ConfigError(
+            f"{source} holds Overspill's checkpoints, which need no import. Give DeepSpeed's "
+            "folder first, and then the one to save into."
+        )
     zero = read_zero_checkpoint(source, tag)
     if (
         target.resolve() in (source.resolve(), source.resolve().parent)
@@ -51,6 +56,10 @@ def import_checkpoint(source: Path, target: Path, tag: str | None) -> dict[str, 
         "ranks": zero.ranks,
         "notes": zero.notes,
     }
+
+
+def _has(folder: Path, pattern: str) -> bool:
+    return any(folder.glob(pattern)) or any(folder.glob(f"*/{pattern}"))
 
 
 def _state_of(zero: ZeroCheckpoint) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """When a job saves its progress, and how the same command takes it up again."""
 
-import os
 import shutil
 import tempfile
 import time
@@ -37,11 +36,9 @@ def describe_job(options: Options, config: Config, dataset: Dataset, dtype: str)
     """All that must stay the same for a checkpoint to be this job's."""
     assert config.optimizer is not None
     rule, sizes = config.optimizer.rule, config.batch_sizes(1)
-    local = os.path.isdir(options.model)
     return {
-        "model": os.path.realpath(options.model) if local else options.model,
         "--seed": options.seed,
-        "--lora": options.lora,
+        "--lora": options.lora or "off",
         "--dtype": dtype,
         "--batch-size": sizes.micro,
         "--accumulate": sizes.accumulation,
@@ -54,18 +51,19 @@ def describe_job(options: Options, config: Config, dataset: Dataset, dtype: str)
     }
 
 
-def _sample_schedule(config: Config, rate: float) -> str | None:
+def _sample_schedule(config: Config, rate: float) -> str:
     """With a length of its own, so that --steps may change."""
     if config.schedule is None:
-        return None
+        return "off"
     schedule = _core.Schedule(config.schedule, [rate], 10**9)
     return "/".join(f"{schedule.rates(10**power + 1)[0]:.6g}" for power in range(6))
 
 
-def _checksum_of_frozen(model: Any) -> str:
+def _checksum_of_base(model: Any, has_adapters: bool) -> str:
+    """It goes by its weights, since its folder may move and its name may get new ones."""
     crc = 0
     for parameter in model.parameters():
-        if not parameter.requires_grad:
+        if not (has_adapters and parameter.requires_grad):
             storage = parameter._paged_storage
             storage.before_read()
             sums = _core.chunk_checksums(storage.runtime.engine, storage.stored)
@@ -89,8 +87,7 @@ class Checkpoints:
         found, self._found = self._found, None
         if self._options.restart:
             _core.remove_checkpoints(self.folder)
-        if self._options.lora:  # those weights are not in the checkpoint
-            self._job[_BASE] = _checksum_of_frozen(engine.module)
+        self._job[_BASE] = _checksum_of_base(engine.module, bool(self._options.lora))
         if found is not None:
             self._require_same_job(*found)
         if found is not None and found[0].step > steps:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end the process from inside the handler, unless there is progress to save.
+"""Signals end the process from inside the handler, unless there is progress to save.
 
 An exception would not do: libraries swallow it, turn it into another, or wait for their threads
 before they let it through. Scratch files have no names, so they vanish with the process.
@@ -52,11 +52,19 @@ def stop_on_signals(announce: Callable[[str], None]) -> None:
             os._exit(128 + number)
 
     _handled[:] = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        _handled.append(signal.SIGHUP)
     for number in _handled:
         signal.signal(number, stop)
 
 
 def _put_off(request: Request, number: signal.Signals) -> bool:
+    if number is signal.SIGHUP:  # writing to a terminal that is gone would raise
+        for descriptor in (1, 2):
+            try:
+                os.write(descriptor, b"")
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     if request.number is None:
         request.number, request.time = number, time.monotonic()
         # The signal may have come in the middle of a write to sys.stderr.

@@ -51,7 +51,8 @@ def parse_options(arguments: Sequence[str]) -> Options:
         usage="%(prog)s MODEL --data FILE --output DIR [options]",
         description="Fine-tune a Hugging Face model, with its training state on SSDs.",
         epilog="Flags beat the config file, which beats the defaults. "
-        "Exit status: 0 done, 1 failed, 2 bad usage or input.",
+        "Exit status: 0 done, 1 failed, "
+        "2 bad usage or input, 128 and more stopped by a signal.",
         allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from overspill import ConfigError, StorageError
+from overspill.commands import sync
 from overspill.finetune import interrupts
 from overspill.messages import first_line
 
@@ -87,7 +88,7 @@ class Output:
         if not self.folder.exists():
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             new.rename(self.folder)
-            _sync(self.folder.parent)
+            sync(self.folder.parent)
             return
         # The folder itself must stay: it may hold other files, or be a mount point. Nothing loads
         # without config.json, which leaves first and comes last, so two models never mix.
@@ -100,7 +101,7 @@ class Output:
             [(self.folder / name, old / name) for name in sorted(outgoing, key=_CONFIG.__ne__)]
             + [(new / name, self.folder / name) for name in sorted(incoming, key=_CONFIG.__eq__)]
         )
-        _sync(self.folder)
+        sync(self.folder)
         shutil.rmtree(old, ignore_errors=True)
         with suppress(OSError):
             (self.folder / "adapter").rmdir()
@@ -155,12 +156,4 @@ def _settle(folder: Path) -> None:
         if path.is_file():
             with suppress(PermissionError):  # Some file systems have no modes.
                 path.chmod(file_mode)
-        _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(path)

@@ -27,7 +27,8 @@ class FileSystem {
   // A symbolic link is kOther, unless it leads to a folder.
   virtual Kind kind_of(const Path& path) = 0;
   virtual bool is_link(const Path& path) = 0;
-  virtual std::vector<std::string> list(const Path& folder) = 0;  // sorted
+  // Sorted. Empty if it is missing, as when another job has just deleted it.
+  virtual std::vector<std::string> list(const Path& folder) = 0;
 
   virtual File open(const Path& path) = 0;  // for reading
   // A new file with room for this much, in the place of any other of that name.

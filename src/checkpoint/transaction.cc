@@ -32,9 +32,9 @@ Transaction::~Transaction() {
 void Transaction::begin() {
   Path made;
   for (const Path& part : root_) disk_->make_folder(made /= part);
-  check_place();
   lock();
   recover();
+  check_place();
   earlier_ = disk_.tag_folders(root_);
   if (earlier_.empty()) sync_ancestors();
   journal_ = {{options_.tag, earlier_.empty() ? 1 : earlier_.front().serial() + 1},

@@ -50,7 +50,8 @@ class RealFileSystem final : public FileSystem {
          entry.increment(error)) {
       names.push_back(entry->path().filename());
     }
-    if (error) throw_storage_error("list " + folder.string(), error.value());
+    if (error && error.value() != ENOENT)
+      throw_storage_error("list " + folder.string(), error.value());
     std::ranges::sort(names);
     return names;
   }

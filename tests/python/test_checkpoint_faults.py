@@ -426,3 +426,28 @@ def test_a_wrong_folder_is_named(engine, tmp_path):
     theirs = shutil.copytree(HERE.parent / "data/deepspeed/fp32_two_ranks", tmp_path / "theirs")
     with pytest.raises(CheckpointError, match="holds a checkpoint of DeepSpeed's"):
         engine.save_checkpoint(theirs, "global_step4")
+
+
+def test_ctrl_c_at_any_moment_of_a_save_or_load_loses_nothing(tmp_path):
+    script = """
+    import os, signal, time
+    from support import assert_identical
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    engine, saved = make_engine(folder), folder / "saved"
+    advance(engine, 2)
+    started = time.monotonic()
+    engine.save_checkpoint(saved, "one")
+    seconds, state = time.monotonic() - started, state_of(engine)
+    for attempt in range(1, 25):
+        for action in (engine.save_checkpoint, engine.load_checkpoint):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds * attempt / 24)
+                action(saved, "one")
+                time.sleep(2)
+            except KeyboardInterrupt:
+                pass
+        assert len(os.listdir(saved)) == 2 and len(os.listdir(saved / "one")) == 5
+        engine.load_checkpoint(saved)
+        assert_identical(state_of(engine), state)
+    """
+    support.run_python(PRELUDE + script, tmp_path)

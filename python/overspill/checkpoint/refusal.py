@@ -35,8 +35,8 @@ def alone() -> Iterator[None]:
             "A checkpoint is being saved or loaded already. In a signal handler, set a flag, and "
             "save after the step."
         )
-    _this_thread.busy = True
     try:
+        _this_thread.busy = True
         yield
     finally:
         _this_thread.busy = False

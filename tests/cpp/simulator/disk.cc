@@ -224,7 +224,9 @@ std::vector<std::string> SimulatedDisk::list(const Path& folder) {
   const std::scoped_lock lock(mutex_);
   enter("list", folder);
   std::vector<std::string> names;
-  for (const auto& [name, inode] : require(folder)->names) names.push_back(name);
+  if (const InodeRef found = find(folder)) {
+    for (const auto& [name, inode] : found->names) names.push_back(name);
+  }
   return names;
 }
 

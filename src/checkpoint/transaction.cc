@@ -200,12 +200,17 @@ void Transaction::clear_up(const Journal& journal) {
   for (const SaveId& old : journal.doomed) {
     old.tag == journal.save.tag ? remove_files(old) : remove_checkpoint(old);
   }
-  disk_->remove(root_ / kJournalName);
+  close_journal();
 }
 
 void Transaction::roll_back(const Journal& journal) {
   remove_files(journal.save);
   disk_->remove(root_ / kNextLatestName);
+  close_journal();
+}
+
+void Transaction::close_journal() {
+  disk_->sync_folder(root_);  // or a folder that it accounts for could come back
   disk_->remove(root_ / kJournalName);
 }
 
@@ -229,9 +234,7 @@ void Transaction::remove_files(const SaveId& save) {
     return true;
   });
   disk_->sync_folder(folder);  // or they could come back, with no journal to account for them
-  if (!names.empty()) return;
-  disk_->remove(folder);
-  disk_->sync_folder(root_);  // likewise
+  if (names.empty()) disk_->remove(folder);
 }
 
 }  // namespace overspill

@@ -42,6 +42,7 @@ class Transaction {
   void publish(const Journal& journal);
   void clear_up(const Journal& journal);
   void roll_back(const Journal& journal);
+  void close_journal();
   void remove_checkpoint(const SaveId& save);
   void remove_files(const SaveId& save);
 

@@ -49,10 +49,10 @@ def _timed(action: Callable[[], Any]) -> float:
 
 
 def _sync_tree(folder: Path) -> None:
+    from overspill.commands import sync
+
     for path in (*folder.rglob("*"), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+        sync(path)
 
 
 class _Turns:

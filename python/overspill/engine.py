@@ -214,9 +214,21 @@ class Engine(torch.nn.Module):
 
     save_fp16_model = save_16bit_model
 
-    def _run(self) -> Run:
+    def _run(
+        self,
+        optimizer: Any = None,
+        lr_scheduler: Any = None,
+        loader: Any = None,
+        scaler: Any = None,
+    ) -> Run:
+        """What is given takes the place of the engine's own."""
         return Run(
-            self.module, self.optimizer, self.lr_scheduler, self.training_dataloader, engine=self
+            self.module,
+            optimizer or self.optimizer,
+            lr_scheduler or self.lr_scheduler,
+            self.training_dataloader if loader is None else loader,
+            scaler,
+            self,
         )
 
     def is_gradient_accumulation_boundary(self) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import torch
 
 from overspill.paging import PagedTensor, View
-from overspill.paging.storage import remainder_dtype
 
 # A bf16 remainder is the low half of the master's bits; an fp16 one is the difference.
 REMAINDER_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
@@ -39,11 +38,10 @@ def remainder_of(weight: torch.Tensor, *, create: bool = False) -> PagedTensor |
     storage.before_read()
     if weight.dtype is not storage.dtype:
         return None
+    if create:
+        storage.ensure_remainder()
     if storage.remainder is None:
-        dtype = remainder_dtype(storage.dtype)
-        if not create or dtype is None:
-            return None
-        storage.remainder = storage.new_state(dtype, storage.count)
+        return None
     view = View.of(weight)._replace(dtype=REMAINDER_DTYPES[weight.dtype])
     return PagedTensor.over(storage.remainder, view)
 

@@ -215,7 +215,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         weight = target._paged_storage
         for storage in (parameter._paged_storage, weight, *moments):
             storage.before_write()
-        masters.remainder_of(target, create=True)
+        weight.ensure_remainder()
 
         def record() -> None:
             _follow_edits(target, parameter)

@@ -27,14 +27,6 @@ struct Segment {
   uint64_t* checksum;
 };
 
-std::string read_start(const Disk& disk, const File& file, uint64_t size_bytes) {
-  std::string bytes(size_bytes, '\0');
-  const Transfer start{Direction::kRead, &file, reinterpret_cast<std::byte*>(bytes.data()),
-                       size_bytes, 0};
-  read_or_report(disk.queue(), {&start, 1});
-  return bytes;
-}
-
 // Runs of segments that one read of whole pages brings in.
 std::vector<std::span<const Segment>> batches_of(std::span<const Segment> segments) {
   std::vector<std::span<const Segment>> batches;
@@ -89,9 +81,9 @@ DataFile::DataFile(const Disk& disk, const Path& folder, const FileRecord& recor
 // Returns the size of the header.
 uint64_t DataFile::locate_pieces(const Disk& disk, const FileRecord& record,
                                  const std::map<std::string, TensorInfo>& tensors) {
-  const std::string length = read_start(disk, file_, std::min(kLengthBytes, record.size_bytes));
+  const std::string length = disk.read_start(file_, std::min(kLengthBytes, record.size_bytes));
   const std::string header =
-      read_start(disk, file_, header_size(length, record.size_bytes, file_.name()));
+      disk.read_start(file_, header_size(length, record.size_bytes, file_.name()));
   if (checksum(std::as_bytes(std::span(header))) != record.header_checksum) {
     throw Damage(file_.name(), "is damaged: its header fails its checksum");
   }

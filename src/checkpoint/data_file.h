@@ -19,8 +19,6 @@ class DataFile {
   DataFile(const Disk& disk, const Path& folder, const FileRecord& record,
            const std::map<std::string, TensorInfo>& tensors);
 
-  [[nodiscard]] const File& file() const { return file_; }
-
   // Bytes of one of the record's pieces. They are checked again, as the drive may have changed.
   void read(IoQueue& queue, size_t index, uint64_t offset_bytes, std::span<std::byte> target) const;
 

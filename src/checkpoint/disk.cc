@@ -45,6 +45,10 @@ std::string Disk::read_text(const Path& path, uint64_t most_bytes) const {
   if (size_bytes > most_bytes) {
     throw Damage(file.name(), fmt::format("is larger than the limit of {} bytes", most_bytes));
   }
+  return read_start(file, size_bytes);
+}
+
+std::string Disk::read_start(const File& file, uint64_t size_bytes) const {
   std::string text(size_bytes, '\0');
   const Transfer all{Direction::kRead, &file, reinterpret_cast<std::byte*>(text.data()), size_bytes,
                      0};

@@ -38,9 +38,10 @@ class Disk {
   FileSystem* operator->() const { return io.files; }
   [[nodiscard]] IoQueue& queue() const { return *queue_; }
 
-  // These two throw Damage for a file that is missing, not a plain file, unreadable or too large.
+  // These throw Damage for a file that is missing, not a plain file, unreadable or too large.
   [[nodiscard]] File open(const Path& path) const;
   [[nodiscard]] std::string read_text(const Path& path, uint64_t most_bytes) const;
+  [[nodiscard]] std::string read_start(const File& file, uint64_t size_bytes) const;
   [[nodiscard]] Manifest read_manifest(const Path& folder) const;  // or any CheckpointError
 
   void write(const File& file, std::string_view bytes) const;  // at its start

@@ -36,6 +36,12 @@ void refuse_deepspeed(const Disk& disk, const Path& folder) {
       folder.string()));
 }
 
+Checkpoint open_own_folder(const Disk& disk, const Path& folder, const OpenOptions& options) {
+  Checkpoint checkpoint(folder, disk.io);
+  if (options.verify) checkpoint.verify(options.skipped_prefixes);
+  return checkpoint;
+}
+
 // The folder as it will be once an interrupted save has been finished or undone.
 class Catalog {
  public:
@@ -55,9 +61,7 @@ class Catalog {
   [[nodiscard]] const std::vector<TagFolder>& folders() const { return folders_; }
 
   [[nodiscard]] Checkpoint open(const std::string& tag, const OpenOptions& options) const {
-    Checkpoint checkpoint(root_ / tag, disk_.io);
-    if (options.verify) checkpoint.verify(options.skipped_prefixes);
-    return checkpoint;
+    return open_own_folder(disk_, root_ / tag, options);
   }
 
   [[nodiscard]] std::optional<Checkpoint> open_latest(const OpenOptions& options) const {
@@ -177,11 +181,7 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder,
   }
   if (catalog.folders().empty()) {
     const TagFolder own = disk.survey(folder);
-    if (own.has_manifest || !own.serials.empty()) {
-      Checkpoint checkpoint(folder, disk.io);
-      if (options.verify) checkpoint.verify(options.skipped_prefixes);
-      return checkpoint;
-    }
+    if (own.has_manifest || !own.serials.empty()) return open_own_folder(disk, folder, options);
     refuse_deepspeed(disk, folder);
     if (const Path inner = folder / "checkpoints";
         disk->kind_of(inner / kLatestName) == Kind::kFile) {

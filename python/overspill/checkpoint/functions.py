@@ -68,13 +68,6 @@ def load_checkpoint(
 
 
 def _run(model: Any, optimizer: Any, lr_scheduler: Any, loader: Any, scaler: Any) -> Run:
-    if not isinstance(model, Engine):
-        return Run(model, optimizer, lr_scheduler, loader, scaler)
-    return Run(
-        model.module,
-        optimizer or model.optimizer,
-        lr_scheduler or model.lr_scheduler,
-        model.training_dataloader if loader is None else loader,
-        scaler,
-        model,
-    )
+    if isinstance(model, Engine):
+        return model._run(optimizer, lr_scheduler, loader, scaler)
+    return Run(model, optimizer, lr_scheduler, loader, scaler)

@@ -114,6 +114,11 @@ class Storage:
     def new_state(self, dtype: torch.dtype, count: int) -> Storage:
         return Storage.state(self.runtime, dtype, count)
 
+    def ensure_remainder(self) -> None:
+        """For a 16-bit weight that is about to get a master of its own."""
+        if self.remainder is None and (dtype := remainder_dtype(self.dtype)) is not None:
+            self.remainder = self.new_state(dtype, self.count)
+
     def new_gradient(self, dtype: torch.dtype, count: int) -> Storage:
         """A gradient of this weight, or a successor to this gradient."""
         self.before_read()

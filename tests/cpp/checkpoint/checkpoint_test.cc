@@ -31,16 +31,6 @@ void flip_bit(const fs::path& path, uint64_t position) {
       .put(static_cast<char>(value ^ (1 << position % 8)));
 }
 
-template <typename Action>
-std::string refusal_of(const Action& action) {
-  try {
-    action();
-  } catch (const CheckpointError& error) {
-    return error.what();
-  }
-  return "nothing was refused";
-}
-
 CheckpointIo through(const FaultyQueue::Hook& hook) {
   return {.new_queue = queue_factory(IoBackend::kThreads, 8, [hook](std::unique_ptr<IoQueue> real) {
             return std::make_unique<FaultyQueue>(std::move(real), hook);
@@ -60,7 +50,8 @@ TEST(Checkpoint, AFlippedBitAnywhereIsRefusedByTheFilesName) {
     const uint64_t stride = file_size(file) > kIoAlignment ? 61 : 3;
     for (uint64_t position = 0; position < file_size(file); position += stride) {
       flip_bit(file, position);
-      const std::string message = refusal_of([&] { Checkpoint(folder, io).verify(); });
+      const std::string message =
+          message_of<CheckpointError>([&] { Checkpoint(folder, io).verify(); });
       ASSERT_NE(message.find(file.string()), std::string::npos) << position << ": " << message;
       flip_bit(file, position);
     }
@@ -152,7 +143,8 @@ TEST(Checkpoint, ASaveGivesUpOnAFolderThatStaysLocked) {
   const auto held = real_file_system().try_lock(folder.path());
   Save save(std::nullopt, {},
             {.folder = folder.path(), .tag = "one", .lock_timeout = std::chrono::milliseconds(50)});
-  EXPECT_TRUE(refusal_of([&] { save.run(); }).starts_with("Another job is saving"));
+  EXPECT_TRUE(
+      message_of<CheckpointError>([&] { save.run(); }).starts_with("Another job is saving"));
   EXPECT_TRUE(fs::is_empty(folder.path()));
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <string>
 #include <vector>
 
 #include "overspill/engine.h"
@@ -19,6 +20,16 @@ inline Floats ramp(size_t count, float start) {
   Floats values(count);
   std::iota(values.begin(), values.end(), start);
   return values;
+}
+
+template <typename Exception, typename Action>
+std::string message_of(const Action& action) {
+  try {
+    action();
+  } catch (const Exception& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
 }
 
 class Rig {

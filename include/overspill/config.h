@@ -49,6 +49,9 @@ struct Config {
   std::optional<IoBackend> io;
   std::optional<bool> activations_on_disk;
   std::optional<std::string> timeline;  // a file
+  std::optional<std::string> device;    // "auto", "cpu" or "cuda"
+  std::optional<uint64_t> device_memory_bytes;
+  std::optional<double> rank_timeout_seconds;
 
   std::optional<DType> precision;  // 16-bit weights over fp32 masters
   bool fp16_auto_cast = false;

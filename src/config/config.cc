@@ -26,6 +26,16 @@ std::optional<int64_t> read_steps_per_print(Settings& settings) {
   return steps.integer(1);
 }
 
+std::optional<double> read_rank_timeout(Settings& settings) {
+  const Setting timeout = settings.take("overspill.rank_timeout");
+  if (!timeout.is_set()) return std::nullopt;
+  const std::optional<double> seconds = timeout.value().number();
+  if (!seconds || !std::isfinite(*seconds) || *seconds <= 0) {
+    timeout.expected("a number of seconds above 0");
+  }
+  return seconds;
+}
+
 Config build(std::vector<std::shared_ptr<const ConfigDocument>> documents, ConfigDocument last) {
   Config config;
   config.documents = std::move(documents);
@@ -34,6 +44,7 @@ Config build(std::vector<std::shared_ptr<const ConfigDocument>> documents, Confi
   for (const auto& document : config.documents) settings.add(*document);
 
   read_storage(settings, config);
+  config.rank_timeout_seconds = read_rank_timeout(settings);
   read_precision(settings, config);
   config.batch = read_batch(settings);
   config.gradient_clipping = read_clipping(settings);

@@ -17,7 +17,9 @@ constexpr auto kKeys = std::to_array<Key>({
     {"overspill.memory", kHonoured},
     {"overspill.paths", kHonoured},
     {"overspill.io", kHonoured},
+    {"overspill.device", kHonoured},
     {"overspill.device_memory", kHonoured},
+    {"overspill.rank_timeout", kHonoured},
     {"overspill.activations", kHonoured},
     {"overspill.timeline", kHonoured},
 
@@ -187,7 +189,7 @@ constexpr auto kKeys = std::to_array<Key>({
     {"checkpoint.checkpoint_serialization", kTuning},
     {"checkpoint.writer", kTuning},
     {"checkpoint.parallel_write", kTuning},
-    {"checkpoint.load_universal", kMissing},
+    {"checkpoint.load_universal", kTuning},
 
     {"aio", kTuning},
     {"activation_checkpointing", kTuning},

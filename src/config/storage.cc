@@ -78,6 +78,12 @@ std::optional<IoBackend> read_backend(const Setting& setting) {
   return index ? std::optional(kBackends.at(*index)) : std::nullopt;
 }
 
+std::optional<std::string> read_device(const Setting& setting) {
+  if (setting.is_auto()) return "auto";
+  if (!setting.choice({"auto", "cpu", "cuda"})) return std::nullopt;
+  return folded(setting.value().text);
+}
+
 }  // namespace
 
 void read_storage(Settings& settings, Config& config) {
@@ -92,9 +98,8 @@ void read_storage(Settings& settings, Config& config) {
     if (flag == true) file.expected(R"(the path of a file, such as "timeline.json")");
     if (!flag) config.timeline = read_path(file, "file");
   }
-  if (read_size(settings.take("overspill.device_memory"))) {
-    settings.add_needless("overspill.device_memory");
-  }
+  config.device = read_device(settings.take("overspill.device"));
+  config.device_memory_bytes = read_size(settings.take("overspill.device_memory"));
 }
 
 }  // namespace overspill

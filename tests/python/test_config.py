@@ -132,3 +132,12 @@ def test_home_and_cache_folders(monkeypatch: pytest.MonkeyPatch, tmp_path: Path)
 def test_default_memory_is_at_most_half_of_the_machine() -> None:
     total_kib = int(Path("/proc/meminfo").read_text().split()[1])
     assert 0 < default_memory_bytes() <= total_kib * 512
+
+
+def test_the_keys_for_devices_and_ranks() -> None:
+    config = load_config(
+        {"overspill": {"device": "cpu", "device_memory": "1GiB", "rank_timeout": 2.5}}
+    )
+    assert config.device == "cpu"
+    assert config.device_memory_bytes == 2**30
+    assert config.rank_timeout_seconds == 2.5

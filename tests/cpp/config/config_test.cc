@@ -100,13 +100,25 @@ TEST(Keys, FeaturesThatAreOffAreAccepted) {
 
 TEST(Keys, TuningKeysTakeAnyValueAndAreListedOnce) {
   const Config config = config_from_json(R"({aio: {thread_count: 1}, aio: {},
-      overspill: {device_memory: '1GiB'},
+      checkpoint: {load_universal: true},
       zero_optimization: {max_reuse_distance: -1, reduce_bucket_size: 3686.4, cpu_offload: true}})");
   EXPECT_EQ(config.needless_note,
-            "config: these keys have no effect in Overspill: aio, overspill.device_memory, "
+            "config: these keys have no effect in Overspill: aio, checkpoint.load_universal, "
             "zero_optimization.{stage3_max_reuse_distance, reduce_bucket_size, cpu_offload}");
   EXPECT_EQ(config.warnings, Strings{});
   EXPECT_TRUE(mentions(from_file("{zero_optimization: true}").needless_note, {"zero_opt"}));
+}
+
+TEST(Keys, DevicesAndRanks) {
+  const Config config =
+      config_from_json("{overspill: {device: CUDA, device_memory: '1GiB', rank_timeout: 0.5}}");
+  EXPECT_EQ(config.device, "cuda");
+  EXPECT_EQ(config.device_memory_bytes, kGiB);
+  EXPECT_EQ(config.rank_timeout_seconds, 0.5);
+  EXPECT_EQ(config.needless_note, "");
+  EXPECT_EQ(config_from_json("{overspill: {device: auto}}").device, "auto");
+  const Config plain = config_from_json("{}");
+  EXPECT_FALSE(plain.device || plain.device_memory_bytes || plain.rank_timeout_seconds);
 }
 
 TEST(Keys, UnknownKeysGetOneWarningEach) {
@@ -122,6 +134,9 @@ TEST(Keys, UnknownKeysGetOneWarningEach) {
 TEST(Keys, WhatWouldSpoilARunIsAnError) {
   for (const auto& [text, part] : Cases{
            {"overspill: {memroy: 1}", "nearest is overspill.memory"},
+           {"overspill: {device: tpu}", "auto, cpu, cuda"},
+           {"overspill: {rank_timeout: 0}", "seconds above 0"},
+           {"overspill: {rank_timeout: inf}", "seconds above 0"},
            {"optimizer: {type: Adam, params: {weight_decy: 1}}", "params.weight_decay"},
            {"optimizer: {type: Adam, lr: 1}", "nearest is optimizer.params.lr"},
            {"optimizer: {type: OneBitAdam, params: {freeze_step: 1}}", "OneBitAdam"},

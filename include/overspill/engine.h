@@ -28,6 +28,7 @@ struct Node;
 
 struct EngineOptions {
   uint64_t memory_bytes = 0;
+  size_t local_ranks = 1;  // that share `memory_bytes`, each with an engine of its own
   std::vector<std::filesystem::path> paths;  // folders that exist, one for each drive
   IoBackend io = IoBackend::kAuto;
   // How long a request waits for room that only other leases can free, before it throws.
@@ -37,6 +38,9 @@ struct EngineOptions {
   std::function<void()> check_interrupt;
   // Takes a line for the user, on the thread that is held up by what it describes.
   std::function<void(const std::string&)> warn;
+  // Set it if a device copies from and to leases, whose memory may then be pinned. It runs on a
+  // thread that lacks room, and returns whether it has ended a lease that a copy was holding.
+  std::function<bool()> end_a_copy;
   // For tests: wraps each queue that the engine makes.
   QueueWrapper wrap_queue;
   // For tests: a power of two from 2,048 up to this, so that small tensors have many chunks.
@@ -143,6 +147,13 @@ class Engine {
   // optimizer state, which is the last to get memory.
   void expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes = 0);
 
+  // Takes at least this much out of the budget for a stage: memory of the caller's, in which it
+  // puts whole tensors together from slices. Returns how much the stage may have in all.
+  uint64_t set_aside(uint64_t largest_tensor_bytes, uint64_t stage_bytes);
+
+  // Every lease lies in this.
+  [[nodiscard]] std::span<std::byte> arena() const;
+
   // New tensors hold zeros, which cost no I/O.
   TensorRef create_weight(DType type, uint64_t count);
   TensorRef create_state(DType type, uint64_t count);
@@ -151,7 +162,9 @@ class Engine {
 
   // Reserves room for all the tensors at once and returns their leases, with current values. Each
   // tensor appears once. Throws ConfigError, naming the budget needed, if they can never fit.
-  std::vector<std::unique_ptr<Lease>> acquire(std::span<const Access> accesses);
+  // Read-ahead learns only from the calls that are `in_order`.
+  std::vector<std::unique_ptr<Lease>> acquire(std::span<const Access> accesses,
+                                              bool in_order = true);
 
   // Records a step. Each chunk is updated when it is next read or read ahead, or before the
   // gradient is changed or the next step is recorded.
@@ -190,6 +203,7 @@ class Engine {
 };
 
 // Throws the ConfigError that an engine with this budget would throw for a tensor of this size.
-void check_budget(uint64_t memory_bytes, uint64_t largest_tensor_bytes);
+void check_budget(uint64_t memory_bytes, uint64_t largest_tensor_bytes, size_t local_ranks = 1,
+                  uint64_t stage_bytes = 0);
 
 }  // namespace overspill

@@ -27,4 +27,10 @@ class CheckpointError : public Error {
   using Error::Error;
 };
 
+// Another rank has failed or is gone, or the ranks have parted ways. It sticks.
+class RankError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace overspill

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "overspill/engine.h"
@@ -18,22 +19,28 @@ namespace overspill {
 class Mirror {
  public:
   Mirror(Engine engine, TensorRef tensor);
+  // For values that the engine does not have whole, and that the caller brings.
+  Mirror(Engine engine, uint64_t size_bytes);
   Mirror(const Mirror&) = delete;
   Mirror& operator=(const Mirror&) = delete;
   ~Mirror();
 
   [[nodiscard]] std::byte* data() const { return data_; }
-  [[nodiscard]] uint64_t size_bytes() const { return tensor_->size_bytes(); }
+  [[nodiscard]] uint64_t size_bytes() const { return size_bytes_; }
 
   // Copies the tensor's current values to the address, unless it has not changed since the last
   // time.
   void fill();
+  void fill(std::span<std::byte> values);
   // Whether anything has been written through the address since fill().
   [[nodiscard]] bool changed() const;
 
  private:
+  void copy_in(std::span<std::byte> values, uint64_t generation);
+
   Engine engine_;
   TensorRef tensor_;
+  uint64_t size_bytes_;
   std::byte* data_;
   mutable std::mutex mutex_;
   std::optional<uint64_t> generation_;  // of the tensor, when it was copied

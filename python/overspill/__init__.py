@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from overspill._core import CheckpointError, ConfigError, Error, StorageError
+from overspill._core import CheckpointError, ConfigError, Error, RankError, StorageError
 
 # The commands answer --help and check their input before they spend seconds on importing PyTorch.
 if TYPE_CHECKING or not os.path.basename([*sys.argv, ""][0]).startswith("overspill-"):
@@ -29,6 +29,7 @@ __all__ = [
     "Engine",
     "Error",
     "Lion",
+    "RankError",
     "StorageError",
     "check_training",
     "from_pretrained",
@@ -40,7 +41,7 @@ __all__ = [
     "zero",
 ]
 
-for _error in (Error, ConfigError, StorageError, CheckpointError):
+for _error in (Error, ConfigError, StorageError, CheckpointError, RankError):
     _error.__module__ = __name__
 
 # Where the names that are not imported above come from, on first use.

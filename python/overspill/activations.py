@@ -83,19 +83,21 @@ class _Stored:
         self, runtime: Runtime, memory: torch.UntypedStorage, begin: int, end: int
     ) -> None:
         self.begin, self.end = begin, end
-        self._stash = _core.Stash(runtime.engine, _bytes(memory, begin, end))
+        self._device = memory.device
+        self._stash = _core.Stash(runtime.engine, _bytes(memory, begin, end).cpu())
         self._copy: weakref.ref[torch.UntypedStorage] | None = None
 
     def covers(self, memory: torch.UntypedStorage, begin: int, end: int) -> bool:
         """Versions cannot tell: the gates of an LSTM share a storage, and count their own."""
         within = self.begin <= begin and end <= self.end <= memory.nbytes()
-        return within and self._stash.holds(_bytes(memory, self.begin, self.end))
+        return within and self._stash.holds(_bytes(memory, self.begin, self.end).cpu())
 
     def read(self) -> torch.UntypedStorage:
         memory = self._copy() if self._copy else None
         if memory is None:
             memory = torch.UntypedStorage(self.end - self.begin, device="cpu")
             self._stash.read(_bytes(memory, 0, memory.nbytes()))
+            memory = _bytes(memory, 0, memory.nbytes()).to(self._device).untyped_storage()
             self._copy = weakref.ref(memory)
         return memory
 
@@ -175,7 +177,7 @@ def _is_worth_storing(tensor: torch.Tensor) -> bool:
     """Paged tensors are in the store already, and a subclass may be more than its bytes."""
     if not (
         type(tensor) is torch.Tensor
-        and tensor.is_cpu
+        and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and torch._C._has_storage(tensor)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,17 +13,20 @@ from typing import Any
 
 import torch
 
-from overspill import _core, optim
+from overspill import _core, optim, placement
 from overspill.checkpoint import loading, saving
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.weights_file import save_weights
 from overspill.config import ConfigSource, load_config
+from overspill.device import choose_device
 from overspill.loader import DataLoader
 from overspill.model import page_model
 from overspill.paged_optimizer import PagedOptimizer, warn_of_skipped_step
+from overspill.paging import rank_gradients
 from overspill.paging.dispatch import whole_gradient
 from overspill.paging.execute import map_tensors
 from overspill.placement import DTYPES
+from overspill.ranks import job
 from overspill.schedule import ConfigScheduler
 
 _log = logging.getLogger("overspill")
@@ -47,9 +49,10 @@ class Engine(torch.nn.Module):
         self.lr_scheduler = lr_scheduler
         self.training_dataloader = training_dataloader
         self.training = module.training
-        self.device = torch.device("cpu")
-        self.local_rank = self.global_rank = 0
-        self.world_size = 1
+        runtime = placement.runtime_of(module.parameters())
+        self.device = (runtime.device if runtime else choose_device(config.device)).torch_device
+        self.global_rank, self.world_size = job.rank(), job.world_size()
+        self.local_rank = job.local_ranks().index(self.global_rank)
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._config = config
         self._batch = config.batch_sizes(self.world_size)
@@ -75,7 +78,7 @@ class Engine(torch.nn.Module):
         if self._config.fp16_auto_cast and self.fp16_enabled():
             args = map_tensors(lambda t: t.half() if t.is_floating_point() else t, args)
         dtype = self._config.autocast_dtype
-        with torch.autocast("cpu", DTYPES[dtype]) if dtype else contextlib.nullcontext():
+        with torch.autocast(self.device.type, DTYPES[dtype]) if dtype else contextlib.nullcontext():
             return self.module(*args, **kwargs)
 
     def backward(
@@ -86,7 +89,11 @@ class Engine(torch.nn.Module):
             loss = loss / self._batch.accumulation
         scaled = loss if self._scaler is None else loss.float() * self._scaler.scale
         self._has_gradients = self._in_backward = True
-        scaled.backward(retain_graph=retain_graph)
+        with contextlib.ExitStack() as stack:
+            if (ranks := job.joined()) is not None:  # even if this rank's loss reaches no weight
+                stack.enter_context(rank_gradients.averaging(ranks))
+                rank_gradients.begin(ranks)
+            scaled.backward(retain_graph=retain_graph)
         self._in_backward = False
         return loss
 
@@ -315,10 +322,9 @@ def initialize(
     """
     if model is None:
         raise _core.ConfigError("initialize needs a model. Call it as initialize(model=...).")
-    _require_one_rank()
     parsed = load_config(_config_source(args, config, config_params))
     loader = None if training_data is None else _make_loader(training_data, collate_fn, parsed)
-    parsed.batch_sizes(1)  # refuses a mismatch before the model is touched
+    parsed.batch_sizes(job.world_size())  # refuses a mismatch before the model is touched
 
     block = parsed.optimizer if optimizer is None else None
     page_model(model, parsed, _core.moment_count(block.rule) if block else None)
@@ -337,14 +343,6 @@ def initialize(
     return Engine(model, parsed, optimizer, lr_scheduler, loader), optimizer, loader, lr_scheduler
 
 
-def _require_one_rank() -> None:
-    if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
-        raise _core.ConfigError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but Overspill trains in one process: each "
-            "rank would train a model of its own. Start the script without a launcher."
-        )
-
-
 def _config_source(args: Any, *sources: ConfigSource) -> ConfigSource:
     given = [s for s in (*sources, getattr(args, "deepspeed_config", None)) if s is not None]
     if len(given) > 1:
@@ -356,7 +354,7 @@ def _config_source(args: Any, *sources: ConfigSource) -> ConfigSource:
 
 
 def _make_loader(data: Any, collate_fn: Any, config: _core.Config) -> Any:
-    batch_size = config.batch_sizes(1).micro
+    batch_size = config.batch_sizes(job.world_size()).micro
     if batch_size is None:
         raise _core.ConfigError(
             "`training_data` needs a batch size. Set `train_micro_batch_size_per_gpu`."

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from overspill import _core, activations, placement
+from overspill import _core, activations, placement, sharing
 from overspill.config import ConfigSource, load_config
 from overspill.paging import PagedTensor
 from overspill.paging.tensor import require_pageable
-from overspill.placement import DTYPES, on_disk, stored_bytes, stored_dtype
+from overspill.placement import DTYPES, kept_bytes, stored_bytes, stored_dtype
 from overspill.runtime import Runtime, Settings
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
@@ -52,17 +52,20 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
     cast = _cast_for([*plain, *paged], config)
     runtime = _reserve([*plain, *paged], config, cast, moments)
     start_timeline(runtime, config)
-    placement.move(runtime, paged, cast, placement.other_tensors(model.modules()))
     scripted = [
         (module, name, parameter)
         for module in model.modules()
         if isinstance(module, torch.jit.ScriptModule)
         for name, parameter in module._parameters.items()
     ]
-    placement.page(runtime, plain, cast, placement.other_tensors(model.modules()))
+    with sharing.building(runtime):
+        placement.move(runtime, paged, cast, placement.other_tensors(model.modules()))
+        placement.page(runtime, plain, cast, placement.other_tensors(model.modules()))
     for module, name, value in scripted:  # they hold a tensor's contents, not the object
         module._parameters[name] = value
     _cast_buffers(model, config, cast)
+    placement.move_the_rest(runtime, model.modules())
+    sharing.share_model(runtime, model, DTYPES.get(config.communication_dtype or ""))
     runtime.engine.trim_heap()
     place_activations(model, runtime, config)
     if config.grad_accum_dtype is not None:
@@ -124,25 +127,24 @@ def _reserve(
     moments: int | None,
 ) -> Runtime:
     """The runtime for these parameters, with its budget checked and its disk space set aside."""
-    largest = extra = state = 0
-    for parameter in parameters:
-        largest = max(largest, stored_bytes(parameter, cast))
-        if parameter.requires_grad:
-            dtype = stored_dtype(parameter, cast)
-            gradient = DTYPES.get(config.grad_accum_dtype or "", dtype)
-            largest = max(largest, stored_bytes(parameter, gradient))
-            if moments is not None:
-                extra += on_disk(parameter.numel() * gradient.itemsize)
-                state += placement.state_bytes(parameter.numel(), dtype, moments)
+    gradient_dtype = DTYPES.get(config.grad_accum_dtype or "", cast)
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    sizes = [stored_bytes(parameter, cast) for parameter in parameters]
+    largest = max([0, *sizes, *(stored_bytes(parameter, gradient_dtype) for parameter in trained)])
 
     runtime = placement.runtime_of(parameters)
     settings = (runtime.settings if runtime else Settings()).overridden_by(config)
     if runtime is None or runtime.settings != settings:
         runtime = Runtime(settings, largest)
+    extra = state = 0
     for parameter in parameters:
         if placement.runtime_of([parameter]) is not runtime:
-            extra += on_disk(stored_bytes(parameter, cast))
-    runtime.engine.expect(largest, extra + state, state)
+            extra += kept_bytes(runtime, parameter, cast)
+        if parameter.requires_grad and moments is not None:
+            extra += kept_bytes(runtime, parameter, gradient_dtype)
+            count = runtime.kept_count(parameter.numel())
+            state += placement.state_bytes(count, stored_dtype(parameter, cast), moments)
+    runtime.expect(largest, extra + state, state)
     return runtime
 
 

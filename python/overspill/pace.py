@@ -7,29 +7,33 @@ import time
 
 import torch
 
+from overspill.device import Device
 from overspill.runtime import Runtime
 
 _log = logging.getLogger("overspill")
 _ROWS, _WIDTH = 512, 1024
+_GPU_SIZES = 4096, 4096
 _PROBE_SECONDS = 0.05
 
 
 def end_step(runtime: Runtime, dtype: torch.dtype) -> None:
     """`dtype` is that of the weights."""
-    runtime.engine.end_step()
+    runtime.store.end_step()
     runtime.flush_timeline()
     meter = runtime.meter
     if meter.disk_became_the_limit():
-        _log.warning("%s", meter.describe_limit(_flops_per_second(dtype)))
+        _log.warning("%s", meter.describe_limit(_flops_per_second(dtype, runtime.device)))
 
 
-def _flops_per_second(dtype: torch.dtype) -> float:
+def _flops_per_second(dtype: torch.dtype, device: Device) -> float:
     """Of a large product. A step of few tokens runs far below that, so it is no guide."""
-    inputs = torch.ones(_ROWS, _WIDTH, dtype=dtype, device="cpu")
-    weight = torch.ones(_WIDTH, _WIDTH, dtype=dtype, device="cpu")
+    rows, width = (_ROWS, _WIDTH) if device.torch_device.type == "cpu" else _GPU_SIZES
+    inputs = torch.ones(rows, width, dtype=dtype, device=device.torch_device)
+    weight = torch.ones(width, width, dtype=dtype, device=device.torch_device)
     times: list[float] = []
     while sum(times) < _PROBE_SECONDS:
         start = time.perf_counter()
         torch.nn.functional.linear(inputs, weight)
+        device.mark().synchronize()
         times.append(time.perf_counter() - start)
-    return 2 * _ROWS * _WIDTH * _WIDTH / min(times)
+    return 2 * rows * width * width / min(times)

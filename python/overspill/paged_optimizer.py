@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from overspill import _core, masters, pace, placement
-from overspill.paging import PagedTensor, Storage, View, page_gradient
+from overspill import _core, masters, pace, placement, sharing
+from overspill.paging import PagedTensor, Storage, View, page_gradient, rank_gradients
 from overspill.paging.storage import moment_dtype
-from overspill.paging.tensor import require_pageable
+from overspill.paging.tensor import matches, require_pageable
+from overspill.ranks import job, settling
+from overspill.ranks.exchange import Exchange
 from overspill.runtime import newest_runtime
 
 Group = dict[str, Any]
 
 _RULE_NUMBERS = ("lr", "weight_decay", "eps", "momentum", "dampening", "lr_decay")
+_AGREED = ("lr", "weight_decay", "eps", "momentum", "beta1", "beta2")  # by all ranks
 _RULE_FLAGS = ("maximize", "amsgrad", "bias_correction", "nesterov")
 # They choose among torch.optim's own kernels.
 _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
@@ -39,6 +43,11 @@ class _Uncast:
     """Carries a moment through torch.optim's loading, which would cast it to its weight's type."""
 
     tensor: Any
+
+
+class _Update(NamedTuple):
+    record: Callable[[], None]
+    claims: Callable[[str], list[settling.Claim]]  # given the parameter's name
 
 
 class PagedOptimizer(torch.optim.Optimizer):
@@ -65,6 +74,8 @@ class PagedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         self._check({**self.defaults, **param_group})
         inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
+        if job.world_size() > 1:
+            self._share(self.param_groups[-1]["params"])
         self._reserve()
 
     @torch.no_grad()
@@ -77,15 +88,19 @@ class PagedOptimizer(torch.optim.Optimizer):
 
         self.page_parameters([p for _, p in self._with_gradients()])
         work = [(group, p, _gradient_storage(p)) for group, p in self._with_gradients()]
+        if (ranks := job.joined()) is not None:
+            claims = [self._gradient_claim(*each) for each in work]
+            settling.settle(ranks, "step()", claims)
         if not all(math.isfinite(gradient.sum_of_squares()) for _, _, gradient in work):
             self.steps_taken += 1
             warn_of_skipped_step()
             return loss
         # All that can fail for want of room comes first, so that the step is whole or not at all.
         updates = [self._prepare(*each) for each in work]
-        self.stepping = True
-        for update in updates:
-            update()
+        with _in_step(ranks, [parameter for _, parameter, _ in work], updates):
+            self.stepping = True
+            for update in updates:
+                update.record()
         self.steps_taken += 1
         self.stepping = False
         # As after any in-place change, a graph that saved the old weights must refuse to run.
@@ -173,9 +188,11 @@ class PagedOptimizer(torch.optim.Optimizer):
             moments = _core.moment_count(self._rule(group))
             for p in group["params"]:
                 if isinstance(p, PagedTensor) and p.requires_grad and not self.state.get(p):
-                    engine = p._paged_storage.runtime.engine
-                    gradients[engine] += placement.on_disk(placement.stored_bytes(p))
-                    state[engine] += placement.state_bytes(p.numel(), p.dtype, moments)
+                    runtime = p._paged_storage.runtime
+                    engine = runtime.engine
+                    gradients[engine] += placement.kept_bytes(runtime, p)
+                    count = runtime.kept_count(p.numel())
+                    state[engine] += placement.state_bytes(count, p.dtype, moments)
         for engine, size_bytes in gradients.items():
             engine.expect(0, size_bytes + state[engine], state[engine])
 
@@ -192,10 +209,28 @@ class PagedOptimizer(torch.optim.Optimizer):
             placement.page(placement.runtime_of(self._parameters()) or newest_runtime(), plain)
             self._reserve()
 
-    def _prepare(
+    def _share(self, parameters: list[Any]) -> None:
+        """All ranks must know a parameter before it gets a gradient, even one of no model."""
+        new = [parameter for parameter in parameters if rank_gradients.member_of(parameter) is None]
+        if not new:
+            return
+        runtime = placement.runtime_of(self._parameters()) or newest_runtime()
+        with sharing.building(runtime):
+            self.page_parameters(new)
+        names = [rank_gradients.name_in_model(p) or f"parameter {i}" for i, p in enumerate(new)]
+        assert runtime.ranks is not None
+        sharing.share_parameters(runtime.ranks, zip(names, new, strict=True))
+
+    def _gradient_claim(
         self, group: Group, parameter: PagedTensor, gradient: Storage
-    ) -> Callable[[], None]:
-        """Changes no value. What it returns records the update."""
+    ) -> settling.Claim:
+        rule = self._rule(group)
+        settings = ", ".join(f"{key} {getattr(rule, key)}" for key in _AGREED)
+        terms = f"scaled by {gradient.factor}, {settings}"
+        return sharing.claim(f"the gradient of {_name_of(parameter)}", gradient, terms)
+
+    def _prepare(self, group: Group, parameter: PagedTensor, gradient: Storage) -> _Update:
+        """Changes no value."""
         self._adopt_loaded_master(parameter)
         state = self.state.get(parameter, {})
         rule = self._rule(group)
@@ -204,7 +239,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         names = self.moment_names[: _core.moment_count(rule)]
         for name in names:
             old = state.get(name)
-            if _matches(old, parameter, moment_dtype(parameter.dtype)):
+            if matches(old, parameter, moment_dtype(parameter.dtype)):
                 entries[name] = old
             else:
                 initial = group.get("initial_accumulator_value", 0)
@@ -219,7 +254,7 @@ class PagedOptimizer(torch.optim.Optimizer):
 
         def record() -> None:
             _follow_edits(target, parameter)
-            weight.runtime.engine.defer_update(
+            weight.runtime.store.defer_update(
                 rule,
                 weight.stored,
                 weight.remainder.stored if weight.remainder else None,
@@ -231,7 +266,17 @@ class PagedOptimizer(torch.optim.Optimizer):
             if target is not parameter:
                 parameter.copy_(target)
 
-        return record
+        def claims(name: str) -> list[settling.Claim]:
+            if target is not parameter:  # each rank updates all of its own copy
+                return []
+            found = [sharing.claim(name, weight, f"at step {rule.step}")]
+            if weight.remainder is not None:  # a write that was undone leaves zeros here
+                master = f"the master of {name}"
+                found.append(sharing.claim(master, weight.remainder, may_differ=True))
+            state = zip(names, moments, strict=True)
+            return found + [sharing.claim(f"the {key} of {name}", each) for key, each in state]
+
+        return _Update(record, claims)
 
     def master_holder(self, parameter: torch.Tensor) -> torch.Tensor:
         """The tensor whose remainder makes the parameter's master."""
@@ -257,11 +302,32 @@ class PagedOptimizer(torch.optim.Optimizer):
         if parameter._paged_storage.is_filled_by(View.of(parameter)):
             return parameter
         copies = vars(self).setdefault("_packed_copies", {})
-        if not _matches(copies.get(parameter), parameter, parameter.dtype):
+        if not matches(copies.get(parameter), parameter, parameter.dtype):
             view = View.of(parameter).packed()
             storage = Storage.weight(parameter._paged_storage.runtime, view.dtype, view.numel)
             copies[parameter] = PagedTensor.over(storage, view)
         return copies[parameter]
+
+
+def _name_of(parameter: torch.Tensor) -> str:
+    member = rank_gradients.member_of(parameter)
+    return "a parameter" if member is None else member.name
+
+
+@contextlib.contextmanager
+def _in_step(
+    ranks: Exchange | None, parameters: list[PagedTensor], updates: list[_Update]
+) -> Iterator[None]:
+    """No rank reads a slice from when the first begins the block until the last has ended it."""
+    if ranks is None:
+        yield
+        return
+    named = zip(map(_name_of, parameters), updates, strict=True)
+    claims = [claim for name, update in named for claim in update.claims(name)]
+    settling.settle(ranks, "the update in step()", claims)
+    with ranks.group.together(), ranks.alone():
+        yield
+        ranks.group.decide(None)
 
 
 def warn_of_skipped_step(detail: str = "") -> None:
@@ -281,23 +347,10 @@ def _follow_edits(target: PagedTensor, parameter: PagedTensor) -> PagedTensor:
     return target
 
 
-def _matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:
-    """Whether the native update can take the tensor as it is."""
-    if not isinstance(tensor, PagedTensor):
-        return False
-    storage, view = tensor._paged_storage, View.of(tensor)
-    return (
-        view.dtype in dtypes
-        and storage.runtime.engine is parameter._paged_storage.runtime.engine
-        and storage.is_filled_by(view)
-        and view.same_order(View.of(parameter).packed())
-    )
-
-
 def _gradient_storage(parameter: PagedTensor) -> Storage:
     gradient: Any = parameter.grad
     dtypes = (parameter.dtype, moment_dtype(parameter.dtype))
-    if not (_matches(gradient, parameter, *dtypes) and gradient._paged_storage.is_gradient):
+    if not (matches(gradient, parameter, *dtypes) and gradient._paged_storage.is_gradient):
         dtype = gradient.dtype if gradient.dtype in dtypes else dtypes[1]
         gradient = page_gradient(parameter, gradient, dtype)
     return gradient._paged_storage

@@ -50,6 +50,25 @@ def on_disk(size_bytes: int) -> int:
     return -(-size_bytes // _PAGE_BYTES) * _PAGE_BYTES
 
 
+def kept_bytes(runtime: Runtime, tensor: torch.Tensor, cast: torch.dtype | None = None) -> int:
+    """What it takes of this rank's disk."""
+    return on_disk(runtime.kept_count(tensor.numel()) * stored_dtype(tensor, cast).itemsize)
+
+
+def move_the_rest(runtime: Runtime, modules: Iterable[torch.nn.Module]) -> None:
+    """Buffers, and parameters that cannot be paged, go where the paged ones are used."""
+    device = runtime.device.torch_device
+    moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # so that ties hold
+    for module in modules:
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta and buffer.device != device:
+                module._buffers[name] = moved.setdefault(id(buffer), (buffer, buffer.to(device)))[1]
+        for parameter in module._parameters.values():
+            stays = parameter is None or isinstance(parameter, PagedTensor) or parameter.is_meta
+            if parameter is not None and not stays and parameter.device != device:
+                parameter.data = parameter.data.to(device)
+
+
 def state_bytes(count: int, dtype: torch.dtype, moments: int) -> int:
     """What an optimizer adds to a weight: the rest of its master, and its moments."""
     dtypes = [remainder_dtype(dtype), *[moment_dtype(dtype)] * moments]
@@ -64,7 +83,7 @@ def other_tensors(modules: Iterable[torch.nn.Module]) -> Iterator[torch.Tensor]:
     """Buffers and plain attributes: some of them may be views of parameters."""
     for module in modules:
         for value in (*module._buffers.values(), *vars(module).values()):
-            if isinstance(value, torch.Tensor) and value.is_cpu:
+            if isinstance(value, torch.Tensor) and (value.is_cpu or value.is_cuda):
                 yield value
 
 
@@ -106,7 +125,7 @@ def move(
         for parameter in group:
             gradient, parameter.grad = parameter.grad, None
             parameter.rebind(new, View.of(parameter)._replace(dtype=stored_dtype(parameter, cast)))
-            parameter.grad = None if gradient is None else gradient.to(parameter.dtype)
+            parameter.grad = None if gradient is None else gradient.to(new.device, parameter.dtype)
 
 
 def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

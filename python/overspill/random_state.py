@@ -13,7 +13,9 @@ import torch
 
 def capture() -> dict[str, Any]:
     version, words, gauss = random.getstate()
+    gpu = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
     return {
+        **gpu,
         "torch": torch.get_rng_state(),
         "python": (version, np.array(words, np.uint32), gauss),
         "numpy": np.random.get_state(legacy=False),
@@ -23,6 +25,8 @@ def capture() -> dict[str, Any]:
 def restore(state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     torch.set_rng_state(state["torch"])
+    if state.get("cuda") is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(state["numpy"])
 

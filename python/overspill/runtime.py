@@ -9,11 +9,17 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from overspill import _core
+from overspill.device import choose_device
+from overspill.ranks import job
+from overspill.ranks.exchange import Exchange
+from overspill.stage.budget import check_device_budget
+from overspill.stage.copies import end_a_copy
+from overspill.stage.stage import Stage
 
 _COUNTERS = (
     "bytes_read",
@@ -26,7 +32,11 @@ _COUNTERS = (
     "prefetch_hits",
     "prefetch_misses",
     "wasted_read_bytes",
+    *("uploaded_bytes", "downloaded_bytes", "stage_hits", "stage_misses"),
+    *("bytes_sent", "bytes_received", "bytes_fetched", "rank_wait_seconds", "rounds"),
 )
+
+_STAGE_SIZES = ("stage_peak_bytes", "stage_resident_bytes", "device_memory_budget_bytes")
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,18 @@ class Settings:
     memory_bytes: int | None = None
     paths: tuple[Path, ...] = ()
     io: _core.IoBackend | None = None
+    device: str | None = None
+    device_memory_bytes: int | None = None
+    rank_timeout_seconds: float | None = field(default=None, compare=False)
 
     def overridden_by(self, config: _core.Config) -> Settings:
         return Settings(
             self.memory_bytes if config.memory_bytes is None else config.memory_bytes,
             tuple(Path(path).absolute() for path in config.paths) or self.paths,
             self.io if config.io is None else config.io,
+            config.device or self.device,
+            config.device_memory_bytes or self.device_memory_bytes,
+            config.rank_timeout_seconds or self.rank_timeout_seconds,
         )
 
     def folders(self) -> list[Path]:
@@ -50,21 +66,55 @@ class Settings:
     def budget_bytes(self) -> int:
         return _core.default_memory_bytes() if self.memory_bytes is None else self.memory_bytes
 
+    def join_ranks(self) -> Exchange | None:
+        return job.join(choose_device(self.device), self.rank_timeout_seconds)
+
+    def check_budgets(self, budget_bytes: int, largest_tensor_bytes: int) -> None:
+        """Raises ConfigError, naming the least that would do. It joins the other ranks."""
+        device, ranks = choose_device(self.device), self.join_ranks()
+        stage_bytes = _core.least_stage_bytes(largest_tensor_bytes)
+        _core.check_budget(
+            budget_bytes,
+            largest_tensor_bytes,
+            len(job.local_ranks()),
+            stage_bytes if ranks and device.is_host else 0,
+        )
+        if self.device_memory_bytes is not None and not device.is_host:
+            check_device_budget(self.device_memory_bytes, largest_tensor_bytes)
+
 
 class Runtime:
-    """One model's use of an engine. Models with equal settings share an engine and its budget."""
+    """One model's use of an engine. Models with equal settings share an engine and its budget.
+
+    Operators get their operands from `store`: the engine, or a stage in front of it.
+    """
 
     def __init__(self, settings: Settings, largest_tensor_bytes: int = 0) -> None:
         sibling = _sibling(settings)
         self.settings = settings
         self.budget_bytes: int = sibling.budget_bytes if sibling else settings.budget_bytes()
-        _core.check_budget(self.budget_bytes, largest_tensor_bytes)
-        self.engine: _core.Engine = (
-            sibling.engine if sibling else _start_engine(settings, self.budget_bytes)
-        )
+        settings.check_budgets(self.budget_bytes, largest_tensor_bytes)
+        self.device = choose_device(settings.device)
+        self.ranks = job.joined()
+        self.engine: _core.Engine = sibling.engine if sibling else self._start_engine()
+        self.stage: Stage | None = sibling.stage if sibling else None
+        if self.stage is None and (self.ranks or not self.device.is_host):
+            self.stage = Stage(self.engine, self.device, self.ranks, settings.device_memory_bytes)
+        self.store: Any = self.stage or self.engine
         self.meter: _core.Meter = self.engine.meter
-        self._counters_at_start = self.engine.stats()
+        self._counters_at_start = self._figures()
         _live[:] = [*(ref for ref in _live if ref() is not None), weakref.ref(self)]
+
+    def kept_count(self, count: int) -> int:
+        """How many of a tensor's elements this rank stores, at most."""
+        return count if self.stage is None else min(count, self.stage.slice_length(count))
+
+    def expect(self, largest_tensor_bytes: int, new_bytes: int, new_state_bytes: int) -> None:
+        """As the engine's. The new bytes are this rank's."""
+        self.settings.check_budgets(self.budget_bytes, largest_tensor_bytes)
+        if self.stage is not None:
+            self.stage.provide_for(largest_tensor_bytes)
+        self.engine.expect(largest_tensor_bytes, new_bytes, new_state_bytes)
 
     def flush_timeline(self) -> None:
         if problem := self.engine.meter.flush_timeline():
@@ -72,16 +122,44 @@ class Runtime:
 
     def stats(self) -> dict[str, Any]:
         self.flush_timeline()
-        stats = dict(self.engine.stats())
+        stats = self._figures()
         for name in _COUNTERS:
             stats[name] -= self._counters_at_start[name]
         uses = stats["prefetch_hits"] + stats["prefetch_misses"]
         return {
             **stats,
             "prefetch_hit_rate": stats["prefetch_hits"] / uses if uses else 1.0,
-            "memory_budget_bytes": self.budget_bytes,
+            "memory_budget_bytes": self.budget_bytes // len(job.local_ranks()),
             "simd": _core.simd_target(),
+            "device": str(self.device.torch_device),
+            "rank": self.ranks.rank if self.ranks else 0,
+            "ranks": self.ranks.size if self.ranks else 1,
         }
+
+    def _figures(self) -> dict[str, Any]:
+        figures = {**dict.fromkeys((*_COUNTERS, *_STAGE_SIZES), 0), **self.engine.stats()}
+        for part in filter(None, (self.stage, self.ranks)):
+            figures.update(part.stats())
+        if self.device.is_host:
+            figures["peak_memory_bytes"] += figures["stage_peak_bytes"]
+        return figures
+
+    def _start_engine(self) -> _core.Engine:
+        _warn_if_unavailable(self.budget_bytes)
+        engine = _core.Engine(
+            self.budget_bytes,
+            self.settings.folders(),
+            self.settings.io or _core.IoBackend.AUTO,
+            len(job.local_ranks()),
+            None if self.device.is_host else end_a_copy,
+        )
+        for note in engine.notes():
+            if note not in _notes_logged:
+                _notes_logged.add(note)
+                logging.getLogger("overspill").warning(note)
+        if self.ranks is not None:
+            self.ranks.group.checks = [_check_engines]
+        return engine
 
 
 _live: list[weakref.ref[Runtime]] = []
@@ -98,6 +176,12 @@ def _flush_timelines() -> None:
     """Python need not destroy an engine before it exits."""
     for runtime in _newest_first():
         runtime.flush_timeline()
+
+
+def _check_engines() -> None:
+    """A worker may meet a failed disk long before the training thread does."""
+    for runtime in _newest_first():
+        runtime.engine.throw_if_failed()
 
 
 def any_runtime() -> bool:
@@ -124,7 +208,7 @@ def _sibling(settings: Settings) -> Runtime | None:
     return sibling
 
 
-def _start_engine(settings: Settings, budget_bytes: int) -> _core.Engine:
+def _warn_if_unavailable(budget_bytes: int) -> None:
     available_bytes = 2 * _core.default_memory_bytes()
     if budget_bytes > available_bytes:
         warnings.warn(
@@ -133,12 +217,6 @@ def _start_engine(settings: Settings, budget_bytes: int) -> _core.Engine:
             "will be killed for want of RAM: lower it.",
             stacklevel=2,
         )
-    engine = _core.Engine(budget_bytes, settings.folders(), settings.io or _core.IoBackend.AUTO)
-    for note in engine.notes():
-        if note not in _notes_logged:
-            _notes_logged.add(note)
-            logging.getLogger("overspill").warning(note)
-    return engine
 
 
 def _default_folder() -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from overspill import _core, placement
+from overspill import _core, placement, sharing
 from overspill.config import ConfigSource, load_config
 from overspill.model import page_model, place_activations, start_timeline
 from overspill.paging.tensor import swap_contents
@@ -92,15 +93,26 @@ def building(config: _core.Config, dtype: torch.dtype | None) -> Iterator[None]:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)
         _make_transformers_stream(stack)
+        stack.enter_context(sharing.building(builder.runtime))
         try:
             yield
         except Exception:
             builder.check_budget()  # the likely cause
             raise
-    runtime = builder.finish()
+        runtime = builder.finish()
+    if runtime.stage is not None:
+        gc.collect()  # or the ranks might differ in the modules that they have thrown away
+        for model in _outermost([*modules.values(), *builder.modules.values()]):
+            placement.move_the_rest(runtime, model.modules())
+            sharing.share_model(runtime, model)
     if config.activations_on_disk:
         for module in (*modules.values(), *builder.modules.values()):
             place_activations(module, runtime, config)
+
+
+def _outermost(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
+    children = {id(child) for module in modules for child in module.children()}
+    return list({id(module): module for module in modules if id(module) not in children}.values())
 
 
 def _make_transformers_stream(stack: contextlib.ExitStack) -> None:
@@ -132,6 +144,7 @@ class _Builder:
         self._dtype = dtype
         self._budget_bytes = settings.budget_bytes()
         self._largest_bytes = 0
+        settings.join_ranks()
         self.runtime = Runtime(settings) if self._fits() else None
         self._waiting: weakref.WeakValueDictionary[int, torch.Tensor] = (
             weakref.WeakValueDictionary()
@@ -147,11 +160,12 @@ class _Builder:
         size_bytes = placement.stored_bytes(parameter, self._dtype)
         self._largest_bytes = max(self._largest_bytes, size_bytes)
         if parameter.is_meta:  # transformers lays the whole model out before it loads any of it
-            self._announced_bytes += placement.on_disk(size_bytes)
-        elif parameter.is_cpu:
+            if self.runtime is not None:
+                self._announced_bytes += placement.kept_bytes(self.runtime, parameter, self._dtype)
+        elif parameter.is_cpu or parameter.is_cuda:
             if self._announced_bytes:
                 self.check_budget()
-                self._require_runtime().engine.expect(self._largest_bytes, self._announced_bytes)
+                self._require_runtime().expect(self._largest_bytes, self._announced_bytes, 0)
                 self._announced_bytes = 0
             self._page([p for p in self._unpaged() if p is not parameter and _has_no_alias(p)])
             self._waiting[id(parameter)] = parameter
@@ -167,7 +181,7 @@ class _Builder:
 
     def check_budget(self) -> None:
         try:
-            _core.check_budget(self._budget_bytes, self._largest_bytes)
+            self.settings.check_budgets(self._budget_bytes, self._largest_bytes)
         except _core.ConfigError as error:
             raise error from None
 
@@ -184,7 +198,7 @@ class _Builder:
 
     def _unpaged(self) -> list[torch.Tensor]:
         for key, parameter in list(self._waiting.items()):
-            if not (placement.can_page(parameter) and parameter.is_cpu):
+            if not placement.can_page(parameter) or parameter.is_meta:
                 del self._waiting[key]
         return list(self._waiting.values())
 

@@ -24,5 +24,7 @@ void bind_checkpoint(nanobind::module_& module);
 void bind_config(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_optimizer(nanobind::module_& module);
+void bind_ranks(nanobind::module_& module);
+void bind_stage(nanobind::module_& module);
 
 }  // namespace overspill

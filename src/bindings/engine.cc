@@ -10,6 +10,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/checksum.h"
 #include "bindings/bindings.h"
 #include "overspill/mirror.h"
 #include "overspill/stash.h"
@@ -21,6 +22,7 @@ namespace overspill {
 namespace {
 
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::device::cpu>;
 
 using AccessTuple =
@@ -30,20 +32,24 @@ TensorRef unwrap(const TensorHandle* handle) {
   return handle != nullptr ? handle->tensor : nullptr;
 }
 
+std::span<std::byte> span_of(const Memory& memory) {
+  return std::as_writable_bytes(std::span(memory.data(), memory.size()));
+}
+
 // The array keeps its owner alive.
 template <typename Owner>
 Bytes bytes_of(nb::pointer_and_handle<Owner> owner) {
   return Bytes(owner.p->data(), {owner.p->size_bytes()}, owner.h);
 }
 
-std::vector<std::unique_ptr<Lease>> acquire(Engine& engine,
-                                            const std::vector<AccessTuple>& tuples) {
+std::vector<std::unique_ptr<Lease>> acquire(Engine& engine, const std::vector<AccessTuple>& tuples,
+                                            bool in_order) {
   std::vector<Access> accesses;
   for (const auto& [handle, mode, ranges] : tuples) {
     Access& access = accesses.emplace_back(Access{unwrap(handle), mode, {}});
     for (const auto& [begin, end] : ranges) access.ranges.push_back({begin, end});
   }
-  return engine.acquire(accesses);
+  return engine.acquire(accesses, in_order);
 }
 
 void defer_update(Engine& engine, const UpdateRule& rule, const TensorHandle& weight,
@@ -110,34 +116,38 @@ void bind_handles(nb::module_& module) {
             new (self) Mirror(engine, handle.tensor);
           },
           "engine"_a, "tensor"_a)
+      .def(nb::init<Engine, uint64_t>(), "engine"_a, "size_bytes"_a)
       .def_prop_ro("address",
                    [](const Mirror& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def("bytes", &bytes_of<Mirror>)
-      .def("fill", &Mirror::fill, ReleaseGil())
+      .def("fill", nb::overload_cast<>(&Mirror::fill), ReleaseGil())
+      .def(
+          "fill",
+          [](Mirror& self, const Memory& values) {
+            const nb::gil_scoped_release released;
+            self.fill(span_of(values));
+          },
+          "values"_a.noconvert())
       .def("changed", &Mirror::changed, ReleaseGil());
 }
 
 void bind_stash(nb::module_& module) {
-  using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-  static constexpr auto kSpan = [](const Memory& memory) {
-    return std::as_writable_bytes(std::span(memory.data(), memory.size()));
-  };
   nb::class_<Stash>(module, "Stash")
       .def(
           "__init__",
           [](Stash* self, const Engine& engine, const Memory& data) {
             const nb::gil_scoped_release released;
-            new (self) Stash(engine, kSpan(data));
+            new (self) Stash(engine, span_of(data));
           },
           "engine"_a, "data"_a.noconvert())
       .def(
-          "holds", [](const Stash& self, const Memory& data) { return self.holds(kSpan(data)); },
+          "holds", [](const Stash& self, const Memory& data) { return self.holds(span_of(data)); },
           "data"_a.noconvert())
       .def(
           "read",
           [](Stash& self, const Memory& target) {
             const nb::gil_scoped_release released;
-            self.read(kSpan(target));
+            self.read(span_of(target));
           },
           "target"_a.noconvert());
 }
@@ -159,25 +169,48 @@ void bind_engine(nb::module_& module) {
   bind_handles(module);
   bind_stash(module);
   bind_meter(module);
-  module.def("check_budget", &check_budget, "memory_bytes"_a, "largest_tensor_bytes"_a);
+  module.def("check_budget", &check_budget, "memory_bytes"_a, "largest_tensor_bytes"_a,
+             "local_ranks"_a = 1, "stage_bytes"_a = 0);
+  module.def(
+      "checksum",
+      [](const Memory& data) {
+        const nb::gil_scoped_release released;
+        return checksum(span_of(data));
+      },
+      "data"_a.noconvert());
 
   nb::class_<Engine>(module, "Engine")
       .def(
           "__init__",
           [](Engine* self, uint64_t memory_bytes, std::vector<std::filesystem::path> paths,
-             IoBackend io) {
+             IoBackend io, size_t local_ranks, nb::handle end_a_copy) {
             EngineOptions options;
             options.memory_bytes = memory_bytes;
             options.paths = std::move(paths);
             options.io = io;
             options.check_interrupt = run_signal_handlers;
             options.warn = log_warning;
+            options.local_ranks = local_ranks;
+            if (!end_a_copy.is_none()) {
+              options.end_a_copy = [end_a_copy] {
+                const nb::gil_scoped_acquire gil;
+                return nb::cast<bool>(end_a_copy());
+              };
+            }
             new (self) Engine(options);
           },
-          "memory_bytes"_a, "paths"_a, "io"_a)
+          "memory_bytes"_a, "paths"_a, "io"_a, "local_ranks"_a = 1, "end_a_copy"_a = nb::none(),
+          "`end_a_copy` is borrowed, and must outlive the engine's tensors.")
       .def("notes", &Engine::notes)
       .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a,
            "new_state_bytes"_a = 0, ReleaseGil())
+      .def("set_aside", &Engine::set_aside, "largest_tensor_bytes"_a, "stage_bytes"_a, ReleaseGil())
+      .def_prop_ro("arena",
+                   [](const Engine& self) {
+                     return std::pair(reinterpret_cast<uintptr_t>(self.arena().data()),
+                                      self.arena().size());
+                   })
+      .def("throw_if_failed", &Engine::throw_if_failed, ReleaseGil())
       .def_prop_ro("meter", &Engine::meter)
       .def(
           "create_weight",
@@ -197,7 +230,7 @@ void bind_engine(nb::module_& module) {
             return TensorHandle{self.create_gradient(weight.tensor, type, count)};
           },
           "weight"_a, "type"_a, "count"_a, ReleaseGil())
-      .def("acquire", &acquire, "accesses"_a, ReleaseGil())
+      .def("acquire", &acquire, "accesses"_a, "in_order"_a = true, ReleaseGil())
       .def("defer_update", &defer_update, "rule"_a, "weight"_a, "remainder"_a.none(), "gradient"_a,
            "moments"_a, ReleaseGil())
       .def("read_ahead", &Engine::read_ahead)

@@ -52,9 +52,12 @@ NB_MODULE(_core, module) {
   overspill::bind_error<overspill::ConfigError>(module, "ConfigError", error);
   overspill::bind_error<overspill::StorageError>(module, "StorageError", error);
   overspill::bind_error<overspill::CheckpointError>(module, "CheckpointError", error);
+  overspill::bind_error<overspill::RankError>(module, "RankError", error);
 
   overspill::bind_optimizer(module);
   overspill::bind_engine(module);
+  overspill::bind_stage(module);
+  overspill::bind_ranks(module);
   overspill::bind_config(module);
   overspill::bind_checkpoint(module);
 }

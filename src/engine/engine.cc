@@ -82,6 +82,15 @@ void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t 
   core_->expected_disk_bytes = std::max(core_->expected_disk_bytes, disk_bytes);
 }
 
+uint64_t Engine::set_aside(uint64_t largest_tensor_bytes, uint64_t stage_bytes) {
+  Lock lock = core_->enter();
+  core_->pager.provide_for(
+      lock, {.largest_tensor_bytes = largest_tensor_bytes, .stage_bytes = stage_bytes});
+  return core_->frames.layout().stage_bytes;
+}
+
+std::span<std::byte> Engine::arena() const { return core_->frames.span(); }
+
 TensorRef Engine::create_weight(DType type, uint64_t count) {
   return create_tensor(core_, type, count, Role::kWeight);
 }
@@ -94,7 +103,8 @@ TensorRef Engine::create_gradient(const TensorRef& weight, DType type, uint64_t 
   return create_tensor(core_, type, count, Role::kGradient, node_of(weight)->key | kGradientKeyBit);
 }
 
-std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> accesses) {
+std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> accesses,
+                                                    bool in_order) {
   std::vector<std::unique_ptr<Lease>> leases;
   std::vector<Operand> operands;
   std::unordered_set<const Tensor*> distinct;
@@ -114,7 +124,7 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
     if (operand.writes) core_->versions.detach(lock, operand.node);
   }
   watch_heap(*core_, lock, operands);
-  core_->pager.acquire(lock, operands);
+  core_->pager.acquire(lock, operands, in_order);
   for (size_t i = 0; i < leases.size(); ++i) {
     leases[i]->held_ = true;
     leases[i]->data_ = operands[i].node->frame;
@@ -244,8 +254,10 @@ const NodeRef& Engine::node_of(const TensorRef& tensor) const {
   return tensor->node_;
 }
 
-void check_budget(uint64_t memory_bytes, uint64_t largest_tensor_bytes) {
-  divide_budget(memory_bytes, {.largest_tensor_bytes = largest_tensor_bytes});
+void check_budget(uint64_t memory_bytes, uint64_t largest_tensor_bytes, size_t local_ranks,
+                  uint64_t stage_bytes) {
+  divide_budget(memory_bytes / std::max<size_t>(local_ranks, 1),
+                {largest_tensor_bytes, 0, stage_bytes, local_ranks});
 }
 
 }  // namespace overspill

@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "engine/core.h"
+#include "overspill/error.h"
 
 namespace overspill {
 namespace {
@@ -12,8 +13,12 @@ constexpr uint64_t kPieceBytes = 2 * kMiB;
 
 }  // namespace
 
-Mirror::Mirror(Engine engine, TensorRef tensor)
-    : engine_(std::move(engine)), tensor_(std::move(tensor)) {
+Mirror::Mirror(Engine engine, TensorRef tensor) : Mirror(std::move(engine), tensor->size_bytes()) {
+  tensor_ = std::move(tensor);
+}
+
+Mirror::Mirror(Engine engine, uint64_t size_bytes)
+    : engine_(std::move(engine)), size_bytes_(size_bytes) {
   Core& core = *engine_.core_;
   {
     const Lock lock = core.enter();
@@ -21,7 +26,7 @@ Mirror::Mirror(Engine engine, TensorRef tensor)
       core.mirror_file = std::make_unique<MirrorFile>(core.options.paths.front(), core.new_queue());
     }
   }
-  data_ = core.mirror_file->map(size_bytes());
+  data_ = core.mirror_file->map(size_bytes_);
 }
 
 Mirror::~Mirror() {
@@ -39,9 +44,19 @@ void Mirror::fill() {
   lock.unlock();  // a signal handler may run during the wait, and want this mirror
   const Access access{tensor_, AccessMode::kRead, {{0, size_bytes()}}};
   const auto leases = engine_.acquire({&access, 1});
-  lock.lock();
+  copy_in({leases.front()->data(), size_bytes()}, generation);
+}
+
+void Mirror::fill(std::span<std::byte> values) {
+  engine_.core_->enter();
+  if (values.size() != size_bytes_) throw Error("The values are not of the mirror's size.");
+  copy_in(values, 0);
+}
+
+void Mirror::copy_in(std::span<std::byte> values, uint64_t generation) {
+  Core& core = *engine_.core_;
+  const std::scoped_lock lock(mutex_);
   generation_.reset();
-  const std::span values(leases.front()->data(), size_bytes());
   core.mirror_file->copy(Direction::kWrite, data_, 0, values);
   core.traffic.bytes_written += values.size();
   checksums_.clear();

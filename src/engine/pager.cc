@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "engine/unlocked.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -49,11 +50,11 @@ Operand::Operand(NodeRef tensor, const Access& access)
   sort_unique(reads);
 }
 
-void Pager::acquire(Lock& lock, std::span<const Operand> operands) {
+void Pager::acquire(Lock& lock, std::span<const Operand> operands, bool in_order) {
   for (const Operand& operand : operands) {
     if (operand.writes) workers_.apply_readers(lock, operand.node);
   }
-  record(operands);
+  if (in_order) record(operands);
   pin_all(lock, operands);
   try {
     fill(lock, operands);
@@ -99,11 +100,9 @@ void Pager::provide_for(Lock& lock, Demand demand) {
   const ReadAhead::Pause pause(read_ahead_);
   for (auto last_progress = Clock::now();;) {
     const Demand merged{std::max(demand.largest_tensor_bytes, demand_.largest_tensor_bytes),
-                        std::max(demand.operand_bytes, demand_.operand_bytes)};
-    if (merged.largest_tensor_bytes == demand_.largest_tensor_bytes &&
-        merged.operand_bytes == demand_.operand_bytes) {
-      return;
-    }
+                        std::max(demand.operand_bytes, demand_.operand_bytes),
+                        std::max(demand.stage_bytes, demand_.stage_bytes), demand_.local_ranks};
+    if (merged == demand_) return;
     const Outcome outcome = divide_anew(merged, footprint_);
     if (outcome == Outcome::kDone) return;
     wait_for_room(lock, outcome, last_progress);
@@ -239,9 +238,14 @@ Pager::Outcome Pager::vacate(std::span<Extent* const> extents) {
 }
 
 void Pager::wait_for_room(Lock& lock, Outcome outcome, Clock::time_point& last_progress) {
+  if (outcome == Outcome::kNoRoom && options_.end_a_copy) {
+    bool ended = false;
+    unlocked(lock, [&] { ended = options_.end_a_copy(); });
+    if (ended) return;
+  }
   if (outcome == Outcome::kWaitForWorkers) {
     last_progress = Clock::now();
-  } else if (Clock::now() - last_progress > timeout_) {
+  } else if (Clock::now() - last_progress > options_.lease_timeout) {
     throw ConfigError(
         "The memory budget is taken up by tensors that other code still holds in memory, such as "
         "an operator that kept its input. Drop those references, or raise `memory`.");

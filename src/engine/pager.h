@@ -27,12 +27,15 @@ struct Operand {
 
 class Pager {
  public:
-  Pager(Frames& frames, Workers& workers, ReadAhead& read_ahead,
-        std::chrono::milliseconds lease_timeout)
-      : frames_(frames), workers_(workers), read_ahead_(read_ahead), timeout_(lease_timeout) {}
+  Pager(Frames& frames, Workers& workers, ReadAhead& read_ahead, const EngineOptions& options)
+      : frames_(frames),
+        workers_(workers),
+        read_ahead_(read_ahead),
+        options_(options),
+        demand_{.local_ranks = options.local_ranks} {}
 
   // Pins all of the operands, or throws and pins none.
-  void acquire(Lock& lock, std::span<const Operand> operands);
+  void acquire(Lock& lock, std::span<const Operand> operands, bool in_order);
   static void commit(Node& node, std::span<const size_t> chunks);
   void release(const NodeRef& node, std::span<const size_t> chunks, bool writes);
 
@@ -60,7 +63,7 @@ class Pager {
   Frames& frames_;
   Workers& workers_;
   ReadAhead& read_ahead_;
-  std::chrono::milliseconds timeout_;
+  const EngineOptions& options_;
   Demand demand_;
   Footprint footprint_;
   uint64_t hits_ = 0;

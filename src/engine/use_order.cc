@@ -42,6 +42,19 @@ void UseOrder::forget_oldest() {
   if (next_ < forgotten_) following_ = false;
 }
 
+std::vector<uint64_t> UseOrder::expected_keys(uint64_t limit_bytes, uint64_t stop_key) const {
+  std::vector<uint64_t> keys;
+  uint64_t bytes = 0;
+  for (size_t i = 0; i < expected_count() && bytes < limit_bytes; ++i) {
+    const Use& use = expected(i);
+    if (use.key == stop_key) break;
+    if (std::ranges::count(keys, use.key) > 0) continue;
+    keys.push_back(use.key);
+    bytes += use.window_bytes;
+  }
+  return keys;
+}
+
 size_t UseOrder::expected_count() const {
   if (!following_) return 0;
   return std::min({1 + 2 * streak_, kMostExpected, static_cast<size_t>(end() - next_)});

@@ -8,6 +8,7 @@
 #include <deque>
 #include <map>
 #include <utility>
+#include <vector>
 
 namespace overspill {
 
@@ -27,6 +28,8 @@ class UseOrder {
   // How many uses are worth guessing: few after a surprise, more as guesses come true.
   [[nodiscard]] size_t expected_count() const;
   [[nodiscard]] const Use& expected(size_t index) const { return at(next_ + index); }
+  // The distinct keys that are expected before `stop_key`, until their room has reached the limit.
+  [[nodiscard]] std::vector<uint64_t> expected_keys(uint64_t limit_bytes, uint64_t stop_key) const;
 
  private:
   using KeyPair = std::pair<uint64_t, uint64_t>;

@@ -17,7 +17,8 @@ constexpr uint64_t kHugePageBytes = 2 * kMiB;
 
 }  // namespace
 
-Arena::Arena(uint64_t size_bytes) : mapping_bytes_(size_bytes + 2 * kHugePageBytes) {
+Arena::Arena(uint64_t size_bytes, bool keeps_pages)
+    : mapping_bytes_(size_bytes + 2 * kHugePageBytes), keeps_pages_(keeps_pages) {
   mapping_ = mmap(nullptr, mapping_bytes_, PROT_READ | PROT_WRITE,
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping_ == MAP_FAILED) {
@@ -37,7 +38,7 @@ Arena::~Arena() { munmap(mapping_, mapping_bytes_); }
 void Arena::release(uint64_t begin, uint64_t end) const {
   begin = round_up(begin, page_bytes());
   end = round_down(end, page_bytes());
-  if (begin < end) madvise(at(begin), end - begin, MADV_DONTNEED);
+  if (begin < end && !keeps_pages_) madvise(at(begin), end - begin, MADV_DONTNEED);
 }
 
 }  // namespace overspill

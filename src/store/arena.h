@@ -8,8 +8,9 @@ namespace overspill {
 // One mapping on huge pages. It takes RAM only where it has been touched.
 class Arena {
  public:
-  // Throws ConfigError if the address space cannot be had.
-  explicit Arena(uint64_t size_bytes);
+  // Throws ConfigError if the address space cannot be had. With `keeps_pages`, release() does
+  // nothing: a device that has pinned a page would go on using it after it was given back.
+  explicit Arena(uint64_t size_bytes, bool keeps_pages = false);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
@@ -22,6 +23,7 @@ class Arena {
  private:
   void* mapping_;
   size_t mapping_bytes_;
+  bool keeps_pages_;
   std::byte* base_;
 };
 

@@ -20,33 +20,42 @@ uint64_t largest_frame(Demand demand) {
   return round_up(demand.largest_tensor_bytes, kIoAlignment);
 }
 
-uint64_t usual_window(Demand demand) {
-  return 2 * largest_frame(demand) + std::min(largest_frame(demand), kSmallOperandBytes);
-}
-
 uint64_t minimum_window(Demand demand) {
   return std::max(usual_window(demand), demand.operand_bytes);
 }
 
 [[noreturn]] void refuse(uint64_t budget_bytes, Demand demand) {
-  const uint64_t minimum = minimum_budget(demand);
+  const uint64_t minimum = minimum_budget(demand) * demand.local_ranks;
   std::string reason = "the engine's own buffers";
-  if (demand.operand_bytes > usual_window(demand)) {
+  if (demand.operand_bytes > usual_window(demand) ||
+      demand.stage_bytes > least_stage_bytes(demand.largest_tensor_bytes)) {
     reason = fmt::format("one operator that uses {} of paged tensors at once",
-                         format_size(demand.operand_bytes));
+                         format_size(std::max(demand.operand_bytes, demand.stage_bytes)));
   } else if (demand.largest_tensor_bytes > 0) {
     reason = fmt::format("a largest tensor of {}", format_size(demand.largest_tensor_bytes));
+  }
+  if (demand.local_ranks > 1) {
+    reason += fmt::format(" on each of this machine's {} ranks", demand.local_ranks);
   }
   throw ConfigError(fmt::format(
       "The memory budget is too small: set `memory` to at least {}MiB ({} bytes). That is the "
       "minimum for {}, and it is now {}.",
-      minimum / kMiB, minimum, reason, format_size(budget_bytes)));
+      minimum / kMiB, minimum, reason, format_size(budget_bytes * demand.local_ranks)));
 }
 
 }  // namespace
 
+uint64_t usual_window(Demand demand) {
+  return 2 * largest_frame(demand) + std::min(largest_frame(demand), kSmallOperandBytes);
+}
+
+uint64_t least_stage_bytes(uint64_t largest_tensor_bytes) {
+  return usual_window({.largest_tensor_bytes = largest_tensor_bytes}) + kMiB;
+}
+
 uint64_t minimum_budget(Demand demand) {
-  return round_up(kMinStagingBytes + minimum_window(demand) + largest_frame(demand), kMiB);
+  return round_up(
+      kMinStagingBytes + minimum_window(demand) + largest_frame(demand) + demand.stage_bytes, kMiB);
 }
 
 Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) {
@@ -58,6 +67,10 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
     return taken;
   };
   take(spare / 4 * 3, kLibraryBytes, 1);
+  Layout layout;
+  if (demand.stage_bytes > 0) {
+    layout.stage_bytes = demand.stage_bytes + take(spare / 8, kReadAheadBytes / 2, 1);
+  }
   // Buffers only hide traffic, so they give way where memory can end it. The tensors are made and
   // freed in any order, and the slack covers the gaps that this leaves.
   uint64_t kept_bytes = 0;
@@ -71,7 +84,6 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
   // A freed gradient may linger in the heap beside the next one.
   const uint64_t heap_bytes = take(spare / 4, largest_frame(demand) + kMostHeapSlackBytes, 1);
 
-  Layout layout;
   layout.heap_slack_bytes = std::clamp(heap_bytes / 2, kLeastHeapSlackBytes, kMostHeapSlackBytes);
   layout.staging_bytes =
       kMinStagingBytes + take(spare / 3, kMaxStagingBytes - kMinStagingBytes, kMaxChunkBytes);

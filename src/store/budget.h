@@ -1,6 +1,7 @@
 // How the one memory setting is divided.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "overspill/size.h"
@@ -12,10 +13,14 @@ inline constexpr uint64_t kMaxChunkBytes = 512 * kKiB;
 inline constexpr uint64_t kMinStagingBytes = 8 * kMaxChunkBytes;
 inline constexpr uint64_t kMaxStagingBytes = 96 * kMaxChunkBytes;
 
-// What the budget must have room for. Both only ever grow.
+// What the budget must have room for. The sizes only ever grow.
 struct Demand {
   uint64_t largest_tensor_bytes = 0;
   uint64_t operand_bytes = 0;  // the most that one operator has needed in the window
+  uint64_t stage_bytes = 0;    // the least for whole tensors, where the store has only slices
+  size_t local_ranks = 1;      // that each have such a budget, for the sum that errors name
+
+  bool operator==(const Demand&) const = default;
 };
 
 // What the tensors are expected to add up to.
@@ -32,9 +37,16 @@ struct Layout {
   uint64_t window_bytes = 0;      // tensors that pass through
   uint64_t staging_bytes = 0;     // chunks of optimizer state, while they are updated
   uint64_t heap_slack_bytes = 0;  // of that rest, what malloc may hold on to after a free
+  uint64_t stage_bytes = 0;       // of that rest, what the caller may take for its stage
 
   bool operator==(const Layout&) const = default;
 };
+
+// Room for two large operands and some small ones.
+uint64_t usual_window(Demand demand);
+
+// The same, with the padding that makes slices equal.
+uint64_t least_stage_bytes(uint64_t largest_tensor_bytes);
 
 uint64_t minimum_budget(Demand demand);
 

@@ -26,10 +26,10 @@ std::optional<double> eviction_cost(const Extent& extent, Frames::Need need, uin
 }  // namespace
 
 // Staging lies past the budget in the address space, so it stays put when the other parts move.
-Frames::Frames(uint64_t budget_bytes)
+Frames::Frames(uint64_t budget_bytes, Demand demand, bool keeps_pages)
     : budget_bytes_(round_down(budget_bytes, kIoAlignment)),
-      layout_(divide_budget(budget_bytes, {})),
-      arena_(budget_bytes + kMaxStagingBytes) {
+      layout_(divide_budget(budget_bytes, demand)),
+      arena_(budget_bytes + kMaxStagingBytes, keeps_pages) {
   resize(layout_);
 }
 

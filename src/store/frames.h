@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "store/arena.h"
@@ -23,9 +24,11 @@ struct Room {
 
 class Frames {
  public:
-  explicit Frames(uint64_t budget_bytes);
+  // `keeps_pages` is for an arena that a device reads: see Arena.
+  explicit Frames(uint64_t budget_bytes, Demand demand = {}, bool keeps_pages = false);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] std::span<std::byte> span() const { return {arena_.at(0), budget_bytes_}; }
 
   // First come, first served, and a resident is never displaced by another. Training creates
   // weights, then gradients, then optimizer state, which is also their order of merit.

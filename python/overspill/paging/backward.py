@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from overspill import _core
+from overspill.paging import rank_gradients
 from overspill.paging.direct_gradients import Scratch, redirect, unmark
 from overspill.paging.shared_gradients import page_first
 from overspill.paging.tensor import PagedTensor
+from overspill.ranks import job
 from overspill.runtime import Runtime, any_runtime
 
 Edge = tuple[Any, int]  # a node of the graph, and which of its results
@@ -28,14 +30,31 @@ def with_gradient_hooks(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     def run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             if any_runtime():
-                _prepare(roots, stack, accumulates=kwargs.get("accumulate_grad", False))
+                to_leaves, to_transposes = _walk(roots)
+                accumulates = kwargs.get("accumulate_grad", False)
+                _prepare(to_leaves, to_transposes, stack, accumulates=accumulates)
+                if (ranks := job.joined()) is not None:
+                    # A GPU's pass would have a thread of its own, which may issue no collective.
+                    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                    if accumulates:
+                        stack.enter_context(rank_gradients.averaging(ranks))
+                        rank_gradients.begin_if_needed(ranks, _receivers(to_leaves, args))
             return run_backward(roots, *args, **kwargs)
 
     return run
 
 
-def _prepare(roots: Sequence[Any], stack: contextlib.ExitStack, *, accumulates: bool) -> None:
-    to_leaves, to_transposes = _walk(roots)
+def _receivers(to_leaves: Edges, args: tuple[Any, ...]) -> list[torch.Tensor]:
+    """The leaves that will get a gradient. The fourth argument is `inputs`."""
+    inputs = args[3] if len(args) > 3 else ()
+    if inputs and all(map(torch.is_tensor, inputs)):
+        return list(inputs)
+    return [leaf.variable for leaf in to_leaves]
+
+
+def _prepare(
+    to_leaves: Edges, to_transposes: Edges, stack: contextlib.ExitStack, *, accumulates: bool
+) -> None:
     scratch = Scratch()
     runtimes: dict[_core.Engine, Runtime] = {}
     for leaf, edges in to_leaves.items():

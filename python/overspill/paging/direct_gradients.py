@@ -28,11 +28,11 @@ class Scratch:
     def __init__(self) -> None:
         self._memory = torch.UntypedStorage(0, device="cpu")
 
-    def take(self, view: View) -> torch.Tensor:
+    def take(self, view: View, device: torch.device) -> torch.Tensor:
         size_bytes = view.byte_range[1]
         in_use = torch._C._storage_Use_Count(self._memory._cdata) > 1
-        if in_use or self._memory.nbytes() < size_bytes:
-            self._memory = torch.UntypedStorage(size_bytes, device="cpu")
+        if in_use or self._memory.nbytes() < size_bytes or self._memory.device != device:
+            self._memory = torch.UntypedStorage(size_bytes, device=device)
         return view.over(self._memory)
 
 
@@ -51,7 +51,7 @@ class _Destination(NamedTuple):
         if self.only_use and weight.grad is None and weight.grad_dtype == view.dtype:
             storage = weight._paged_storage.new_gradient(view.dtype, view.numel)
             return PagedTensor.over(storage.fill_with(view, compute), view)
-        out = self.scratch.take(view)
+        out = self.scratch.take(view, weight.device)
         compute(out=out)
         return out
 
@@ -143,6 +143,7 @@ def _embedding_gradient(
     """PyTorch's own operator does the sums, over a table of only the rows that were used."""
     if not (
         type(rows) is torch.Tensor
+        and rows.is_cpu  # to look at them would hold up the host
         and rows.numel() < count // 2  # else that table would be nearly as large
         and marked.destination.fits((count, marked.plain.shape[-1]), marked.plain.dtype)
     ):

@@ -28,6 +28,7 @@ Handler = Callable[[Any, Args, Kwargs], Any]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_LEAST_MAPPED_BYTES = 1 << 20
 _ONLY_READING = {
     aten.addmm.default,
     aten.mm.default,
@@ -137,18 +138,22 @@ def _set(op: Any, args: Args, kwargs: Kwargs) -> Any:
 def _shape_only(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(args[0], PagedTensor):
         return NotImplemented
-    return op(View.of(args[0]).allocate(), *args[1:], **kwargs)  # never touched, so it costs no RAM
+    like = View.of(args[0]).allocate(args[0].device)  # never touched, so it costs no RAM
+    return op(like, *args[1:], **kwargs)
 
 
 def _cast(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """A cast that autograd or autocast would keep is redone at each use."""
     tensor = args[0]
+    target = torch.device(kwargs.get("device") or tensor.device)
+    if target.type == "cpu" and not tensor.is_cpu:
+        return _to_host(tensor, kwargs)
     in_autocast = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()
     if not (in_autocast or (tensor.requires_grad and torch.is_grad_enabled())):
         return NotImplemented
     if (
-        torch.device(kwargs.get("device") or "cpu").type != "cpu"
+        target != tensor.device
         or kwargs.get("layout") not in (None, torch.strided)
         or kwargs.get("memory_format") not in (None, torch.preserve_format)
         or kwargs.get("pin_memory")
@@ -157,6 +162,17 @@ def _cast(op: Any, args: Args, kwargs: Kwargs) -> Any:
     view = View.of(tensor)
     layout = view.packed(kwargs.get("dtype"))
     return PagedTensor.over(tensor._paged_storage.lazy_copy(view, layout), layout)
+
+
+def _to_host(tensor: PagedTensor, kwargs: Kwargs) -> Any:
+    """Saving moves every weight to the CPU before it writes any, so the copies are on disk."""
+    storage, view = tensor._paged_storage, View.of(tensor)
+    unchanged = kwargs.get("dtype") in (None, view.dtype) and not kwargs.get("pin_memory")
+    if unchanged and storage.size_bytes >= _LEAST_MAPPED_BYTES and storage.is_filled_by(view):
+        memory_format = kwargs.get("memory_format")
+        if memory_format in (None, torch.preserve_format) and not storage.origin:
+            return view.over(storage.copy_on_disk())
+    return NotImplemented
 
 
 def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -171,6 +187,7 @@ def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:
         and table.dim() > 0
         and table.numel() > 0
         and type(rows) is torch.Tensor
+        and rows.is_cpu  # to look at them would hold up the host
         and rows.dtype in (torch.int32, torch.int64)
     ):
         return NotImplemented
@@ -202,7 +219,8 @@ def _norm(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if gradient is None or tuple(args[1:]) not in ((), (2,)):
         return NotImplemented
     dtype = kwargs.get("dtype") or gradient.dtype
-    return torch.tensor(math.sqrt(gradient.sum_of_squares()), dtype=dtype.to_real(), device="cpu")
+    norm = torch.tensor(math.sqrt(gradient.sum_of_squares()), dtype=dtype.to_real(), device="cpu")
+    return norm.to(gradient.device, non_blocking=True)
 
 
 def _scale(op: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -104,12 +104,12 @@ def execute_reading(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     take their tensors as plain positional arguments."""
     paged = [(i, arg, View.of(arg)) for i, arg in enumerate(args) if isinstance(arg, PagedTensor)]
     storages = [arg._paged_storage for _, arg, _ in paged]
-    engine = storages[0].runtime.engine
+    store = storages[0].runtime.store
     if len(set(storages)) < len(storages) or not all(
-        storage.is_settled and storage.runtime.engine is engine for storage in storages
+        storage.is_settled and storage.runtime.store is store for storage in storages
     ):
         return execute(op, args, kwargs)
-    leases = engine.acquire(
+    leases = store.acquire(
         [(arg._paged_storage.stored, Mode.READ, [view.byte_range]) for _, arg, view in paged]
     )
     real_args = list(args)
@@ -142,12 +142,12 @@ class _Call:
             self._leases, self._memory, self._paged_in = {}, {}, []
 
     def _acquire(self) -> None:
-        by_engine: dict[_core.Engine, list[Storage]] = {}
+        by_store: dict[Any, list[Storage]] = {}
         for storage in self._uses:
-            by_engine.setdefault(storage.runtime.engine, []).append(storage)
-        for engine, storages in by_engine.items():
+            by_store.setdefault(storage.runtime.store, []).append(storage)
+        for store, storages in by_store.items():
             accesses = [(s.stored, self._uses[s].mode, self._uses[s].ranges) for s in storages]
-            for storage, lease in zip(storages, engine.acquire(accesses), strict=True):
+            for storage, lease in zip(storages, store.acquire(accesses), strict=True):
                 self._leases[storage], self._memory[storage] = lease, memory_of(lease)
 
     def _watch_writes(self) -> list[tuple[Storage, View, torch.Tensor]]:
@@ -169,6 +169,8 @@ class _Call:
         real_kwargs = {name: map_tensors(self._page_in, value) for name, value in kwargs.items()}
         steps = [functools.partial(self._op._op, *map_tensors(self._page_in, args), **real_kwargs)]
         self.written = [storage for storage, use in self._uses.items() if use.written]
+        if self._op.namespace == "c10d" and any(each.runtime.stage for each in self.written):
+            steps[0] = functools.partial(_to_its_end, steps[0])  # a stage copies at the commit
         steps += [functools.partial(self._leases[storage].commit) for storage in self.written]
         # No Python runs between these, so a Ctrl-C cannot part a write from its commit.
         result, *_ = map(functools.partial.__call__, steps)
@@ -190,6 +192,14 @@ class _Call:
             if torch._C._is_alias_of(tensor, real):  # type: ignore[attr-defined]
                 return PagedTensor.over(paged._paged_storage, View.of(tensor))
         return tensor
+
+
+def _to_its_end(collective: Callable[[], Any]) -> Any:
+    result = collective()
+    work = result[-1] if isinstance(result, tuple) else result
+    if isinstance(work, torch.ScriptObject) and (unboxed := torch.distributed.Work.unbox(work)):
+        unboxed.wait()
+    return result
 
 
 def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PagedTensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -13,6 +14,7 @@ import torch
 from overspill import _core
 from overspill.paging.view import View
 from overspill.runtime import Runtime
+from overspill.stage.stage import StageLease
 
 _NATIVE_TYPES = {
     torch.bfloat16: _core.DType.BFLOAT16,
@@ -22,7 +24,7 @@ _NATIVE_TYPES = {
 }
 _TORCH_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
 
-Create = Callable[[_core.DType, int], _core.Tensor]
+Create = Callable[[_core.DType, int], Any]
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
@@ -42,8 +44,10 @@ def moment_dtype(dtype: torch.dtype) -> torch.dtype:
     return real.to_complex() if dtype.is_complex else real
 
 
-def memory_of(holder: _core.Lease | _core.Mirror) -> torch.UntypedStorage:
-    """The holder's bytes. They keep it alive, however they are aliased."""
+def memory_of(holder: _core.Lease | StageLease | _core.Mirror) -> torch.UntypedStorage:
+    """The holder's bytes. They stay held, however they are aliased."""
+    if isinstance(holder, StageLease):
+        return holder.memory
     return torch._C._from_dlpack(holder.bytes()).untyped_storage()
 
 
@@ -73,16 +77,28 @@ class Origin(NamedTuple):
         return view.over(self.source.read(self.source_view, self.layout).untyped_storage())
 
 
+class _Loan(NamedTuple):
+    """An ordinary copy on the GPU, whose address a kernel has been given."""
+
+    values: torch.Tensor
+    writable: bool
+
+
+_MOST_LOANS = 16
+_lenders: deque[weakref.ref[Storage]] = deque()
+
+
 class Storage:
     """A tensor in the store, with the things that are owed to it but not yet done.
 
     Use `stored` only after `before_read` or `before_write`.
     """
 
-    stored: _core.Tensor
+    stored: Any  # a tensor of `runtime.store`
 
     def __init__(self, runtime: Runtime, dtype: torch.dtype, count: int) -> None:
         self.runtime = runtime
+        self.device = runtime.device.torch_device
         self.dtype = dtype
         self.count = count
         self.size_bytes = count * dtype.itemsize
@@ -99,17 +115,19 @@ class Storage:
         self._copies: weakref.WeakSet[Storage] | None = None
         self._mirror: _core.Mirror | None = None
         self._mirror_memory: torch.UntypedStorage | None = None
+        self._mirror_generation: int | None = None  # of a staged tensor, when it was copied
         self._lent = False
+        self._loan: _Loan | None = None
 
     @staticmethod
     def weight(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
-        weight = Storage(runtime, dtype, count)._create(runtime.engine.create_weight)
+        weight = Storage(runtime, dtype, count)._create(runtime.store.create_weight)
         weight.is_weight = True
         return weight
 
     @staticmethod
     def state(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
-        return Storage(runtime, dtype, count)._create(runtime.engine.create_state)
+        return Storage(runtime, dtype, count)._create(runtime.store.create_state)
 
     def new_state(self, dtype: torch.dtype, count: int) -> Storage:
         return Storage.state(self.runtime, dtype, count)
@@ -154,7 +172,7 @@ class Storage:
     @takes_leases
     def read(self, view: View, layout: View | None = None) -> torch.Tensor:
         """An ordinary tensor with the view's values."""
-        result = (layout or view.packed()).allocate()
+        result = (layout or view.packed()).allocate(self.device)
         if self.origin is not None:
             return result.copy_(self.origin.evaluate(view))
         self.before_read()
@@ -176,7 +194,11 @@ class Storage:
     @property
     def is_settled(self) -> bool:
         """Whether `stored` alone has the current values."""
-        return self.origin is None and self.factor == 1 and not (self._lent or self.refusal)
+        return (
+            self.origin is None
+            and self.factor == 1
+            and not (self._lent or self._loan or self.refusal)
+        )
 
     def before_read(self) -> None:
         """Makes `stored` times `factor` the current values."""
@@ -184,7 +206,7 @@ class Storage:
             raise _core.CheckpointError(self.refusal)
         if self.origin is not None:
             values = self.origin.evaluate(self.whole)
-            self._create(self.runtime.engine.create_state).fill(self.whole, values)
+            self._create(self.runtime.store.create_state).fill(self.whole, values)
             self.origin = None
         self._take_back_mirror()
 
@@ -200,10 +222,12 @@ class Storage:
         """Makes `stored` alone the current values, and ready to be written."""
         self.before_change()
         if self.factor != 1:
-            values = self.whole.over(memory_of(self._lease(_core.AccessMode.MODIFY, self.whole)))
+            lease = self._lease(_core.AccessMode.MODIFY, self.whole)
+            values = self.whole.over(memory_of(lease))
             # In this order: a Ctrl-C during the product is raised only once it is complete.
             factor, self.factor = self.factor, 1.0
             values.mul_(factor)
+            lease.commit()
 
     def scale(self, factor: float) -> None:
         self.before_change()
@@ -214,11 +238,11 @@ class Storage:
         self.before_change()
         self._create(self._create_gradient)
         self.factor = 1.0
-        self._mirror = self._mirror_memory = None
+        self._mirror = self._mirror_memory = self._mirror_generation = None
 
     def sum_of_squares(self) -> float:
         self.before_read()
-        return self.runtime.engine.sum_of_squares(self.stored) * self.factor * self.factor
+        return self.runtime.store.sum_of_squares(self.stored) * self.factor * self.factor
 
     @takes_leases
     def clear_remainder(self, view: View, where: torch.Tensor | None = None) -> None:
@@ -229,27 +253,80 @@ class Storage:
             self.remainder = None
             return
         view = view._replace(dtype=self.remainder.dtype)
-        values = view.over(memory_of(self.remainder._lease(_core.AccessMode.MODIFY, view)))
+        lease = self.remainder._lease(_core.AccessMode.MODIFY, view)
+        values = view.over(memory_of(lease))
         if where is None:
             values.zero_()
         else:
             values.masked_fill_(where, 0)
+        lease.commit()
 
     def mirrored(self, *, writable: bool) -> torch.UntypedStorage:
         """The current values, at a fixed address. Writes, if allowed, are taken at the next use."""
         if self.factor != 1 or self.refusal:
             self.before_write()
-        if self._mirror is None:
+        if self._mirror is None or self._loan is not None:
             self.before_read()
-            self._mirror = _core.Mirror(self.runtime.engine, self.stored)
-        self._mirror.fill()
+        engine = self.runtime.engine
+        if self.runtime.stage is None:
+            self._mirror = self._mirror or _core.Mirror(engine, self.stored)
+            self._mirror.fill()
+        else:
+            self._mirror = self._mirror or _core.Mirror(engine, self.size_bytes)
+            if self._mirror_generation != self.stored.generation:
+                self._fill_from_stage(self._mirror)
+                self._mirror_generation = self.stored.generation
         self._lent |= writable
         # Sharing with another process moves a storage elsewhere.
         if self._mirror_memory is None or self._mirror_memory.data_ptr() != self._mirror.address:
             self._mirror_memory = memory_of(self._mirror)
         return self._mirror_memory
 
+    def copy_on_disk(self) -> torch.UntypedStorage:
+        """A staged tensor's current values, in host memory that the kernel may page out."""
+        if not self.is_settled:
+            self.before_write()
+        mirror = _core.Mirror(self.runtime.engine, self.size_bytes)
+        self._fill_from_stage(mirror)
+        return memory_of(mirror)
+
+    def address(self) -> int:
+        """Of the current values, in the memory of the device."""
+        if self.runtime.device.is_host:
+            return self.mirrored(writable=True).data_ptr()
+        # Autograd's functions do not write their inputs, and looking for changes holds up the host.
+        writable = torch._C._is_fwd_grad_enabled() and torch._C._current_graph_task_id() < 0
+        if self._loan is None or (writable and not self._loan.writable):
+            if self.factor != 1:
+                self.before_write()
+            self._loan = _Loan(self.read(self.whole), writable)
+            _lenders.append(weakref.ref(self))
+            if len(_lenders) > _MOST_LOANS and (oldest := _lenders.popleft()()) not in (None, self):
+                assert oldest is not None
+                oldest._take_back_mirror()
+        return self._loan.values.data_ptr()
+
+    def identity(self) -> int:
+        """An address on the host that only this storage has."""
+        if self.runtime.device.is_host:
+            return self.address()
+        self._mirror = self._mirror or _core.Mirror(self.runtime.engine, self.size_bytes)
+        return self._mirror.address
+
+    def in_engine(self) -> _core.Tensor:
+        """The engine's own tensor, up to date. Of a shared one that is this rank's slice."""
+        stage = self.runtime.stage
+        return self.stored if stage is None else stage.stored(self.stored)
+
+    @takes_leases
+    def _fill_from_stage(self, mirror: _core.Mirror) -> None:
+        bits = View.flat(torch.uint8, self.size_bytes)
+        mirror.fill(bits.over(memory_of(self._lease(_core.AccessMode.READ, bits))).cpu())
+
     def _take_back_mirror(self) -> None:
+        loan, self._loan = self._loan, None
+        if loan is not None and loan.writable:
+            self._store_changes(loan.values.untyped_storage())
         if not self._lent or self._mirror is None:
             return
         self._lent = False
@@ -262,11 +339,13 @@ class Storage:
 
     @takes_leases
     def _store_changes(self, memory: torch.UntypedStorage) -> None:
-        self.before_change()
         bits = View.flat(torch.uint8, self.size_bytes)
-        new = bits.over(memory)
-        self.clear_remainder(self.whole, (self.read(bits) != new).view(self.count, -1).any(dim=1))
-        self.fill(bits, new)
+        new = bits.over(memory).to(self.device)
+        changed = (self.read(bits) != new).view(self.count, self.dtype.itemsize).any(dim=1)
+        if changed.any():
+            self.before_change()
+            self.clear_remainder(self.whole, changed)
+            self.fill(bits, new)
 
     def _create(self, create: Create) -> Storage:
         native = native_type(self.dtype)
@@ -275,24 +354,23 @@ class Storage:
         )
         return self
 
-    def _create_gradient(self, native: _core.DType, count: int) -> _core.Tensor:
-        return self.runtime.engine.create_gradient(self.stored, native, count)
+    def _create_gradient(self, native: _core.DType, count: int) -> Any:
+        return self.runtime.store.create_gradient(self.stored, native, count)
 
-    def _lease(self, mode: _core.AccessMode, view: View) -> _core.Lease:
-        return self.runtime.engine.acquire([(self.stored, mode, [view.byte_range])])[0]
+    def _lease(self, mode: _core.AccessMode, view: View) -> _core.Lease | StageLease:
+        return self.runtime.store.acquire([(self.stored, mode, [view.byte_range])])[0]
 
 
 class StorageStandIn:
     """What `untyped_storage()` gives: enough for libraries to size tensors and to find ties."""
 
-    device = torch.device("cpu")
-
     def __init__(self, storage: Storage, element_bytes: int = 1) -> None:
+        self.device = storage.device
         self._storage = storage
         self._element_bytes = element_bytes
 
     def data_ptr(self) -> int:
-        return self._storage.mirrored(writable=True).data_ptr()
+        return self._storage.identity()
 
     def nbytes(self) -> int:
         return self._storage.size_bytes

@@ -46,7 +46,7 @@ class PagedTensor(torch.Tensor):
             strides=view.strides,
             storage_offset=view.offset,
             dtype=view.dtype,
-            device=StorageStandIn.device,
+            device=storage.device,
             storage_size=storage.size_bytes,
         )
         # Native code that asks for the address must get an error, and not a null pointer.
@@ -129,8 +129,7 @@ class PagedTensor(torch.Tensor):
 
     def data_ptr(self) -> int:
         """Good for reading and writing until the tensor is next used; then ask again."""
-        memory = self._paged_storage.mirrored(writable=True)
-        return memory.data_ptr() + View.of(self).byte_range[0] if self.numel() else 0
+        return self._paged_storage.address() + View.of(self).byte_range[0] if self.numel() else 0
 
     const_data_ptr = data_ptr
 
@@ -222,7 +221,7 @@ def become_paged(tensor: torch.Tensor, storage: Storage, view: View) -> None:
     tensor._paged_storage = storage
     tensor._is_param = is_parameter
     if gradient is not None and gradient.shape == tensor.shape:
-        tensor.grad = gradient.to(tensor.dtype)
+        tensor.grad = gradient.to(tensor.device, tensor.dtype)
         sink_gradient(tensor)
 
 
@@ -264,6 +263,22 @@ def sink_gradient(parameter: Any) -> None:
     # One that is sparse, or part of a graph, must stay as it is.
     if type(gradient) is torch.Tensor and not gradient.requires_grad and not gradient.is_sparse:
         parameter.grad = page_gradient(parameter, gradient, gradient.dtype)
+    ranks = parameter._paged_storage.runtime.ranks
+    if ranks is not None and ranks.gradients is not None:
+        ranks.gradients.add(parameter)
+
+
+def matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:
+    """Whether the native update can take the tensor as it is."""
+    if not isinstance(tensor, PagedTensor):
+        return False
+    storage, view = tensor._paged_storage, View.of(tensor)
+    return (
+        view.dtype in dtypes
+        and storage.runtime.engine is parameter._paged_storage.runtime.engine
+        and storage.is_filled_by(view)
+        and view.same_order(View.of(parameter).packed())
+    )
 
 
 def require_pageable(tensor: torch.Tensor, name: str) -> None:
@@ -272,7 +287,8 @@ def require_pageable(tensor: torch.Tensor, name: str) -> None:
             f"{name} is on the meta device, so it has no values. Build the model under "
             "overspill.zero.Init, or load it with overspill.from_pretrained."
         )
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise _core.Error(
-            f"{name} is on {tensor.device}. Overspill computes on the CPU: keep it there."
+            f"{name} is on {tensor.device}. Overspill computes on the CPU or with CUDA: put it on "
+            "one of them."
         )

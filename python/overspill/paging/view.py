@@ -61,8 +61,8 @@ class View(NamedTuple):
         tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
         return tensor.set_(memory, self.offset, self.shape, self.strides)
 
-    def allocate(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
 # A model has few distinct views, and asks these of each at every operator.

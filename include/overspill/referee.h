@@ -1,0 +1,106 @@
+// Decides what the ranks of a job do together. It moves no data, and rank 0 runs it for all.
+//
+// A rank *arrives* and waits for its verdict. A collective is granted only while every rank waits,
+// so all issue it at once and in one order, whatever paths they took. A rank that would wait in
+// vain is told to go on alone, or else all are told why the job cannot go on. Not thread-safe.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace overspill {
+
+enum class Purpose : uint8_t {
+  kRound,     // to gather and reduce, if the others are ready to
+  kOptional,  // a meeting that it can do without
+  kRequired,
+  kLeaving,  // a required meeting, for which it waits as long as the others work
+};
+
+struct Arrival {
+  Purpose purpose = Purpose::kRound;
+  std::string meeting{};  // as the user knows it: "backward()"
+  std::string digest{};   // of what must be the same on all ranks
+  std::vector<uint64_t> wanted{};
+  std::vector<uint64_t> ready{};    // the weights whose gradients it has
+  std::vector<uint64_t> dropped{};  // the tensors that it has let go of since it last arrived
+  bool ends_backward = false;       // no more gradients will come
+  int64_t position = 0;             // grows through a pass, so that the laggard can be told
+  uint64_t collectives = 0;         // that the user has issued; ours must not come between them
+};
+
+enum class Outcome : uint8_t {
+  kRound,    // all carry out `gather` and `reduce`; one that came for a meeting then arrives again
+  kCatchUp,  // fetch what is needed now, and come back
+  kAlone,
+  kMet,
+  kMetApart,  // all are there, with different digests
+  kFailed,
+};
+
+struct Verdict {
+  size_t rank = 0;
+  Outcome outcome = Outcome::kAlone;
+  std::vector<uint64_t> gather{};
+  std::vector<uint64_t> reduce{};
+  std::vector<uint64_t> released{};  // the tensors that every rank has now dropped
+  std::string error{};
+};
+
+// What a rank says of itself, several times a second.
+struct Pulse {
+  std::string call{};        // the function of torch.distributed that it is in, if any
+  uint64_t call_number = 0;  // changes with each such call
+  uint64_t collectives = 0;
+};
+
+// "rank 2", or "ranks 0, 1 and 3".
+std::string name_ranks(std::span<const size_t> ranks);
+
+class Referee {
+ public:
+  // A meeting fails once nobody has arrived for `timeout_seconds`.
+  Referee(size_t ranks, double timeout_seconds);
+
+  // `now` is in seconds, on any steady clock. Both throw Error for a rank that is not in the job.
+  std::vector<Verdict> arrive(size_t rank, Arrival arrival, double now);
+  std::vector<Verdict> hear(size_t rank, Pulse pulse, double now);
+
+ private:
+  struct Rank {
+    bool present = false;
+    Arrival arrival;  // while it is present
+    Pulse pulse;
+    double pulse_began = 0;  // when it was first heard in its call
+    double pulse_heard = 0;
+    bool absent = false;  // it let a round down, and has not been back
+    std::vector<uint64_t> released;
+  };
+
+  Rank& at(size_t rank);
+  void count_drops(std::span<const uint64_t> tensors);
+  void decide(double now);
+  void decide_with_all();
+  void decide_meeting();
+  void decide_without(std::span<const size_t> missing, double now);
+  [[nodiscard]] std::vector<uint64_t> wanted_by_all() const;
+  [[nodiscard]] std::vector<uint64_t> ready_on_all() const;
+  [[nodiscard]] double seconds_blocked(const Rank& rank) const;
+  [[nodiscard]] std::vector<size_t> waiting_for(Purpose purpose) const;
+  [[nodiscard]] std::string describe() const;
+  void tell(std::span<const size_t> ranks, const Verdict& verdict);
+  void tell_all(const Verdict& verdict);
+
+  std::vector<Rank> ranks_;
+  double timeout_seconds_;
+  double last_arrival_ = 0;
+  size_t present_ = 0;
+  std::map<uint64_t, size_t> drops_;
+  std::vector<Verdict> verdicts_;
+};
+
+}  // namespace overspill

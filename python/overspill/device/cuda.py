@@ -1,0 +1,62 @@
+"""A GPU, through PyTorch's streams and events alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.device.interface import Device, Event, Transfer
+
+
+class Cuda(Device):
+    """The compute queue is whichever stream is current."""
+
+    backend = "nccl"
+
+    def __init__(self, index: int) -> None:
+        self.torch_device = torch.device("cuda", index)
+        torch.cuda.set_device(index)
+        self._uploads, self._downloads, self._exchanges = (
+            torch.cuda.Stream(self.torch_device) for _ in range(3)
+        )
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.torch_device)[0]
+
+    def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
+        runtime: Any = torch.cuda.cudart()
+        if status := int(runtime.cudaHostRegister(address, size_bytes, 0)):
+            raise _core.ConfigError(
+                f"CUDA cannot pin {_core.format_size(size_bytes)} more of the memory budget (error "
+                f"{status}). Lower `memory`, or raise the locked-memory limit (ulimit -l)."
+            )
+        return lambda: runtime.cudaHostUnregister(address)
+
+    def mark(self) -> Event:
+        return torch.cuda.current_stream(self.torch_device).record_event()
+
+    def wait(self, event: Any) -> None:
+        torch.cuda.current_stream(self.torch_device).wait_event(event)
+
+    def upload(self, target: torch.Tensor, host: torch.Tensor, after: Sequence[Event]) -> Event:
+        return _queue(self._uploads, after, lambda: target.copy_(host, non_blocking=True))
+
+    def download(self, host: torch.Tensor, source: torch.Tensor, after: Sequence[Event]) -> Event:
+        return _queue(self._downloads, after, lambda: host.copy_(source, non_blocking=True))
+
+    def exchange(
+        self, issue: Callable[[], Transfer], buffers: Sequence[torch.Tensor], after: Sequence[Event]
+    ) -> Event:
+        # NCCL's own stream follows the current one, and wait() makes that follow NCCL's in turn.
+        return _queue(self._exchanges, after, lambda: issue().wait())
+
+
+def _queue(stream: torch.cuda.Stream, after: Sequence[Any], work: Callable[[], object]) -> Event:
+    with torch.cuda.stream(stream):
+        for event in after:
+            stream.wait_event(event)
+        work()
+        return stream.record_event()

@@ -1,0 +1,123 @@
+"""All that the stage asks of a device, and the CPU's plain answers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+
+class Event(Protocol):
+    """The end of some work that has been queued."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None:
+        """Holds up the host."""
+
+
+class Transfer(Protocol):
+    """Collectives that have been issued, as torch.distributed describes them."""
+
+    def is_completed(self) -> bool: ...
+
+    def wait(self) -> object:
+        """Holds up the stream that is current, or else the host."""
+
+
+class Device(ABC):
+    """It has four queues: compute, upload, download and exchange. Each runs in order, and only
+    events order one against another. No method waits for a queue. Tensors are flat bytes."""
+
+    torch_device: torch.device
+    backend: str  # of torch.distributed
+    is_host = False  # its memory is the host's, and counts against that budget
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, size_bytes: int) -> torch.UntypedStorage:
+        """Work that is in the compute queue may still be using it."""
+        return torch.UntypedStorage(size_bytes, device=self.torch_device)
+
+    @abstractmethod
+    def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
+        """Readies host memory for copies. What it returns undoes that."""
+
+    @abstractmethod
+    def mark(self) -> Event:
+        """The end of what is now in the compute queue."""
+
+    @abstractmethod
+    def wait(self, event: Event) -> None:
+        """Makes what is computed from now on follow the event."""
+
+    @abstractmethod
+    def upload(self, target: torch.Tensor, host: torch.Tensor, after: Sequence[Event]) -> Event: ...
+
+    @abstractmethod
+    def download(
+        self, host: torch.Tensor, source: torch.Tensor, after: Sequence[Event]
+    ) -> Event: ...
+
+    @abstractmethod
+    def exchange(
+        self, issue: Callable[[], Transfer], buffers: Sequence[torch.Tensor], after: Sequence[Event]
+    ) -> Event:
+        """`issue` starts collectives that read and write the buffers."""
+
+
+class _Finishing:
+    def __init__(self, transfer: Transfer | None = None) -> None:
+        self._transfer = transfer
+
+    def query(self) -> bool:
+        if self._transfer is not None and self._transfer.is_completed():
+            self.synchronize()  # which raises what went wrong
+        return self._transfer is None
+
+    def synchronize(self) -> None:
+        if self._transfer is not None:
+            self._transfer.wait()
+            self._transfer = None
+
+
+_DONE = _Finishing()
+
+
+class Host(Device):
+    """Everything but a collective is done on the spot, so here it is the host that waits."""
+
+    torch_device = torch.device("cpu")
+    backend = "gloo"
+    is_host = True
+
+    def free_bytes(self) -> int:
+        return 0  # of its own
+
+    def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
+        return lambda: None
+
+    def mark(self) -> Event:
+        return _DONE
+
+    def wait(self, event: Event) -> None:
+        event.synchronize()
+
+    def upload(self, target: torch.Tensor, host: torch.Tensor, after: Sequence[Event]) -> Event:
+        for event in after:
+            event.synchronize()
+        target.copy_(host)
+        return _DONE
+
+    def download(self, host: torch.Tensor, source: torch.Tensor, after: Sequence[Event]) -> Event:
+        return self.upload(host, source, after)
+
+    def exchange(
+        self, issue: Callable[[], Transfer], buffers: Sequence[torch.Tensor], after: Sequence[Event]
+    ) -> Event:
+        for event in after:
+            event.synchronize()
+        return _Finishing(issue())

@@ -1,0 +1,182 @@
+"""A backward pass on many ranks: it ends with the same mean gradients on all, as under DDP.
+
+Autograd makes this rank's own gradient as usual. It stays in `.grad` until every rank has one or
+has finished without, and then it is averaged into the shared gradient, which takes its place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from overspill import _core
+from overspill.paging.tensor import PagedTensor, matches, page_gradient
+from overspill.paging.view import View
+from overspill.ranks import settling
+from overspill.ranks.collectives import GlooTransfer
+from overspill.ranks.exchange import Exchange
+from overspill.ranks.group import digest
+from overspill.ranks.reduction import Summand
+
+
+@dataclass
+class Member:
+    """A parameter that all ranks know by one number."""
+
+    number: int
+    name: str
+    parameter: weakref.ref[PagedTensor]
+    wire_dtype: torch.dtype | None = None
+
+
+_members: list[Member] = []
+_by_parameter = WeakIdKeyDictionary()
+_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+def member_of(parameter: torch.Tensor) -> Member | None:
+    return _by_parameter.get(parameter)
+
+
+def enrol(parameter: PagedTensor, name: str) -> Member:
+    """Every rank must enrol the same parameters in the same order."""
+    member = member_of(parameter)
+    if member is None:
+        member = _by_parameter[parameter] = Member(len(_members), name, weakref.ref(parameter))
+        _members.append(member)
+    member.name = name
+    return member
+
+
+def watch(model: torch.nn.Module) -> None:
+    _models.add(model)
+
+
+def name_in_model(parameter: torch.Tensor) -> str | None:
+    named = (pair for model in _models for pair in model.named_parameters())
+    return next((name for name, other in named if other is parameter), None)
+
+
+class _Pass:
+    def __init__(self, ranks: Exchange) -> None:
+        self.ready: dict[int, None] = {}
+        self.fresh_bytes = 0
+        self._ranks = ranks
+        self._totals: dict[int, PagedTensor] = {}
+        self._reduced: dict[int, PagedTensor] = {}
+        self._terms = []
+        for member in _members:
+            parameter = member.parameter()
+            gradient: Any = None if parameter is None else parameter.grad
+            if parameter is not None and _fits(gradient, parameter):
+                storage = gradient._paged_storage
+                if storage.stored.share is not None:  # a private one counts as this rank's part
+                    storage.before_change()
+                    self._terms.append(
+                        f"gradient {storage.stored.share} of {member.name}, times {storage.factor}"
+                    )
+                    self._totals[member.number], parameter.grad = gradient, None
+
+    def add(self, parameter: PagedTensor) -> None:
+        if (member := member_of(parameter)) is not None and parameter.grad is not None:
+            self.ready[member.number] = None
+            self.fresh_bytes += parameter.numel() * parameter.grad.itemsize
+
+    def hand_over(self, weight: int) -> Summand:
+        member = _members[weight]
+        parameter = member.parameter()
+        if parameter is None:
+            raise _core.Error(f"another rank has a gradient for {member.name}, which is gone here")
+        self.ready.pop(weight, None)
+        gradient, parameter.grad = _own_part(parameter), None
+        storage = gradient._paged_storage
+        part = storage.stored
+        if weight in self._totals:
+            storage = self._totals[weight]._paged_storage
+            factor, storage.factor = storage.factor, 1.0
+        else:
+            factor, self._totals[weight] = 0.0, gradient
+            storage.zero_gradient()
+            self._ranks.slices.share(storage.stored)
+        self._reduced[weight] = self._totals[weight]
+        wire_dtype = torch.promote_types(part.dtype, member.wire_dtype or part.dtype)
+        return Summand(part, storage.stored, factor, wire_dtype)
+
+    def finish(self) -> None:
+        ranks = self._ranks
+        if not ranks.end_backward(digest(self._terms)):
+            settling.require_alike(ranks, "backward()", self._terms)
+        totals = [gradient._paged_storage.stored for gradient in self._reduced.values()]
+        own = [each.stage.engine.sum_of_squares(each.stage.stored(each)) for each in totals]
+        # No rank gets past this before every slice is stored.
+        sums = torch.tensor([*own, 0], dtype=torch.float64, device="cpu")
+        GlooTransfer(ranks.group, [ranks.group.gloo.allreduce([sums])]).wait()
+        for total, value in zip(totals, sums.tolist(), strict=False):
+            total.sum_of_squares = value
+        for number, gradient in self._totals.items():
+            if (parameter := _members[number].parameter()) is not None:
+                parameter.grad = gradient
+
+
+def _fits(gradient: Any, parameter: PagedTensor) -> bool:
+    dtype = parameter.grad_dtype or parameter.dtype
+    return matches(gradient, parameter, dtype) and gradient._paged_storage.is_gradient
+
+
+def _own_part(parameter: PagedTensor) -> PagedTensor:
+    gradient: Any = parameter.grad
+    dtype = parameter.grad_dtype or parameter.dtype
+    if gradient is None:
+        view = View.of(parameter).packed(dtype)
+        return PagedTensor.over(parameter._paged_storage.new_gradient(dtype, view.numel), view)
+    if not _fits(gradient, parameter) or gradient._paged_storage.stored.share is not None:
+        return page_gradient(parameter, gradient, dtype)
+    gradient._paged_storage.before_write()
+    return gradient
+
+
+_depth = 0  # gradient checkpointing runs passes inside a pass
+
+
+@contextlib.contextmanager
+def averaging(ranks: Exchange) -> Iterator[None]:
+    """Around a backward pass. It involves the other ranks only if `begin` is called."""
+    global _depth
+    _depth += 1
+    try:
+        yield
+        if _depth == 1 and isinstance(ranks.gradients, _Pass):
+            with torch.no_grad():
+                ranks.gradients.finish()
+    except BaseException as error:
+        if ranks.gradients is not None:
+            ranks.group.fail_with(error)
+        raise
+    finally:
+        _depth -= 1
+        if _depth == 0:
+            ranks.gradients = None
+
+
+def begin(ranks: Exchange) -> None:
+    if ranks.gradients is None:
+        ranks.group.check()
+        ranks.gradients = _Pass(ranks)
+
+
+def begin_if_needed(ranks: Exchange, leaves: Iterable[torch.Tensor]) -> None:
+    """`leaves` are the tensors that will get a gradient."""
+    for leaf in leaves:
+        if member_of(leaf) is not None:
+            begin(ranks)
+        elif isinstance(leaf, torch.nn.Parameter) and (name := name_in_model(leaf)):
+            raise _core.Error(
+                f"{name} was added to the model after it was paged, so each rank would train a "
+                "copy of its own. Call overspill.spill(model) again, on every rank."
+            )

@@ -1,0 +1,135 @@
+"""Gathering and averaging, each by the collective that suits the back end.
+
+A tensor comes as `rows`: one for each rank's slice.
+"""
+
+from __future__ import annotations
+
+import datetime
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from overspill.device import Transfer
+from overspill.ranks.group import Group
+
+_POLL = datetime.timedelta(seconds=0.1)
+_LEAST_BROADCAST_BYTES = 64 << 10
+_PIECE_ELEMENTS = 1 << 17
+
+
+def _renamed(new: str, old: str) -> Any:
+    return getattr(dist, new, None) or getattr(dist, old)
+
+
+class GlooTransfer:
+    """Gloo itself would wait long for a rank that is frozen, and through a Ctrl-C."""
+
+    def __init__(self, group: Group, works: list[Any]) -> None:
+        self._group, self._works = group, works
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def wait(self) -> None:
+        started = time.perf_counter()
+        for work in self._works:
+            while not work.is_completed():
+                try:
+                    work.wait(_POLL)
+                except RuntimeError:
+                    self._group.check()
+            try:
+                work.wait()
+            except RuntimeError as error:
+                self._group.lose_transfer(error)
+        self._works = []
+        self._group.wait_seconds += time.perf_counter() - started
+
+
+class Gloo:
+    needs_inbox = True
+
+    def __init__(self, group: Group, process_group: Any) -> None:
+        self._group, self._process_group = group, process_group
+
+    def gather(self, tensors: Sequence[torch.Tensor]) -> Transfer:
+        """Gloo's all-gather makes two copies, and takes over three times the CPU of broadcasts."""
+        options: dict[str, Any] = {"group": self._process_group, "async_op": True}
+        all_gather = _renamed("all_gather_single", "all_gather_into_tensor")
+        works = []
+        for rows in tensors:
+            if rows[0].nbytes < _LEAST_BROADCAST_BYTES:
+                works.append(all_gather(rows.view(-1), rows[self._group.rank], **options))
+            else:
+                works += [dist.broadcast(row, rank, **options) for rank, row in enumerate(rows)]
+        return GlooTransfer(self._group, works)
+
+    def reduce(self, tensors: Sequence[torch.Tensor], inboxes: Sequence[torch.Tensor]) -> Transfer:
+        """Gloo's reduce-scatter is an all-reduce, which sends twice the bytes."""
+        works = [
+            dist.all_to_all_single(
+                inbox.view(torch.uint8),
+                rows.view(torch.uint8),
+                group=self._process_group,
+                async_op=True,
+            )
+            for rows, inbox in zip(tensors, inboxes, strict=True)
+        ]
+        return GlooTransfer(self._group, works)
+
+    def finish_mean(self, inbox: torch.Tensor) -> None:
+        """Leaves it in this rank's row. The sum is in the order of the ranks, and in 32 bits."""
+        wide = torch.promote_types(inbox.dtype, torch.float32)
+        for piece in inbox.split(_PIECE_ELEMENTS, dim=1):
+            total = piece[0].to(wide)
+            for row in piece[1:]:
+                total += row
+            torch.div(total, len(inbox), out=piece[self._group.rank])
+
+
+class Nccl:
+    """Each bucket is one launch, and works in place."""
+
+    needs_inbox = False
+
+    def __init__(self, group: Group, process_group: Any) -> None:
+        self._rank, self._process_group = group.rank, process_group
+
+    def gather(self, tensors: Sequence[torch.Tensor]) -> Transfer:
+        all_gather = _renamed("all_gather_single", "all_gather_into_tensor")
+        with self._bucket() as bucket:
+            for rows in tensors:
+                all_gather(rows.view(-1), rows[self._rank], group=self._process_group)
+        return _NcclTransfer(bucket)
+
+    def reduce(self, tensors: Sequence[torch.Tensor], inboxes: Sequence[torch.Tensor]) -> Transfer:
+        """The tensors are of one type, and are their own inboxes."""
+        reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
+        with self._bucket() as bucket:
+            for rows in tensors:
+                reduce_scatter(
+                    rows[self._rank], rows.view(-1), dist.ReduceOp.AVG, group=self._process_group
+                )
+        return _NcclTransfer(bucket)
+
+    def finish_mean(self, inbox: torch.Tensor) -> None:
+        """NCCL has done it."""
+
+    def _bucket(self) -> Any:
+        return dist.distributed_c10d._coalescing_manager(self._process_group, async_ops=True)
+
+
+class _NcclTransfer:
+    def __init__(self, bucket: Any) -> None:
+        self.wait = bucket.wait
+        self._works = bucket.works
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+
+BY_BACKEND: dict[str, type[Gloo | Nccl]] = {"gloo": Gloo, "nccl": Nccl}

@@ -1,0 +1,229 @@
+"""Brings shared tensors to the stage, and starts gradients on their way, in rounds.
+
+A rank that lacks tensors, or has a bucket of gradients, arrives for a round. What every rank wants
+is gathered by collectives. The rest it fetches on its own, from the others' serving threads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from overspill import _core
+from overspill.device import Device, Event
+from overspill.ranks import settling
+from overspill.ranks.collectives import BY_BACKEND
+from overspill.ranks.group import Group, Outcome, Purpose, Verdict
+from overspill.ranks.reduction import Reductions, Summand
+from overspill.ranks.slices import Slices
+from overspill.stage.stage import Access, Stage
+from overspill.stage.staged import Role, Staged
+
+_BUCKETS_IN_WINDOW = 8
+_BACKWARD_POSITION = 1 << 60
+_LEAST_BUCKET_BYTES = 256 << 10
+
+
+class Gradients(Protocol):
+    """The backward pass that is under way."""
+
+    ready: dict[int, None]  # the weights, by number, whose gradients wait to be averaged
+    fresh_bytes: int  # of those that the referee has not heard of
+
+    def add(self, parameter: Any) -> None: ...
+
+    def hand_over(self, weight: int) -> Summand: ...
+
+
+class Exchange:
+    def __init__(self, group: Group, device: Device, process_group: Any) -> None:
+        self.group, self.device = group, device
+        self.rank, self.size = group.rank, group.size
+        self.lock = threading.RLock()  # of every stage
+        self.slices = Slices(group)
+        self.gradients: Gradients | None = None
+        self._collectives = BY_BACKEND[device.backend](group, process_group)
+        self._reductions = Reductions(device, self._collectives, self.rank, self.size)
+        self._alone = 0
+        self._guesses_refused = False
+        self._position = 0
+        self._gathered_bytes = self._rounds = 0
+        self._built: list[dict[int, Staged]] = []
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For a block in which the other ranks are known to be doing something else."""
+        self._alone += 1
+        try:
+            yield
+        finally:
+            self._alone -= 1
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """All ranks run this block alike, so the weights that it writes are shared as it goes, with
+        rank 0's values. No rank then stores a whole model."""
+        self._built.append({})
+        try:
+            yield
+            self._share_built()
+        finally:
+            self._built.pop()
+
+    def before_use(self, accesses: Sequence[Access]) -> None:
+        self.group.check()
+        writes = {each[0] for each in accesses if each[1] is not _core.AccessMode.READ}
+        if self._built and writes:
+            pending = writes.union(self._built[-1].values())
+            if len(pending) > 1 and sum(each.size_bytes for each in pending) > self._bucket_bytes():
+                self._share_built()
+        for tensor, _, _ in accesses:
+            if tensor.share is not None:  # weights are numbered much as the forward pass uses them
+                backward = self.gradients is not None
+                self._position = _BACKWARD_POSITION - tensor.share if backward else tensor.share
+
+    def after_write(self, tensor: Staged) -> None:
+        if tensor.share is not None:
+            self.slices.drop(tensor.share)
+            tensor.share = tensor.stored = None
+        if self._built and tensor.role is Role.WEIGHT:
+            self._built[-1][id(tensor)] = tensor
+
+    def bring(
+        self, stage: Stage, needed: list[Staged], guesses: list[Staged], *, may_start: bool
+    ) -> None:
+        """All have buffers. On return the needed ones are current."""
+        if not (needed or (may_start and self._is_round_due(stage, guesses))):
+            return
+        while True:
+            wanted = {
+                tensor.share: tensor
+                for tensor in (*needed, *guesses)
+                if tensor.share is not None and tensor.buffer and not tensor.is_current
+            }
+            if self._alone or threading.get_ident() != self.group.thread:
+                self._fetch(list(wanted.values()))
+                return
+            verdict = self._arrive(Purpose.ROUND, wanted=list(wanted), position=self._position)
+            self._guesses_refused = bool(wanted) and not verdict.gather
+            if verdict.outcome is Outcome.ROUND:
+                self._carry_out([wanted[number] for number in verdict.gather], verdict.reduce)
+            elif verdict.outcome is Outcome.ALONE:
+                self._guesses_refused = False
+                self._fetch(list(wanted.values()))
+            else:
+                self._fetch([tensor for tensor in needed if not tensor.is_current])
+            if all(tensor.is_current for tensor in needed):
+                return
+
+    def end_backward(self, digest: str) -> bool:
+        """Takes part in rounds until all gradients are stored. False if the digests differ."""
+        with self.lock:
+            details = {"meeting": "backward()", "digest": digest, "ends_backward": True}
+            while (verdict := self._arrive(Purpose.REQUIRED, **details)).outcome is Outcome.ROUND:
+                self._carry_out([], verdict.reduce)
+            while self.end_a_reduction():
+                pass
+            self._guesses_refused = False
+            return verdict.outcome is Outcome.MET
+
+    def end_a_reduction(self) -> bool:
+        return self._reductions.end_oldest()
+
+    def stats(self) -> dict[str, Any]:
+        both_ways = self._gathered_bytes + self._reductions.sent_bytes
+        return {
+            "bytes_sent": both_ways + self.slices.served_bytes,
+            "bytes_received": both_ways + self.slices.fetched_bytes,
+            "bytes_fetched": self.slices.fetched_bytes,
+            "rank_wait_seconds": self.group.wait_seconds,
+            "rounds": self._rounds,
+        }
+
+    def _bucket_bytes(self) -> int:
+        """The same on all ranks, and small enough for the least stage."""
+        return max(self.slices.largest_bytes // 2, _LEAST_BUCKET_BYTES)
+
+    def _share_built(self) -> None:
+        built, self._built[-1] = self._built[-1], {}
+        claims = [settling.Claim("a new weight", tensor) for tensor in built.values()]
+        settling.settle(self, "building the model", claims, first_wins=True)
+
+    def _is_round_due(self, stage: Stage, guesses: list[Staged]) -> bool:
+        due_bytes = stage.cache.window.size_bytes // _BUCKETS_IN_WINDOW
+        if self.gradients is not None and self.gradients.fresh_bytes >= due_bytes:
+            return True
+        if not guesses or self._guesses_refused:
+            return False
+        imminent = guesses[0].key in stage.cache.wanted[:2]
+        return imminent or sum(tensor.size_bytes for tensor in guesses) >= due_bytes
+
+    def _arrive(self, purpose: _core.Purpose, **details: Any) -> Verdict:
+        if self.gradients is not None:
+            details["ready"] = list(self.gradients.ready)
+            self.gradients.fresh_bytes = 0
+        return self.group.arrive(purpose, **details)
+
+    def _carry_out(self, gather: list[Staged], reduce: list[int]) -> None:
+        with self.group.together():
+            self._rounds += 1
+            if gather:
+                self._gather(gather)
+            while self._reductions.end_oldest(if_arrived=True):
+                pass
+            if reduce:
+                assert self.gradients is not None, "the referee reduces only what all are ready for"
+                self._reductions.start(map(self.gradients.hand_over, reduce), self._bucket_bytes())
+
+    def _gather(self, tensors: list[Staged]) -> None:
+        after: list[Event] = []
+        rows = []
+        for tensor in tensors:
+            assert tensor.buffer is not None
+            after += self._upload_own_slice(tensor)
+            rows.append(tensor.buffer.bytes(0, tensor.padded_bytes).view(self.size, -1))
+            self._gathered_bytes += tensor.slice_bytes * (self.size - 1)
+        event = self.device.exchange(functools.partial(self._collectives.gather, rows), rows, after)
+        for tensor in tensors:
+            assert tensor.buffer is not None
+            tensor.buffer.written_by(event)
+            tensor.is_current = True
+
+    def _fetch(self, tensors: list[Staged]) -> None:
+        if not self.device.is_host:
+            for tensor in tensors:
+                self._fetch_to_device(tensor)
+            return
+        targets = []
+        for tensor in tensors:
+            assert tensor.buffer is not None
+            for event in self._upload_own_slice(tensor):
+                event.synchronize()
+            targets.append((tensor, tensor.buffer.bytes(0, tensor.size_bytes)))
+        if targets:
+            self.slices.fetch(targets)
+        for tensor in tensors:
+            tensor.is_current = True
+
+    def _fetch_to_device(self, tensor: Staged) -> None:
+        buffer = tensor.buffer
+        assert buffer is not None
+        host = torch.empty(tensor.size_bytes, dtype=torch.uint8, device="cpu")
+        self.slices.fetch([(tensor, host)])
+        buffer.written_by(self.device.upload(buffer.bytes(0, len(host)), host, buffer.accesses))
+        buffer.writes = self._upload_own_slice(tensor)
+        tensor.is_current = True
+
+    def _upload_own_slice(self, tensor: Staged) -> list[Event]:
+        """Returns what any other write to the buffer must follow."""
+        buffer, (begin, end) = tensor.buffer, tensor.slice_range(self.rank)
+        assert buffer is not None and tensor.stored is not None
+        if begin == end:
+            return buffer.accesses
+        copier = tensor.stage.copier
+        return [copier.upload(buffer.bytes(begin, end), tensor.stored, 0, buffer.accesses)]

@@ -1,0 +1,212 @@
+"""How the ranks agree: meetings, small texts, and a failure that reaches all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+from overspill import _core
+from overspill.messages import first_line
+from overspill.ranks.link import Link, Message
+from overspill.ranks.watch import Watch
+
+Outcome, Purpose = _core.Outcome, _core.Purpose
+_RESTART = "Restart the job from its last checkpoint."
+
+
+class Verdict(NamedTuple):
+    outcome: _core.Outcome
+    gather: list[int]
+    reduce: list[int]
+
+
+def digest(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=16).hexdigest()
+
+
+class Group:
+    """Every wait here ends, with RankError if need be. The first failure sticks."""
+
+    def __init__(
+        self, gloo: Any, timeout_seconds: float, users_collectives: Callable[[], int]
+    ) -> None:
+        self.gloo = gloo
+        self.rank: int = gloo.rank()
+        self.size: int = gloo.size()
+        self.timeout_seconds = timeout_seconds
+        self.users_collectives = users_collectives
+        self.thread = threading.get_ident()  # the only one that may issue collectives
+        self.failure: str | None = None
+        self.wait_seconds = 0.0
+        self.checks: list[Callable[[], None]] = []  # each raises if this rank cannot go on
+        self.dropped: deque[int] = deque()  # tensors, to be told to the referee
+        self.on_release: Callable[[list[int]], None] = lambda _: None
+        self.on_fetch: Callable[[Message], None] = lambda _: None
+
+        self._changed = threading.Condition()
+        self._mail: dict[tuple[str, int], deque[Any]] = defaultdict(deque)
+        self._arrived = self._leaving = False
+        self._referee = _core.Referee(self.size, timeout_seconds)  # only rank 0 asks it
+        self._referee_lock = threading.RLock()
+        self.link = Link(gloo, self._deliver, self._lose)
+        self.link.start()
+        self._watch = Watch(self)
+
+    def arrive(self, purpose: _core.Purpose, **details: Any) -> Verdict:
+        """See overspill/referee.h."""
+        with self.together():
+            if self._arrived:
+                raise _core.Error(
+                    "The model was used while this rank waited for the others. In a signal "
+                    "handler or another thread, set a flag, and do the work in the training loop"
+                )
+            self._arrived = True
+            details["dropped"] = [self.dropped.popleft() for _ in range(len(self.dropped))]
+            details["collectives"] = self.users_collectives()
+            self.link.send(0, {"arrival": details, "purpose": purpose.name})
+            outcome, gather, reduce, released = self._receive("verdict", 0)
+            self._arrived = False
+        self.on_release(released)
+        return Verdict(Outcome[outcome], gather, reduce)
+
+    def meet(self, meeting: str, common: Any = None) -> bool:
+        """Waits for all ranks, and says whether they brought the same `common`."""
+        verdict = self.arrive(Purpose.REQUIRED, meeting=meeting, digest=digest(common))
+        return verdict.outcome is Outcome.MET
+
+    def try_to_meet(self, meeting: str, common: Any) -> bool:
+        """The same, but False too if some rank is found not to be coming."""
+        verdict = self.arrive(Purpose.OPTIONAL, meeting=meeting, digest=digest(common))
+        return verdict.outcome is Outcome.MET
+
+    # These three are for ranks that have met. Each thread needs a topic of its own.
+
+    def gather(self, value: Any, topic: str = "training") -> list[Any]:
+        """All values on rank 0, and none elsewhere."""
+        self.link.send(0, {"topic": f"{topic} to 0", "value": value})
+        senders = range(self.size if self.rank == 0 else 0)
+        return [self._receive(f"{topic} to 0", sender) for sender in senders]
+
+    def broadcast(self, value: Any, topic: str = "training") -> Any:
+        """Rank 0's value."""
+        if self.rank != 0:
+            return self._receive(topic, 0)
+        self.link.send_to_peers({"topic": topic, "value": value})
+        return json.loads(json.dumps(value))
+
+    def decide(self, value: Any, conclude: Callable[[list[Any]], Any] = list) -> Any:
+        """What rank 0 concludes from the values of all. Nobody has it until all have called."""
+        values = self.gather(value)
+        return self.broadcast(conclude(values) if self.rank == 0 else None)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """For work that leaves the other ranks stranded if this one breaks it off."""
+        self.check()
+        try:
+            yield
+        except BaseException as error:
+            self.fail_with(error)
+            raise
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise _core.RankError(self.failure)
+
+    def wait_until(self, condition: Callable[[], Any], seconds: float | None = None) -> None:
+        """The condition may change only under `announcing`."""
+        started = time.perf_counter()
+        with self._changed:
+            self._changed.wait_for(lambda: condition() or self.failure, seconds)
+            met = condition()
+        if threading.get_ident() == self.thread:
+            self.wait_seconds += time.perf_counter() - started
+        if not met:
+            self.check()
+
+    @contextlib.contextmanager
+    def announcing(self) -> Iterator[None]:
+        with self._changed:
+            yield
+            self._changed.notify_all()
+
+    def fail(self, reason: str) -> None:
+        with self.announcing():
+            if self.failure is not None or self._leaving:
+                return
+            self.failure = reason
+        self.link.send_to_peers({"last": reason})
+        # The training thread may be stuck in a collective of the user's, and never raise it.
+        logging.getLogger("overspill").error("Rank %d stops. %s", self.rank, reason)
+
+    def fail_with(self, error: BaseException) -> None:
+        kind = type(error).__name__
+        cause = kind if first_line(error) == kind else f"{kind}: {first_line(error)}"
+        self.fail(f"Rank {self.rank} failed with {cause}. {_RESTART}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.fail(reason)
+        raise _core.RankError(reason)
+
+    def lose_transfer(self, error: Exception) -> NoReturn:
+        """A connection that breaks does not tell which rank broke it, but the link soon will."""
+        self.wait_until(lambda: False, seconds=2)
+        self.refuse(f"A transfer failed on rank {self.rank}: {first_line(error)}. {_RESTART}")
+
+    def leave(self) -> None:
+        """Serves the others until they have ended too."""
+        try:
+            if self.failure is None:
+                self.arrive(Purpose.LEAVING, meeting="the end of the program")
+        finally:
+            self._leaving = True
+            self._watch.stop()
+            self.link.send_to_peers({"last": None})
+            self.link.close()
+
+    def _receive(self, topic: str, sender: int) -> Any:
+        with self._changed:
+            box = self._mail[topic, sender]
+        self.wait_until(lambda: box)
+        return box.popleft()
+
+    def _deliver(self, sender: int, message: Message) -> None:
+        try:
+            if "topic" in message:
+                with self.announcing():
+                    self._mail[message["topic"], sender].append(message["value"])
+            elif "fetch" in message:
+                if self.rank == 0:
+                    self.link.send_to_peers(message)
+                self.on_fetch(message)
+            elif message.get("last"):
+                self.fail(message["last"])
+            elif message.keys() & {"arrival", "pulse"}:
+                self._ask_referee(sender, message)
+        except Exception as error:  # a thread that died of it would leave every rank waiting
+            self.fail_with(error)
+
+    def _ask_referee(self, sender: int, message: Message) -> None:
+        with self._referee_lock:
+            now = time.monotonic()
+            if "pulse" in message:
+                verdicts = self._referee.hear(sender, _core.Pulse(*message["pulse"]), now)
+            else:
+                arrival = _core.Arrival(Purpose[message["purpose"]], **message["arrival"])
+                verdicts = self._referee.arrive(sender, arrival, now)
+            for verdict in reversed(verdicts):  # rank 0 hears last, or it might leave first
+                if verdict.outcome is Outcome.FAILED:
+                    self.fail(verdict.error)
+                else:
+                    value = [verdict.outcome.name, verdict.gather, verdict.reduce, verdict.released]
+                    self.link.send(verdict.rank, {"topic": "verdict", "value": value})
+
+    def _lose(self, rank: int) -> None:
+        self.fail(f"Rank {rank} has died, or its connection is broken. See its log. {_RESTART}")

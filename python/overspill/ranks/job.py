@@ -1,0 +1,147 @@
+"""This process's place in the job: joining the other ranks, and leaving them."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import datetime
+import multiprocessing.util
+import os
+import secrets
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from overspill import _core
+from overspill.device import Device
+from overspill.messages import first_line
+from overspill.ranks.exchange import Exchange
+from overspill.ranks.group import Group
+
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+
+_joined: list[Exchange] = []
+_neighbours: list[int] = []
+os.register_at_fork(after_in_child=_joined.clear)
+
+
+def _number(variable: str, default: int, least: int) -> int:
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not text.isdecimal() or int(text) < least:
+        raise _core.ConfigError(f"{variable} is {text!r}. Set it to {least} or more, or unset it.")
+    return int(text)
+
+
+def world_size() -> int:
+    if _joined:
+        return _joined[0].size
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return _number("WORLD_SIZE", 1, least=1)
+
+
+def rank() -> int:
+    if _joined:
+        return _joined[0].rank
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return _number("RANK", 0, least=0) if world_size() > 1 else 0
+
+
+def joined() -> Exchange | None:
+    return _joined[0] if _joined else None
+
+
+def local_ranks() -> list[int]:
+    """The ranks on this machine, which share its memory."""
+    return _neighbours or [rank()]
+
+
+def join(device: Device, timeout_seconds: float | None = None) -> Exchange | None:
+    """Every rank must call it. None for a job of one rank. The first call sets the timeout."""
+    if not _joined and world_size() > 1:
+        _joined.append(_connect(device, timeout_seconds or DEFAULT_TIMEOUT_SECONDS))
+        atexit.register(_leave)
+        multiprocessing.util.Finalize(None, _leave, exitpriority=0)  # its children skip atexit
+    if _joined and _joined[0].device is not device:
+        raise _core.ConfigError(
+            f"The ranks have begun on {_joined[0].device.torch_device}, and this model is to be on "
+            f"{device.torch_device}. Give every model the same `device`."
+        )
+    return joined()
+
+
+def _connect(device: Device, timeout_seconds: float) -> Exchange:
+    timeout = datetime.timedelta(seconds=max(timeout_seconds, 60))
+    try:
+        if not dist.is_initialized():
+            _start_default_group(device, timeout)
+        process_group = dist.new_group(backend=device.backend, timeout=timeout)
+        # A store can outlive a restart, with the addresses of processes that are gone.
+        nonce = torch.tensor([secrets.randbits(62)], device=device.torch_device)
+        dist.broadcast(nonce, 0, group=process_group)
+        store = dist.distributed_c10d._get_default_store()
+        # Not one of PyTorch's groups, so that it outlasts destroy_process_group().
+        gloo = dist.ProcessGroupGloo(
+            dist.PrefixStore(f"overspill/{nonce.item()}", store), rank(), world_size(), timeout
+        )
+    except (ValueError, RuntimeError) as error:
+        raise _core.ConfigError(
+            f"Cannot join the other ranks, of {world_size()}: {first_line(error)}. Start the "
+            "script with torchrun or `overspill launch`, and page the model on every rank. Between "
+            "hosts, GLOO_SOCKET_IFNAME may have to name the network interface."
+        ) from error
+    for each in (gloo, process_group):  # their destructors would wait for a rank that is frozen
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+
+    group = Group(gloo, timeout_seconds, _users_collectives)
+    exchange = Exchange(group, device, process_group)
+    with group.together():
+        machines = group.decide(_machine())
+    _neighbours[:] = [rank for rank, name in enumerate(machines) if name == machines[group.rank]]
+    return exchange
+
+
+def _start_default_group(device: Device, timeout: datetime.timedelta) -> None:
+    store, own_rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    dist.init_process_group(
+        "gloo" if device.backend == "gloo" else f"cpu:gloo,cuda:{device.backend}",
+        store=dist.PrefixStore(f"overspill/attempt{attempt}", store) if _one_agent() else store,
+        rank=own_rank,
+        world_size=size,
+        timeout=timeout,
+    )
+
+
+def _one_agent() -> bool:
+    """Several need not count their restarts alike."""
+    return os.environ.get("GROUP_WORLD_SIZE") == "1"
+
+
+def _machine() -> str:
+    """Containers and network namespaces on one kernel are told apart by their launchers."""
+    return f"{os.uname().nodename}/{os.environ.get('GROUP_RANK', '')}"
+
+
+def _users_collectives() -> int:
+    """Only NCCL needs ours and the user's in one order, and only it counts them alike on all."""
+    world: Any = dist.group.WORLD
+    if world is None or "nccl" not in dist.get_backend_config():
+        return 0
+    return world._get_backend(torch.device("cuda"))._get_sequence_number_for_group()
+
+
+def _leave() -> None:
+    if not _joined:
+        return
+    group = _joined.pop().group
+    error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+    if error is not None and not isinstance(error, SystemExit):
+        group.fail_with(error)
+    try:
+        group.leave()
+    except (_core.RankError, KeyboardInterrupt):
+        _core.fail_at_exit()  # the reason has been logged

@@ -1,0 +1,133 @@
+"""Turns private tensors into shared ones, at a meeting of all ranks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+
+from overspill import _core
+from overspill.ranks.collectives import GlooTransfer
+from overspill.stage.copies import bytes_of
+from overspill.stage.stage import whole
+from overspill.stage.staged import Role, Staged
+
+if TYPE_CHECKING:
+    from overspill.ranks.exchange import Exchange
+
+_BLANK, _WRITTEN = "blank", "written"
+
+
+class Claim(NamedTuple):
+    name: str
+    tensor: Staged
+    terms: Any = None  # must be the same on all ranks, as must the name and the size
+    may_differ: bool = False  # each rank's own values are as good as any, for its slice
+
+
+def settle(
+    ranks: Exchange, meeting: str, claims: Sequence[Claim], *, first_wins: bool = False
+) -> None:
+    """Where the ranks' values differ, rank 0's win, or else all raise RankError."""
+    group = ranks.group
+    labels = [_label(claim) for claim in claims]
+    states = [_state(claim.tensor) for claim in claims]
+    with ranks.lock, group.together(), ranks.alone():
+        if not group.meet(meeting, (labels, states)):
+            require_alike(ranks, meeting, labels)
+            for index in group.decide(states, lambda all_states: list(_dissent(all_states))):
+                states[index] = _WRITTEN
+        if not any(isinstance(state, str) for state in states):
+            return
+        compared = [
+            claim
+            for claim, state in zip(claims, states, strict=True)
+            if state == _WRITTEN and not claim.may_differ
+        ]
+        sums = [_core.checksum(_on_host(claim.tensor)) for claim in compared]
+        dissent = group.decide(sums, lambda all_sums: list(_dissent(all_sums).items()))
+        if dissent and not first_wins:
+            _refuse_values(ranks, meeting, compared[dissent[0][0]].name, dissent[0][1])
+        disputed = {id(compared[index].tensor) for index, _ in dissent}
+        todo = {id(c.tensor): (c.tensor, s) for c, s in zip(claims, states, strict=True)}
+        for tensor, state in todo.values():
+            if state == _BLANK:
+                ranks.slices.share(tensor)
+            elif state == _WRITTEN:
+                _keep_slice(ranks, tensor, from_first=id(tensor) in disputed)
+        group.decide(None)
+
+
+def require_alike(ranks: Exchange, meeting: str, labels: Sequence[str]) -> None:
+    """For ranks that have met. Raises RankError, naming the first label that some lack."""
+
+    def conclude(all_labels: list[list[str]]) -> str | None:
+        for index, others in _dissent(all_labels).items():
+            mine, theirs = (
+                each[index] if index < len(each) else "nothing more"
+                for each in (all_labels[0], all_labels[others[0]])
+            )
+            return (
+                f"At {meeting}, rank 0 has {mine}, and {_core.name_ranks(others)} {theirs}. Every "
+                "rank must have the same model and optimizer, and treat them alike."
+            )
+        return None
+
+    if problem := ranks.group.decide(list(labels), conclude):
+        ranks.group.refuse(problem)
+
+
+def _label(claim: Claim) -> str:
+    terms = "" if claim.terms is None else f", {claim.terms}"
+    return f"{claim.name} ({claim.tensor.size_bytes} bytes{terms})"
+
+
+def _state(tensor: Staged) -> int | str:
+    if tensor.share is not None:
+        return tensor.share
+    return _BLANK if tensor.is_blank else _WRITTEN
+
+
+def _dissent(lists: list[list[Any]]) -> dict[int, list[int]]:
+    """For each place where the ranks' lists differ, the ranks that differ from rank 0."""
+    found = {}
+    for index, values in enumerate(itertools.zip_longest(*lists)):
+        if others := [rank for rank, value in enumerate(values) if value != values[0]]:
+            found[index] = others
+    return found
+
+
+def _refuse_values(ranks: Exchange, meeting: str, name: str, others: list[int]) -> NoReturn:
+    ranks.group.refuse(
+        f"At {meeting}, {name} has other values on {_core.name_ranks(others)} than on rank 0: it "
+        "was changed on some ranks only, or in different ways. Make the same change on every "
+        "rank, or call overspill.spill(model) on all of them to take rank 0's weights."
+    )
+
+
+def _on_host(tensor: Staged) -> torch.Tensor:
+    (lease,) = tensor.stage.acquire([whole(tensor)], quietly=True)
+    return lease.bytes[: tensor.size_bytes].cpu()
+
+
+def _keep_slice(ranks: Exchange, tensor: Staged, *, from_first: bool) -> None:
+    stage, rank = tensor.stage, ranks.rank
+    squares = stage.sum_of_squares(tensor) if tensor.role is Role.GRADIENT else 0.0
+    values = _on_host(tensor)
+    stored = ranks.slices.share(tensor)
+    tensor.sum_of_squares = squares
+    (lease,) = stage.engine.acquire(
+        [(stored, _core.AccessMode.OVERWRITE, [(0, stored.size_bytes)])]
+    )
+    own = bytes_of(lease) if stored.size_bytes else values[:0]
+    if from_first:
+        sizes = [end - begin for begin, end in map(tensor.slice_range, range(ranks.size))]
+        nothing = [0] * ranks.size
+        given = (values, sizes) if rank == 0 else (values[:0], nothing)
+        work = ranks.group.gloo.alltoall_base(own, given[0], [len(own), *nothing[1:]], given[1])
+        GlooTransfer(ranks.group, [work]).wait()
+    else:
+        own.copy_(values[slice(*tensor.slice_range(rank))])
+    lease.commit()

@@ -1,0 +1,81 @@
+"""Makes one model of the ranks' models, and keeps it one through each step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from overspill import _core
+from overspill.paging import PagedTensor, Storage, rank_gradients
+from overspill.ranks import settling
+from overspill.ranks.collectives import GlooTransfer
+from overspill.ranks.exchange import Exchange
+from overspill.ranks.settling import Claim
+from overspill.runtime import Runtime
+
+_MEETING = "the paging of a model"
+
+
+@contextlib.contextmanager
+def building(runtime: Runtime | None) -> Iterator[None]:
+    """For a block that writes weights, alike on every rank."""
+    with runtime.ranks.building() if runtime and runtime.ranks else contextlib.nullcontext():
+        yield
+
+
+def share_model(
+    runtime: Runtime, model: torch.nn.Module, wire_dtype: torch.dtype | None = None
+) -> None:
+    """Every rank gets rank 0's parameters and buffers."""
+    if runtime.ranks is None:
+        return
+    named = dict(model.named_parameters())
+    for name, parameter in named.items():
+        if parameter.requires_grad and not isinstance(parameter, PagedTensor):
+            raise _core.Error(
+                f"{name} cannot be paged, so its gradient cannot be averaged over the ranks. "
+                "Freeze it, or make it an ordinary parameter."
+            )
+    paged = {name: each for name, each in named.items() if isinstance(each, PagedTensor)}
+    share_parameters(runtime.ranks, paged.items(), wire_dtype)
+    rank_gradients.watch(model)
+    _share_buffers(runtime.ranks, model)
+
+
+def share_parameters(
+    ranks: Exchange,
+    named: Iterable[tuple[str, PagedTensor]],
+    wire_dtype: torch.dtype | None = None,
+) -> None:
+    claims = []
+    for name, parameter in named:
+        rank_gradients.enrol(parameter, name).wire_dtype = wire_dtype
+        terms = f"{parameter.dtype} of shape {tuple(parameter.shape)}"
+        claims.append(claim(name, parameter._paged_storage, terms))
+    settling.settle(ranks, _MEETING, claims, first_wins=True)
+
+
+def claim(name: str, storage: Storage, terms: object = None, *, may_differ: bool = False) -> Claim:
+    storage.before_read()
+    return Claim(name, storage.stored, terms, may_differ)
+
+
+def _share_buffers(ranks: Exchange, model: torch.nn.Module) -> None:
+    buffers = {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if type(buffer) is torch.Tensor
+        and buffer.layout is torch.strided
+        and not (buffer.is_meta or buffer.is_quantized or buffer.is_inference())
+    }
+    labels = [f"{name} ({each.dtype}, {tuple(each.shape)})" for name, each in buffers.items()]
+    with ranks.group.together(), torch.no_grad():
+        settling.require_alike(ranks, _MEETING, labels)
+        for buffer in filter(torch.numel, buffers.values()):
+            values = buffer.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            work = ranks.group.gloo.broadcast(values.view(-1).view(torch.uint8), 0)
+            GlooTransfer(ranks.group, [work]).wait()
+            if not torch.equal(values, buffer.cpu()):  # an expanded one cannot be written
+                buffer.copy_(values)

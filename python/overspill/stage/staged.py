@@ -1,0 +1,67 @@
+"""The stage's record of a tensor."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING
+
+import torch
+
+from overspill import _core
+from overspill.stage.room import Buffer
+
+if TYPE_CHECKING:
+    from overspill.stage.stage import Stage
+
+TORCH_TYPES = {
+    _core.DType.BYTE: torch.uint8,
+    _core.DType.BFLOAT16: torch.bfloat16,
+    _core.DType.FLOAT16: torch.float16,
+    _core.DType.FLOAT32: torch.float32,
+    _core.DType.FLOAT64: torch.float64,
+}
+
+
+class Role(enum.Enum):
+    WEIGHT = enum.auto()
+    GRADIENT = enum.auto()
+    STATE = enum.auto()
+
+
+class Staged:
+    """A tensor is *private* or *shared*. This rank has all of a private one, and may do with it as
+    it likes. Of a shared one each rank stores a slice, which changes only while all ranks meet. A
+    write makes it private again."""
+
+    def __init__(self, stage: Stage, role: Role, key: int, type: _core.DType, count: int) -> None:
+        self.stage, self.role, self.type, self.count = stage, role, type, count
+        self.key = key  # its name in the order of use
+        self.dtype = TORCH_TYPES[type]
+        self.size_bytes = count * self.dtype.itemsize
+        # Collectives need equal slices, so a buffer has room past the tensor's end.
+        self.slice_bytes = stage.slice_length(count) * self.dtype.itemsize
+        self.padded_bytes = self.slice_bytes * stage.rank_count
+
+        self.stored: _core.Tensor | None = None  # all of it, or this rank's slice
+        self.share: int | None = None  # the number by which all ranks know it, if it is shared
+        self.sum_of_squares = 0.0  # of a shared gradient
+        self.is_blank = True  # it holds the zeros that it began with
+        self.is_spent = False  # a gradient that a step has taken
+        self.generation = 0  # counts changes
+
+        self.buffer: Buffer | None = None
+        self.is_current = False  # the buffer has all its values, or they are on their way
+        self.is_dirty = False  # and nothing else has them
+        self.used_at = 0
+
+    def slice_range(self, rank: int) -> tuple[int, int]:
+        """In bytes."""
+        begin, end = _core.slice_of(self.count, rank, self.stage.rank_count)
+        return begin * self.dtype.itemsize, end * self.dtype.itemsize
+
+    def __del__(self) -> None:
+        # This may run on any thread, and in the middle of anything.
+        if self.buffer is not None:
+            self.stage.cache.orphans.append(self.buffer)
+        if self.share is not None and self.stage.ranks is not None:
+            self.stage.ranks.slices.drop(self.share)

@@ -7,6 +7,8 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
+#include <exception>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -19,11 +21,13 @@
 #include "overspill/engine.h"
 #include "overspill/file_system.h"
 #include "overspill/manifest.h"
+#include "overspill/ranks.h"
 #include "overspill/size.h"
 
 namespace overspill {
 
 class DataFile;
+class Disk;
 class Snapshot;
 
 struct CheckpointIo {
@@ -32,6 +36,23 @@ struct CheckpointIo {
   std::function<void(const std::string&)> warn{};  // takes lines for the user
   // Runs often on the calling thread, and may throw to end the call, as for Ctrl-C.
   std::function<void()> check_interrupt{};
+  // How long a file that one rank has made may take to show on another, as on NFS.
+  std::chrono::milliseconds sharing_timeout = std::chrono::seconds(5);
+};
+
+// The ranks that save or open a checkpoint together, in a folder that they all see. Each makes the
+// same sequence of calls, on the thread that saves or opens, and every text is UTF-8 JSON.
+//
+// Whatever fails on one rank, an interrupt too, makes all throw a CheckpointError that names the
+// rank and the cause. What a callback throws, as when a rank has died, passes through unchanged.
+// A single rank acts as if it had no peers.
+struct Peers {
+  size_t rank = 0;
+  size_t size = 1;
+  // Returns rank 0's text on all.
+  std::function<std::string(const std::string&)> broadcast{};
+  // Returns all texts on rank 0, in the order of the ranks, and none elsewhere.
+  std::function<std::vector<std::string>(const std::string&)> gather{};
 };
 
 // Fills `out` with a tensor's bytes from this offset on. It is asked for whole elements, in order.
@@ -41,10 +62,18 @@ using Producer = std::function<void(uint64_t offset_bytes, std::span<std::byte> 
 enum class Part : uint8_t { kWeights, kFrozen, kOptimizer, kState };
 
 struct Entry {
+  [[nodiscard]] Slice elements() const { return range ? *range : Slice{0, info.count()}; }
+  [[nodiscard]] uint64_t size_bytes() const {
+    return (elements().end - elements().begin) * info.element_bytes();
+  }
+
   std::string name;
-  TensorInfo info;
+  TensorInfo info;  // of the whole tensor
   std::variant<TensorRef, Producer> source;
   Part part = Part::kWeights;
+  // The source has just these elements, from its byte 0 on. The entries of all ranks must cover
+  // each tensor exactly, so one without a range comes from one rank only.
+  std::optional<Slice> range{};
 };
 
 struct SaveOptions {
@@ -60,8 +89,11 @@ struct SaveOptions {
   std::chrono::milliseconds lock_timeout = std::chrono::hours(1);
   // The checkpoint that this run came from. It is kept before newer ones, which may be damaged.
   std::string resumed_tag{};
+  // All give the same folder and tag. Rank 0's step, `latest` and `keep_last` count.
+  std::optional<Peers> peers{};
 };
 
+// The bytes are those of this rank.
 struct SaveResult {
   std::filesystem::path path;
   uint64_t written_bytes = 0;
@@ -71,6 +103,7 @@ struct SaveResult {
 class Save {
  public:
   // Takes a Snapshot of the engine's tensors, and does no I/O. Call run() soon, on any thread.
+  // Among several ranks it leaves its errors to run(), where the others hear of them.
   Save(std::optional<Engine> engine, std::vector<Entry> entries, SaveOptions options,
        CheckpointIo io = {});
   Save(const Save&) = delete;
@@ -82,19 +115,26 @@ class Save {
   SaveResult run();
 
  private:
+  void prepare();
+  void check_ready() const;
+  SaveResult run_alone();
+  SaveResult run_jointly();
+
   std::optional<Engine> engine_;
   std::vector<Entry> entries_;
   SaveOptions options_;
   CheckpointIo io_;
   std::unique_ptr<Snapshot> snapshot_;
+  std::exception_ptr refusal_;  // what prepare() threw
 };
 
-// One ordinary safetensors file, from entries that have producers. It appears whole and durable, or
-// not at all.
+// One ordinary safetensors file, from entries that have producers and no range. It appears whole
+// and durable, or not at all.
 void write_safetensors(const std::filesystem::path& path, const std::vector<Entry>& entries,
                        const CheckpointIo& io = {});
 
-// For one thread at a time. No byte is delivered that has not passed its checksum.
+// For one thread at a time. No byte is delivered that has not passed its checksum. Only so
+// many files stay open, so one with more than that cannot be read once it has been deleted.
 class Checkpoint {
  public:
   // Reads the manifest in a checkpoint's own folder.
@@ -107,27 +147,35 @@ class Checkpoint {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
   // Reads every byte of the files, but for those whose tensors all start with one of the prefixes.
-  void verify(std::span<const std::string> skipped_prefixes = {});
+  // One of several ranks reads only the files that overlap its slice_of() some tensor.
+  void verify(std::span<const std::string> skipped_prefixes = {}, size_t rank = 0,
+              size_t ranks = 1);
 
   // These verify a file first, if that has not been done. Should the drive fail after that, they
   // throw with the target partly written.
   void read(const std::string& name, uint64_t offset_bytes, std::span<std::byte> target);
-  void load(const std::string& name, Engine& engine, const TensorRef& target);
+  // With an offset the target is a slice of the tensor. Without, it must have the tensor's size.
+  void load(const std::string& name, Engine& engine, const TensorRef& target,
+            std::optional<uint64_t> offset_bytes = std::nullopt);
 
  private:
   struct Location {
+    uint64_t begin_bytes;  // in the tensor
+    uint64_t end_bytes;
     size_t file;
     size_t piece;
   };
 
+  [[nodiscard]] std::span<const Location> locate(const std::string& name, uint64_t offset_bytes,
+                                                 uint64_t size_bytes) const;
   DataFile& verified(size_t file);
 
   std::filesystem::path path_;
-  CheckpointIo io_;
+  std::unique_ptr<Disk> disk_;
   Manifest manifest_;
-  std::map<std::string, std::vector<Location>> locations_;
+  std::map<std::string, std::vector<Location>> locations_;  // in order, without the empty ones
   std::vector<std::unique_ptr<DataFile>> files_;
-  std::unique_ptr<IoQueue> queue_;
+  std::deque<size_t> open_files_;  // in the order of their opening
 };
 
 struct OpenOptions {
@@ -136,6 +184,8 @@ struct OpenOptions {
   std::vector<std::string> skipped_prefixes{};  // as for Checkpoint::verify
   // Without a tag: if the latest is damaged, take the newest that is whole, with a warning.
   bool fall_back = true;
+  // All give the same options. Rank 0 chooses, each verifies its share, and all get one result.
+  std::optional<Peers> peers{};
 };
 
 // `folder` is one that was saved into, or a checkpoint's own. Returns none if there is no tag and

@@ -4,6 +4,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
@@ -35,6 +36,21 @@ Producer producer_of(nb::handle produce) {
   };
 }
 
+// `peers` is borrowed too, and may be None.
+std::optional<Peers> peers_of(nb::handle peers) {
+  if (peers.is_none()) return std::nullopt;
+  const auto broadcast = [peers](const std::string& text) {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::string>(peers.attr("broadcast")(text));
+  };
+  const auto gather = [peers](const std::string& text) {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::vector<std::string>>(peers.attr("gather")(text));
+  };
+  return Peers{nb::cast<size_t>(peers.attr("rank")), nb::cast<size_t>(peers.attr("size")),
+               broadcast, gather};
+}
+
 CheckpointIo python_io(bool interruptible = true) {
   CheckpointIo io{.warn = log_warning};
   if (interruptible) io.check_interrupt = run_signal_handlers;
@@ -51,20 +67,23 @@ void bind_saving(nb::module_& module) {
   nb::class_<Entry>(module, "Entry")
       .def(
           "__init__",
-          [](Entry* self, std::string name, TensorInfo info, nb::handle source, Part part) {
+          [](Entry* self, std::string name, TensorInfo info, nb::handle source, Part part,
+             std::optional<std::pair<uint64_t, uint64_t>> range) {
             new (self) Entry{std::move(name), std::move(info), producer_of(source), part};
+            if (range) self->range = Slice{range->first, range->second};
             if (nb::isinstance<TensorHandle>(source)) {
               self->source = nb::cast<const TensorHandle&>(source).tensor;
             }
           },
-          "name"_a, "info"_a, "source"_a, "part"_a = Part::kWeights, nb::keep_alive<1, 4>());
+          "name"_a, "info"_a, "source"_a, "part"_a = Part::kWeights, "range"_a = nb::none(),
+          nb::keep_alive<1, 4>());
 
   nb::class_<Save>(module, "Save")
       .def(
           "__init__",
           [](Save* self, const Engine* engine, std::vector<Entry> entries, Path folder,
              std::string tag, int64_t step, bool latest, size_t keep_last, bool interruptible,
-             std::string resumed_tag) {
+             std::string resumed_tag, nb::handle peers) {
             new (self)
                 Save(engine != nullptr ? std::optional(*engine) : std::nullopt, std::move(entries),
                      {.folder = std::move(folder),
@@ -72,11 +91,13 @@ void bind_saving(nb::module_& module) {
                       .step = step,
                       .latest = latest,
                       .keep_last = keep_last,
-                      .resumed_tag = std::move(resumed_tag)},
+                      .resumed_tag = std::move(resumed_tag),
+                      .peers = peers_of(peers)},
                      python_io(interruptible));
           },
           "engine"_a.none(), "entries"_a, "folder"_a, "tag"_a, "step"_a, "latest"_a, "keep_last"_a,
-          "interruptible"_a, "resumed_tag"_a = "", nb::keep_alive<1, 3>())
+          "interruptible"_a, "resumed_tag"_a = "", "peers"_a = nb::none(), nb::keep_alive<1, 3>(),
+          nb::keep_alive<1, 11>())
       .def("run", [](Save& self) { return self.run().path; }, ReleaseGil());
 
   module.def(
@@ -126,24 +147,29 @@ void bind_loading(nb::module_& module) {
           "name"_a, "offset_bytes"_a, "target"_a.noconvert())
       .def(
           "load",
-          [](Checkpoint& self, const std::string& name, Engine& engine,
-             const TensorHandle& target) { self.load(name, engine, target.tensor); },
-          "name"_a, "engine"_a, "target"_a, ReleaseGil());
+          [](Checkpoint& self, const std::string& name, Engine& engine, const TensorHandle& target,
+             std::optional<uint64_t> offset_bytes) {
+            self.load(name, engine, target.tensor, offset_bytes);
+          },
+          "name"_a, "engine"_a, "target"_a, "offset_bytes"_a = nb::none(), ReleaseGil());
 
   module.def(
       "open_checkpoint",
       [](const Path& folder, std::optional<std::string> tag, std::vector<std::string> skipped,
-         bool fall_back, const Engine* engine, nb::handle warn) {
+         bool fall_back, const Engine* engine, nb::handle warn, nb::handle peers) {
         CheckpointIo io = python_io();
         if (engine != nullptr) io.new_queue = engine->queues();
         io.warn = [warn](const std::string& text) {  // is not called after this returns
           const nb::gil_scoped_acquire gil;
           warn(readable(text));
         };
+        const OpenOptions options{std::move(tag), true, std::move(skipped), fall_back,
+                                  peers_of(peers)};
         const nb::gil_scoped_release released;
-        return open_checkpoint(folder, {std::move(tag), true, std::move(skipped), fall_back}, io);
+        return open_checkpoint(folder, options, io);
       },
-      "folder"_a, "tag"_a.none(), "skipped_prefixes"_a, "fall_back"_a, "engine"_a.none(), "warn"_a);
+      "folder"_a, "tag"_a.none(), "skipped_prefixes"_a, "fall_back"_a, "engine"_a.none(), "warn"_a,
+      "peers"_a = nb::none());
   module.def(
       "checkpoint_tags", [](const Path& folder) { return checkpoint_tags(folder); }, "folder"_a);
 }

@@ -10,10 +10,10 @@ namespace overspill {
 // A file is not what was saved. Only this lets an older checkpoint be taken.
 class Damage : public CheckpointError {
  public:
-  Damage(std::string_view file, std::string_view what)
-      : CheckpointError(describe(file, what) +
-                        " Restore it from a copy, or load another checkpoint."),
-        cause(describe(file, what)) {}
+  Damage(std::string_view file, std::string_view what) : Damage(describe(file, what)) {}
+  explicit Damage(const std::string& sentence)
+      : CheckpointError(sentence + " Restore it from a copy, or load another checkpoint."),
+        cause(sentence) {}
 
   std::string cause;  // the message without its cure
 

@@ -65,15 +65,15 @@ uint64_t combined_checksum(std::span<const uint64_t> block_checksums) {
 DataFile::DataFile(const Disk& disk, const Path& folder, const FileRecord& record,
                    const std::map<std::string, TensorInfo>& tensors)
     : file_(disk.open(folder / record.name)) {
-  if (const uint64_t found = file_.size_bytes(); found != record.size_bytes) {
-    throw Damage(file_.name(), fmt::format("is {}: it has {} bytes, and was saved with {}",
-                                           found < record.size_bytes ? "truncated" : "too long",
-                                           found, record.size_bytes));
+  if (const uint64_t found = file_->size_bytes(); found != record.size_bytes) {
+    throw Damage(file_->name(), fmt::format("is {}: it has {} bytes, and was saved with {}",
+                                            found < record.size_bytes ? "truncated" : "too long",
+                                            found, record.size_bytes));
   }
   scan(disk.io, locate_pieces(disk, record, tensors), record.size_bytes);
   for (size_t i = 0; i < pieces_.size(); ++i) {
     if (combined_checksum(pieces_[i].checksums) == record.pieces[i].checksum) continue;
-    throw Damage(file_.name(),
+    throw Damage(file_->name(),
                  fmt::format("is damaged: {:.200} fails its checksum", record.pieces[i].tensor));
   }
 }
@@ -81,18 +81,18 @@ DataFile::DataFile(const Disk& disk, const Path& folder, const FileRecord& recor
 // Returns the size of the header.
 uint64_t DataFile::locate_pieces(const Disk& disk, const FileRecord& record,
                                  const std::map<std::string, TensorInfo>& tensors) {
-  const std::string length = disk.read_start(file_, std::min(kLengthBytes, record.size_bytes));
+  const std::string length = disk.read_start(*file_, std::min(kLengthBytes, record.size_bytes));
   const std::string header =
-      disk.read_start(file_, header_size(length, record.size_bytes, file_.name()));
+      disk.read_start(*file_, header_size(length, record.size_bytes, file_->name()));
   if (checksum(std::as_bytes(std::span(header))) != record.header_checksum) {
-    throw Damage(file_.name(), "is damaged: its header fails its checksum");
+    throw Damage(file_->name(), "is damaged: its header fails its checksum");
   }
-  const auto stored = parse_header(header, record.size_bytes, file_.name());
+  const auto stored = parse_header(header, record.size_bytes, file_->name());
   for (const Piece& piece : record.pieces) {
     const auto found = stored.find(piece.tensor);
     if (found == stored.end() || found->second.info.dtype != tensors.at(piece.tensor).dtype ||
         found->second.info.count() != piece.end - piece.begin) {
-      throw Damage(file_.name(),
+      throw Damage(file_->name(),
                    fmt::format("does not hold {:.200} as the manifest has it", piece.tensor));
     }
     const uint64_t size_bytes = found->second.info.size_bytes();
@@ -129,7 +129,7 @@ void DataFile::scan(const CheckpointIo& io, uint64_t header_bytes, uint64_t file
     const IoBuffer buffer(std::min(kScanBufferBytes, file_bytes));
     const auto queue = io.new_queue();
     for (size_t i = next++; i < batches.size(); i = next++) {
-      scan_batch(*queue, file_, file_bytes, batches[i], buffer.data());
+      scan_batch(*queue, *file_, file_bytes, batches[i], buffer.data());
     }
   };
   const auto stop = [&] { next = batches.size(); };
@@ -164,15 +164,15 @@ void DataFile::read_blocks(IoQueue& queue, const Stretch& piece, size_t first,
                            std::span<std::byte> target) const {
   std::vector<Transfer> blocks;
   for (uint64_t at = 0; at < target.size(); at += piece.block_bytes) {
-    blocks.push_back({Direction::kRead, &file_, target.data() + at,
+    blocks.push_back({Direction::kRead, &*file_, target.data() + at,
                       std::min(piece.block_bytes, target.size() - at),
                       piece.offset_bytes + first * piece.block_bytes + at});
   }
   read_or_report(queue, blocks);
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (checksum({blocks[i].data, blocks[i].size_bytes}) == piece.checksums[first + i]) continue;
-    throw Damage(file_.name(), fmt::format("reads differently from a moment ago, at byte {}",
-                                           blocks[i].offset_bytes));
+    throw Damage(file_->name(), fmt::format("reads differently from a moment ago, at byte {}",
+                                            blocks[i].offset_bytes));
   }
 }
 

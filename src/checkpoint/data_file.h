@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,6 +23,11 @@ class DataFile {
   // Bytes of one of the record's pieces. They are checked again, as the drive may have changed.
   void read(IoQueue& queue, size_t index, uint64_t offset_bytes, std::span<std::byte> target) const;
 
+  // The checksums stay, so a file that is opened again needs no second pass.
+  [[nodiscard]] bool is_open() const { return file_.has_value(); }
+  void close() { file_.reset(); }
+  void reopen(const Disk& disk, const Path& path) { file_ = disk.open(path); }
+
  private:
   struct Stretch {
     uint64_t offset_bytes;
@@ -36,7 +42,7 @@ class DataFile {
   void read_blocks(IoQueue& queue, const Stretch& piece, size_t first,
                    std::span<std::byte> target) const;
 
-  File file_;
+  std::optional<File> file_;
   std::vector<Stretch> pieces_;
 };
 

@@ -77,7 +77,10 @@ TagFolder Disk::survey(const Path& folder) const {
   TagFolder found{folder.filename(), {}};
   if (io.files->kind_of(folder) != Kind::kFolder) return found;
   for (const std::string& name : io.files->list(folder)) {
-    if (const auto serial = serial_of(name)) found.serials.insert(*serial);
+    if (const auto serial = serial_of(name)) {
+      found.serials.insert(*serial);
+      if (!is_from_other_rank(name)) found.rank_0_serials.insert(*serial);
+    }
     found.has_manifest |= name == kManifestName;
     found.from_deepspeed |= name.ends_with("_model_states.pt");
   }

@@ -20,12 +20,17 @@ CheckpointIo completed(CheckpointIo io);
 
 // What the names of a sub-folder's files say of it.
 struct TagFolder {
-  [[nodiscard]] uint64_t serial() const { return serials.empty() ? 0 : *serials.rbegin(); }
+  [[nodiscard]] uint64_t highest_serial() const { return serials.empty() ? 0 : *serials.rbegin(); }
+  // Its age. What a straggling rank of a failed save has left there does not make it newer.
+  [[nodiscard]] uint64_t serial() const {
+    return rank_0_serials.empty() ? highest_serial() : *rank_0_serials.rbegin();
+  }
 
   std::string tag;
   std::set<uint64_t> serials;  // of the saves that have files there
   bool has_manifest = false;
   bool from_deepspeed = false;
+  std::set<uint64_t> rank_0_serials{};  // those of them that have files from rank 0
 };
 
 void sort_newest_first(std::vector<TagFolder>& folders);

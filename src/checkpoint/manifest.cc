@@ -89,7 +89,6 @@ Manifest parse_members(const Json& json) {
   for (const Json& file : field(json, "files", Type::array)) {
     manifest.files.push_back(parse_file(file));
   }
-  check_coverage(manifest);
   return manifest;
 }
 
@@ -157,10 +156,14 @@ Manifest parse_manifest(std::string_view text, const std::string& file) {
   }
   try {
     if (text_of(json, "format") != kFormat) throw Malformed("it is of another format");
-    return parse_members(json);
+    Manifest manifest = parse_members(json);
+    check_coverage(manifest);
+    return manifest;
   } catch (const std::runtime_error& error) {
     throw Damage(file, fmt::format("is not valid: {}", error.what()));
   }
 }
+
+Manifest parse_share(std::string_view text) { return parse_members(parse_object(text)); }
 
 }  // namespace overspill

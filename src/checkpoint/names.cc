@@ -13,10 +13,12 @@ namespace {
 
 constexpr size_t kLongestName = 255;
 constexpr std::array<std::string_view, 4> kPartNames{"weights", "frozen", "optimizer", "state"};
+constexpr std::string_view kRankLabel = "rank";
 
-// The number that follows the next dash, which it steps over.
+// The number that follows the next dash and any label, which it steps over.
 uint64_t next_number(std::string_view& text) {
   text.remove_prefix(std::min(text.find('-'), text.size() - 1) + 1);
+  if (text.starts_with(kRankLabel)) text.remove_prefix(kRankLabel.size());
   uint64_t number = 0;
   std::from_chars(text.data(), text.data() + text.size(), number);
   return number;
@@ -52,9 +54,9 @@ void check_tag(const std::string& tag) {
       tag));
 }
 
-std::string data_file_name(Part part, uint64_t serial, size_t index) {
-  return fmt::format("{}-{:06}-{:03}.safetensors", kPartNames.at(static_cast<size_t>(part)), serial,
-                     index);
+std::string data_file_name(Part part, uint64_t serial, size_t index, std::string_view ending) {
+  return fmt::format("{}-{:06}-{:03}{}", kPartNames.at(static_cast<size_t>(part)), serial, index,
+                     ending);
 }
 
 std::string next_manifest_name(uint64_t serial) { return fmt::format(".manifest-{:06}", serial); }
@@ -63,11 +65,25 @@ std::optional<uint64_t> serial_of(std::string_view name) {
   std::string_view rest = name;
   const uint64_t serial = next_number(rest);
   const uint64_t index = next_number(rest);
-  bool ours = name == next_manifest_name(serial);
+  const uint64_t rank = next_number(rest);
+  const std::string ending = data_ending(rank, next_number(rest));
+  bool ours = name == next_manifest_name(serial) || name == marker_name(serial, index);
   for (size_t part = 0; part < kPartNames.size(); ++part) {
-    ours = ours || name == data_file_name(static_cast<Part>(part), serial, index);
+    ours = ours || name == data_file_name(static_cast<Part>(part), serial, index, ending);
   }
   return ours && serial < kMostSerial ? std::optional(serial) : std::nullopt;
+}
+
+std::string data_ending(size_t rank, uint64_t token) {
+  return rank == 0 ? kDataEnding : fmt::format("-{}{}-{}{}", kRankLabel, rank, token, kDataEnding);
+}
+
+std::string marker_name(uint64_t serial, uint64_t token) {
+  return fmt::format(".writing-{:06}-{}", serial, token);
+}
+
+bool is_from_other_rank(std::string_view name) {
+  return name.find(kRankLabel) != std::string_view::npos;
 }
 
 }  // namespace overspill

@@ -14,6 +14,7 @@ inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr const char* kLatestName = "latest";
 inline constexpr const char* kNextLatestName = ".latest-next";
 inline constexpr const char* kJournalName = ".saving";
+inline constexpr const char* kDataEnding = ".safetensors";
 
 inline constexpr uint64_t kMostManifestBytes = 100'000'000;
 inline constexpr uint64_t kMostSerial = 999'999'999'999'999;
@@ -28,8 +29,15 @@ void check_tag(const std::string& tag);  // throws CheckpointError
 bool same_series(std::string_view tag, std::string_view other);
 
 // Every file of a save has its serial in its name, so no save touches the files of another.
-std::string data_file_name(Part part, uint64_t serial, size_t index);
+std::string data_file_name(Part part, uint64_t serial, size_t index,
+                           std::string_view ending = kDataEnding);
 std::string next_manifest_name(uint64_t serial);
 std::optional<uint64_t> serial_of(std::string_view name);  // none for any other file
+
+// A failed save's serial is used again, perhaps while one of its ranks is still writing. So the
+// files of every rank but 0, which holds the lock, also have the save's random token.
+std::string data_ending(size_t rank, uint64_t token);
+std::string marker_name(uint64_t serial, uint64_t token);  // is there while the ranks may write
+bool is_from_other_rank(std::string_view name);            // for a name that has a serial
 
 }  // namespace overspill

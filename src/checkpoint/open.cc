@@ -5,6 +5,8 @@
 
 #include "checkpoint/damage.h"
 #include "checkpoint/disk.h"
+#include "checkpoint/group.h"
+#include "checkpoint/joint_open.h"
 #include "checkpoint/journal.h"
 #include "checkpoint/names.h"
 
@@ -36,12 +38,6 @@ void refuse_deepspeed(const Disk& disk, const Path& folder) {
       folder.string()));
 }
 
-Checkpoint open_own_folder(const Disk& disk, const Path& folder, const OpenOptions& options) {
-  Checkpoint checkpoint(folder, disk.io);
-  if (options.verify) checkpoint.verify(options.skipped_prefixes);
-  return checkpoint;
-}
-
 // The folder as it will be once an interrupted save has been finished or undone.
 class Catalog {
  public:
@@ -60,21 +56,18 @@ class Catalog {
 
   [[nodiscard]] const std::vector<TagFolder>& folders() const { return folders_; }
 
-  [[nodiscard]] Checkpoint open(const std::string& tag, const OpenOptions& options) const {
-    return open_own_folder(disk_, root_ / tag, options);
-  }
-
-  [[nodiscard]] std::optional<Checkpoint> open_latest(const OpenOptions& options) const {
+  [[nodiscard]] std::optional<Checkpoint> open_latest(const OpenOptions& options,
+                                                      const Opener& open) const {
     std::optional<TagFolder> latest;
     try {
       latest = find_latest();
       if (!latest) return std::nullopt;
-      Checkpoint checkpoint = open(latest->tag, options);
+      Checkpoint checkpoint = open(latest->tag);
       report_newer(checkpoint);
       return checkpoint;
     } catch (const Damage& damage) {
       if (!options.fall_back) throw;
-      if (auto older = fall_back(latest, damage, options)) return older;
+      if (auto older = fall_back(latest, damage, open)) return older;
       throw;
     }
   }
@@ -82,8 +75,10 @@ class Catalog {
  private:
   void forget(const SaveId& save) {
     std::erase_if(folders_, [&](TagFolder& folder) {
-      if (folder.tag == save.tag) folder.serials.erase(save.serial);
-      return folder.tag == save.tag && folder.serials.empty() && !folder.has_manifest;
+      if (folder.tag != save.tag) return false;
+      folder.serials.erase(save.serial);
+      folder.rank_0_serials.erase(save.serial);
+      return folder.serials.empty() && !folder.has_manifest;
     });
     sort_newest_first(folders_);
   }
@@ -132,7 +127,7 @@ class Catalog {
 
   [[nodiscard]] std::optional<Checkpoint> fall_back(const std::optional<TagFolder>& damaged,
                                                     const Damage& damage,
-                                                    const OpenOptions& options) const {
+                                                    const Opener& open) const {
     std::string causes = damage.cause;
     for (const TagFolder& folder : folders_) {
       const bool known_newer =
@@ -140,7 +135,7 @@ class Catalog {
       if (known_newer || folder.serials.empty() || (damaged && folder.tag == damaged->tag))
         continue;
       try {
-        Checkpoint checkpoint = open(folder.tag, options);
+        Checkpoint checkpoint = open(folder.tag);
         disk_.io.warn(fmt::format("{} Taking {}{} instead, the newest complete checkpoint.", causes,
                                   damaged ? "the older " : "", folder.tag));
         return checkpoint;
@@ -158,8 +153,8 @@ class Catalog {
   std::optional<std::string> unfinished_;
 };
 
-std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder,
-                                  const OpenOptions& options) {
+std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder, const OpenOptions& options,
+                                  const Opener& open) {
   if (options.tag) check_tag(*options.tag);
   const Kind kind = disk->kind_of(folder);
   if (kind == Kind::kMissing && !options.tag) {
@@ -174,14 +169,14 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder,
   const Catalog catalog(disk, folder);
   if (options.tag) {
     if (std::ranges::count(catalog.folders(), *options.tag, &TagFolder::tag) > 0) {
-      return catalog.open(*options.tag, options);
+      return open(*options.tag);
     }
     refuse_deepspeed(disk, folder / *options.tag);
     refuse_missing(folder / *options.tag);
   }
   if (catalog.folders().empty()) {
     const TagFolder own = disk.survey(folder);
-    if (own.has_manifest || !own.serials.empty()) return open_own_folder(disk, folder, options);
+    if (own.has_manifest || !own.serials.empty()) return open("");
     refuse_deepspeed(disk, folder);
     if (const Path inner = folder / "checkpoints";
         disk->kind_of(inner / kLatestName) == Kind::kFile) {
@@ -189,14 +184,26 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder,
           fmt::format("The checkpoints are in {}. Give that folder.", inner.string()));
     }
   }
-  return catalog.open_latest(options);
+  return catalog.open_latest(options, open);
 }
 
 }  // namespace
 
 std::optional<Checkpoint> open_checkpoint(const Path& folder, const OpenOptions& options,
                                           const CheckpointIo& io) {
-  return as_checkpoint_errors([&] { return open_in(Disk(io), folder, options); });
+  if (is_joint(options.peers)) {
+    return open_jointly(folder, options, io, [&](const Disk& disk, const Opener& open) {
+      return open_in(disk, folder, options, open);
+    });
+  }
+  return as_checkpoint_errors([&] {
+    const Disk disk(io);
+    return open_in(disk, folder, options, [&](const std::string& tag) {
+      Checkpoint checkpoint(folder_of(folder, tag), disk.io);
+      if (options.verify) checkpoint.verify(options.skipped_prefixes);
+      return checkpoint;
+    });
+  });
 }
 
 std::vector<std::string> checkpoint_tags(const Path& folder, const CheckpointIo& io) {

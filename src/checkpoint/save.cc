@@ -1,13 +1,15 @@
-#include <fmt/chrono.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <ctime>
+#include <algorithm>
 #include <set>
 
 #include "base/defer.h"
 #include "checkpoint/damage.h"
+#include "checkpoint/group.h"
+#include "checkpoint/joint_save.h"
 #include "checkpoint/names.h"
+#include "checkpoint/shares.h"
 #include "checkpoint/stream.h"
 #include "checkpoint/transaction.h"
 #include "checkpoint/writer.h"
@@ -22,9 +24,14 @@ void check_entries(const std::vector<Entry>& entries) {
         entry.name == "__metadata__") {
       throw CheckpointError(fmt::format("The name {} is taken. Rename that tensor.", entry.name));
     }
+    if (const auto [begin, end] = entry.elements(); begin > end || end > entry.info.count()) {
+      throw CheckpointError(fmt::format("{} has no elements {} to {}. Give a range within its {}.",
+                                        entry.name, begin, end, entry.info.count()));
+    }
     const auto* tensor = std::get_if<TensorRef>(&entry.source);
-    if (tensor != nullptr && (*tensor)->size_bytes() != entry.info.size_bytes()) {
-      throw CheckpointError(fmt::format("{} is not of the size that its shape says.", entry.name));
+    if (tensor != nullptr && (*tensor)->size_bytes() != entry.size_bytes()) {
+      throw CheckpointError(fmt::format("{} is not of the size that its {} says.", entry.name,
+                                        entry.range ? "range" : "shape"));
     }
   }
 }
@@ -35,6 +42,12 @@ Path without_last_slash(const Path& folder) {
   return folder.has_filename() ? folder : folder.parent_path();
 }
 
+[[noreturn]] void fail(const SaveOptions& options, const std::exception& cause) {
+  throw CheckpointError(
+      fmt::format("The checkpoint {} was not saved; earlier ones are unharmed. {}",
+                  (options.folder / options.tag).string(), cause.what()));
+}
+
 }  // namespace
 
 Save::Save(std::optional<Engine> engine, std::vector<Entry> entries, SaveOptions options,
@@ -43,6 +56,18 @@ Save::Save(std::optional<Engine> engine, std::vector<Entry> entries, SaveOptions
       entries_(std::move(entries)),
       options_(std::move(options)),
       io_(std::move(io)) {
+  const bool joint = is_joint(options_.peers);
+  try {
+    prepare();
+  } catch (const std::exception&) {
+    if (!joint) throw;
+    refusal_ = std::current_exception();
+  }
+}
+
+Save::~Save() = default;
+
+void Save::prepare() {
   check_tag(options_.tag);
   check_entries(entries_);
   if (options_.step < 0 || options_.file_bytes == 0) {
@@ -61,34 +86,51 @@ Save::Save(std::optional<Engine> engine, std::vector<Entry> entries, SaveOptions
   }
 }
 
-Save::~Save() = default;
+void Save::check_ready() const {
+  if (refusal_) std::rethrow_exception(refusal_);
+  if (engine_ && !snapshot_) throw Error("A save can be run only once.");
+}
 
 SaveResult Save::run() {
-  if (engine_ && !snapshot_) throw Error("A save can be run only once.");
   const Defer release([&] { snapshot_.reset(); });
+  return is_joint(options_.peers) ? run_jointly() : run_alone();
+}
+
+SaveResult Save::run_alone() {
+  check_ready();
   try {
     const Disk disk(io_);
     Transaction transaction(disk, options_);
     transaction.begin();
     SaveResult result{transaction.folder()};
-    Manifest manifest{
-        .tag = options_.tag,
-        .serial = transaction.serial(),
-        .latest = options_.latest,
-        .step = options_.step,
-        .saved_at = fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr))),
-        .tensors = {},
-        .files = Writer(disk, transaction, entries_, snapshot_.get(), options_.file_bytes)
-                     .write(result)};
-    for (const Entry& entry : entries_) manifest.tensors[entry.name] = entry.info;
-    transaction.commit(manifest);
+    const Destination destination{result.path, transaction.serial(), kDataEnding,
+                                  transaction.earlier_tags()};
+    std::vector<Manifest> shares;
+    shares.push_back(
+        Writer(disk, destination, entries_, snapshot_.get(), options_.file_bytes).write(result));
+    transaction.commit(merge_shares(std::move(shares)));
     return result;
   } catch (const StorageError& error) {
     if (engine_) engine_->throw_if_failed();
-    throw CheckpointError(
-        fmt::format("The checkpoint {} was not saved; earlier ones are unharmed. {}",
-                    (options_.folder / options_.tag).string(), error.what()));
+    fail(options_, error);
   }
+}
+
+SaveResult Save::run_jointly() {
+  SaveResult result{options_.folder / options_.tag};
+  const auto write = [&](const Disk& disk, const Destination& destination) {
+    // Training may be waiting for the snapshot, and must not wait for the other ranks too.
+    const Defer release([&] { snapshot_.reset(); });
+    return Writer(disk, destination, entries_, snapshot_.get(), options_.file_bytes).write(result);
+  };
+  try {
+    save_jointly(options_, io_, [&] { check_ready(); }, write);
+  } catch (const CheckpointError& error) {
+    fail(options_, error);
+  } catch (const LostPeer& lost) {
+    std::rethrow_exception(lost.error);
+  }
+  return result;
 }
 
 void remove_checkpoints(const Path& folder, const CheckpointIo& io) {
@@ -102,6 +144,9 @@ void remove_checkpoints(const Path& folder, const CheckpointIo& io) {
 void write_safetensors(const Path& path, const std::vector<Entry>& entries,
                        const CheckpointIo& io) {
   check_entries(entries);
+  if (std::ranges::any_of(entries, [](const Entry& entry) { return entry.range.has_value(); })) {
+    throw CheckpointError("A safetensors file holds whole tensors. Give entries without a range.");
+  }
   std::vector<const Entry*> sorted;
   sorted.reserve(entries.size());
   for (const Entry& entry : entries) sorted.push_back(&entry);

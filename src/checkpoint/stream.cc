@@ -68,7 +68,11 @@ void sort_by_width(std::vector<const Entry*>& entries) {
 FileLayout lay_out(std::span<const Entry* const> entries, bool aligned) {
   std::vector<NamedTensor> tensors;
   tensors.reserve(entries.size());
-  for (const Entry* entry : entries) tensors.push_back({entry->name, entry->info});
+  for (const Entry* entry : entries) {
+    TensorInfo& info = tensors.emplace_back(NamedTensor{entry->name, entry->info}).info;
+    const auto [begin, end] = entry->elements();
+    if (end - begin != info.count()) info.shape = {end - begin};
+  }
   return lay_out(tensors, aligned);
 }
 
@@ -81,8 +85,7 @@ std::vector<uint64_t> write_produced(const Disk& disk, const File& file, const F
   std::vector<uint64_t> checksums;
   checksums.reserve(entries.size());
   for (const Entry* entry : entries) {
-    checksums.push_back(
-        append(appender, entry->info.size_bytes(), std::get<Producer>(entry->source)));
+    checksums.push_back(append(appender, entry->size_bytes(), std::get<Producer>(entry->source)));
   }
   appender.finish();
   return checksums;

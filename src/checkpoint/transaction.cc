@@ -1,8 +1,10 @@
 #include "checkpoint/transaction.h"
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ctime>
 #include <thread>
 #include <utility>
 
@@ -37,8 +39,9 @@ void Transaction::begin() {
   check_place();
   earlier_ = disk_.tag_folders(root_);
   if (earlier_.empty()) sync_ancestors();
-  journal_ = {{options_.tag, earlier_.empty() ? 1 : earlier_.front().serial() + 1},
-              choose_doomed()};
+  uint64_t highest = 0;
+  for (const TagFolder& other : earlier_) highest = std::max(highest, other.highest_serial());
+  journal_ = {{options_.tag, highest + 1}, choose_doomed()};
 
   stage_ = Stage::kWriting;
   disk_.write_durably(root_ / kJournalName, to_text(journal_));
@@ -49,10 +52,24 @@ void Transaction::begin() {
   disk_->sync_folder(root_);  // the new folder's name
 }
 
-void Transaction::commit(const Manifest& manifest) {
+std::vector<std::string> Transaction::earlier_tags() const {
+  std::vector<std::string> tags;
+  tags.reserve(earlier_.size());
+  for (const TagFolder& other : earlier_) tags.push_back(other.tag);
+  return tags;
+}
+
+void Transaction::commit(Manifest manifest) {
+  manifest.tag = options_.tag;
+  manifest.serial = serial();
+  manifest.latest = options_.latest;
+  manifest.step = options_.step;
+  manifest.saved_at = fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)));
   const std::string text = to_text(manifest);
   if (text.size() > kMostManifestBytes) {
-    throw CheckpointError("The checkpoint has too many tensors. Join the small ones.");
+    throw CheckpointError(
+        "The checkpoint has too many pieces of tensors for its manifest. Join the small tensors, "
+        "or save on fewer ranks.");
   }
   const Path next = folder_ / next_manifest_name(serial());
   disk_.write_durably(next, text);

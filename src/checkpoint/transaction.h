@@ -23,10 +23,10 @@ class Transaction {
 
   [[nodiscard]] const Path& folder() const { return folder_; }
   [[nodiscard]] uint64_t serial() const { return journal_.save.serial; }
-  [[nodiscard]] const std::vector<TagFolder>& earlier() const { return earlier_; }
+  [[nodiscard]] std::vector<std::string> earlier_tags() const;  // the newest first
 
-  // The manifest's files must have been synced.
-  void commit(const Manifest& manifest);
+  // Takes the tensors and files, and fills in the rest. The files must have been synced.
+  void commit(Manifest manifest);
 
   // In the place of all that: see remove_checkpoints.
   void remove_all();

@@ -38,14 +38,14 @@ void write_chunk(Target& target, const Snapshot::Chunk& chunk, IoQueue& queue) {
 
 }  // namespace
 
-Writer::Writer(const Disk& disk, const Transaction& transaction, const std::vector<Entry>& entries,
+Writer::Writer(const Disk& disk, const Destination& destination, const std::vector<Entry>& entries,
                Snapshot* snapshot, uint64_t file_bytes)
-    : disk_(disk), transaction_(transaction), entries_(entries), snapshot_(snapshot) {
+    : disk_(disk), destination_(destination), entries_(entries), snapshot_(snapshot) {
   uint64_t total_bytes = 0;
   size_t paged = 0;
   for (const Entry& entry : entries) {
     tensors_.push_back(is_paged(entry) ? paged++ : 0);
-    total_bytes += entry.info.size_bytes();
+    total_bytes += entry.size_bytes();
   }
   // In steps, so that the frozen files keep their layout while the rest grows a little.
   while (file_bytes < total_bytes / kUsualMostFiles) file_bytes *= 2;
@@ -56,7 +56,7 @@ Writer::Writer(const Disk& disk, const Transaction& transaction, const std::vect
   for (size_t i = 0; i < plans_.size(); ++i) describe(plans_[i], i);
 }
 
-std::vector<FileRecord> Writer::write(SaveResult& result) {
+Manifest Writer::write(SaveResult& result) {
   std::vector<Plan*> changing;
   std::vector<Plan*> frozen;
   std::vector<Plan*> produced;
@@ -75,15 +75,15 @@ std::vector<FileRecord> Writer::write(SaveResult& result) {
     for (size_t i = 0; i < checksums.size(); ++i) plan->record.pieces[i].checksum = checksums[i];
   }
 
-  std::vector<FileRecord> records;
-  records.reserve(plans_.size());
+  Manifest share;
+  for (const Entry& entry : entries_) share.tensors[entry.name] = entry.info;
   for (Plan& plan : plans_) {
     disk_.io.check_interrupt();
     disk_->sync(*plan.file);
     (plan.linked ? result.linked_bytes : result.written_bytes) += plan.record.size_bytes;
-    records.push_back(std::move(plan.record));
+    share.files.push_back(std::move(plan.record));
   }
-  return records;
+  return share;
 }
 
 void Writer::plan_files(Part part, bool paged, uint64_t file_bytes) {
@@ -91,7 +91,7 @@ void Writer::plan_files(Part part, bool paged, uint64_t file_bytes) {
   bool first = true;
   for (const Entry& entry : entries_) {
     if (entry.part != part || is_paged(entry) != paged) continue;
-    const uint64_t size_bytes = entry.info.size_bytes();
+    const uint64_t size_bytes = entry.size_bytes();
     if (std::exchange(first, false) || size_bytes > room_bytes) {
       plans_.push_back({part, paged, {}});
       room_bytes = file_bytes;
@@ -104,7 +104,7 @@ void Writer::plan_files(Part part, bool paged, uint64_t file_bytes) {
 void Writer::describe(Plan& plan, size_t index) const {
   if (!plan.paged) sort_by_width(plan.entries);
   plan.layout = lay_out(plan.entries, plan.paged);
-  plan.record = {data_file_name(plan.part, transaction_.serial(), index),
+  plan.record = {data_file_name(plan.part, destination_.serial, index, destination_.ending),
                  plan.layout.size_bytes,
                  checksum(std::as_bytes(std::span(plan.layout.header))),
                  {}};
@@ -112,14 +112,15 @@ void Writer::describe(Plan& plan, size_t index) const {
     // A chunk's checksum then guards it all the way from the update that made it.
     const uint64_t block_bytes =
         plan.paged ? std::get<TensorRef>(entry->source)->chunk_bytes() : kProducedBlockBytes;
-    plan.record.pieces.push_back({entry->name, 0, entry->info.count(), block_bytes, 0});
+    const auto [begin, end] = entry->elements();
+    plan.record.pieces.push_back({entry->name, begin, end, block_bytes, 0});
   }
 }
 
 // All the space is taken first, so that a drive that is too full fails the save at once.
 void Writer::create(std::span<Plan* const> plans) {
   for (Plan* plan : plans) {
-    plan->file = disk_->create(transaction_.folder() / plan->record.name, plan->record.size_bytes);
+    plan->file = disk_->create(destination_.folder / plan->record.name, plan->record.size_bytes);
   }
 }
 
@@ -130,7 +131,7 @@ void Writer::write_paged(std::span<Plan* const> plans) {
   for (Plan* plan : plans) {
     for (size_t i = 0; i < plan->entries.size(); ++i) {
       Piece& piece = plan->record.pieces[i];
-      const uint64_t blocks = divide_up(plan->entries[i]->info.size_bytes(), piece.block_bytes);
+      const uint64_t blocks = divide_up(plan->entries[i]->size_bytes(), piece.block_bytes);
       targets[tensors.emplace_back(tensor_of(plan->entries[i]))] = {
           &*plan->file, plan->layout.offsets_bytes[i], &piece, std::vector<uint64_t>(blocks)};
     }
@@ -148,8 +149,8 @@ void Writer::write_paged(std::span<Plan* const> plans) {
 
 void Writer::link_frozen(std::span<Plan* const> plans) {
   if (plans.empty()) return;
-  for (const TagFolder& other : transaction_.earlier()) {
-    const Path folder = transaction_.folder().parent_path() / other.tag;
+  for (const std::string& tag : destination_.earlier_tags) {
+    const Path folder = destination_.folder.parent_path() / tag;
     std::optional<Manifest> earlier;
     try {
       earlier = disk_.read_manifest(folder);
@@ -162,19 +163,22 @@ void Writer::link_frozen(std::span<Plan* const> plans) {
 }
 
 void Writer::link(Plan& plan, const Path& folder, const Manifest& earlier) {
-  const auto twin =
-      std::ranges::find(earlier.files, plan.record.header_checksum, &FileRecord::header_checksum);
+  // The files of different ranks may have the same header.
+  const auto twin = std::ranges::find_if(earlier.files, [&](const FileRecord& file) {
+    return file.header_checksum == plan.record.header_checksum &&
+           std::ranges::equal(file.pieces, plan.record.pieces, {}, &Piece::begin, &Piece::begin);
+  });
   if (twin == earlier.files.end()) return;
   for (size_t i = 0; i < plan.entries.size(); ++i) {
     disk_.io.check_interrupt();
     plan.record.pieces[i].checksum =
         combined_checksum(snapshot_->checksums(tensor_of(plan.entries[i])));
   }
-  const Path path = transaction_.folder() / plan.record.name;
+  const Path path = destination_.folder / plan.record.name;
   if (twin->pieces != plan.record.pieces || !disk_->link(folder / twin->name, path)) return;
   try {
     // Or one bad bit would spoil every checkpoint from here on.
-    const DataFile check(disk_, transaction_.folder(), plan.record, earlier.tensors);
+    const DataFile check(disk_, destination_.folder, plan.record, earlier.tensors);
   } catch (const Damage&) {
     disk_.io.warn(fmt::format("{} is damaged, so the frozen weights in it are written again.",
                               (folder / twin->name).string()));

@@ -1,4 +1,4 @@
-// Writes the data files of one save.
+// Writes the data files of one rank in one save.
 #pragma once
 
 #include <optional>
@@ -6,19 +6,25 @@
 
 #include "checkpoint/disk.h"
 #include "checkpoint/safetensors.h"
-#include "checkpoint/transaction.h"
 #include "overspill/snapshot.h"
 
 namespace overspill {
 
+struct Destination {
+  Path folder;  // the checkpoint's own
+  uint64_t serial = 0;
+  std::string ending;                     // of the files' names
+  std::vector<std::string> earlier_tags;  // beside it, with the newest first
+};
+
 class Writer {
  public:
   // The snapshot has the tensors of those entries that have one, in their order.
-  Writer(const Disk& disk, const Transaction& transaction, const std::vector<Entry>& entries,
+  Writer(const Disk& disk, const Destination& destination, const std::vector<Entry>& entries,
          Snapshot* snapshot, uint64_t file_bytes);
 
-  // Writes or links every file, and syncs it. Returns their records.
-  std::vector<FileRecord> write(SaveResult& result);
+  // Writes or links every file, and syncs it. Returns this rank's share of the manifest.
+  Manifest write(SaveResult& result);
 
  private:
   struct Plan {
@@ -40,7 +46,7 @@ class Writer {
   [[nodiscard]] size_t tensor_of(const Entry* entry) const;
 
   const Disk& disk_;
-  const Transaction& transaction_;
+  const Destination& destination_;
   const std::vector<Entry>& entries_;
   Snapshot* snapshot_;
   std::vector<size_t> tensors_;  // for each entry, its index in the snapshot

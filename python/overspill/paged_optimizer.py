@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
 import warnings
@@ -19,7 +18,6 @@ from overspill.paging import PagedTensor, Storage, View, page_gradient, rank_gra
 from overspill.paging.storage import moment_dtype
 from overspill.paging.tensor import matches, require_pageable
 from overspill.ranks import job, settling
-from overspill.ranks.exchange import Exchange
 from overspill.runtime import newest_runtime
 
 Group = dict[str, Any]
@@ -47,7 +45,7 @@ class _Uncast:
 
 class _Update(NamedTuple):
     record: Callable[[], None]
-    claims: Callable[[str], list[settling.Claim]]  # given the parameter's name
+    claims: Callable[[], list[settling.Claim]]  # what the ranks must share first
 
 
 class PagedOptimizer(torch.optim.Optimizer):
@@ -97,7 +95,10 @@ class PagedOptimizer(torch.optim.Optimizer):
             return loss
         # All that can fail for want of room comes first, so that the step is whole or not at all.
         updates = [self._prepare(*each) for each in work]
-        with _in_step(ranks, [parameter for _, parameter, _ in work], updates):
+        if ranks is not None:
+            claims = [claim for update in updates for claim in update.claims()]
+            settling.settle(ranks, "the update in step()", claims)
+        with sharing.changing_slices(ranks):
             self.stepping = True
             for update in updates:
                 update.record()
@@ -266,7 +267,8 @@ class PagedOptimizer(torch.optim.Optimizer):
             if target is not parameter:
                 parameter.copy_(target)
 
-        def claims(name: str) -> list[settling.Claim]:
+        def claims() -> list[settling.Claim]:
+            name = _name_of(parameter)
             if target is not parameter:  # each rank updates all of its own copy
                 return []
             found = [sharing.claim(name, weight, f"at step {rule.step}")]
@@ -312,22 +314,6 @@ class PagedOptimizer(torch.optim.Optimizer):
 def _name_of(parameter: torch.Tensor) -> str:
     member = rank_gradients.member_of(parameter)
     return "a parameter" if member is None else member.name
-
-
-@contextlib.contextmanager
-def _in_step(
-    ranks: Exchange | None, parameters: list[PagedTensor], updates: list[_Update]
-) -> Iterator[None]:
-    """No rank reads a slice from when the first begins the block until the last has ended it."""
-    if ranks is None:
-        yield
-        return
-    named = zip(map(_name_of, parameters), updates, strict=True)
-    claims = [claim for name, update in named for claim in update.claims(name)]
-    settling.settle(ranks, "the update in step()", claims)
-    with ranks.group.together(), ranks.alone():
-        yield
-        ranks.group.decide(None)
 
 
 def warn_of_skipped_step(detail: str = "") -> None:

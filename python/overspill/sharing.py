@@ -25,6 +25,17 @@ def building(runtime: Runtime | None) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def changing_slices(ranks: Exchange | None) -> Iterator[None]:
+    """For ranks that have met. None goes on, and reads a slice, until all have ended the block."""
+    if ranks is None:
+        yield
+        return
+    with ranks.group.together(), ranks.alone():
+        yield
+        ranks.group.decide(None)
+
+
 def share_model(
     runtime: Runtime, model: torch.nn.Module, wire_dtype: torch.dtype | None = None
 ) -> None:

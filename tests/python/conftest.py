@@ -2,3 +2,5 @@ import os
 
 # Two test processes share two cores; more threads than that only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The references are on the CPU. The tests for a GPU ask for it in their configs.
+os.environ["OVERSPILL_DEVICE"] = "cpu"

@@ -43,6 +43,12 @@ def start(save: _core.Save) -> PendingSave:
     return pending
 
 
+def finished(path: str) -> PendingSave:
+    pending = PendingSave()
+    pending.set_result(path)
+    return pending
+
+
 def _run(holder: list[_core.Save], pending: PendingSave) -> None:
     try:
         path = holder.pop().run()  # the tensors are let go before anyone hears of the end

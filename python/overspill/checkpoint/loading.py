@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 
-from overspill import _core, random_state
-from overspill.checkpoint import background, model_state, optimizer_state, progress, refusal
+from overspill import _core, random_state, sharing
+from overspill.checkpoint import background, model_state, optimizer_state, peers, progress, refusal
 from overspill.checkpoint.run import Run
-from overspill.checkpoint.saving import Folder, resolved, resumed_tags, tag_text
+from overspill.checkpoint.saving import RANKS_OWN, Folder, resolved, resumed_tags, tag_text
 from overspill.checkpoint.tensors import Reader
 from overspill.checkpoint.values import read_state
 from overspill.messages import first_line
 from overspill.paging import PagedTensor, page_gradient
+from overspill.ranks import settling
+from overspill.ranks.exchange import Exchange
 
 _OPTIMIZER_PREFIXES = ["optimizer/", "gradient/"]
 
@@ -29,9 +31,15 @@ def open_checkpoint(
     with_optimizer: bool = True,
     fall_back: bool = True,
     engine: _core.Engine | None = None,
+    ranks: Exchange | None = None,
 ) -> tuple[Reader, dict[str, Any]] | None:
-    """Verifies it, and reads its state. None if nothing has been saved there as the latest."""
+    """Verifies it, and reads its state. None if nothing has been saved there as the latest.
+
+    With `ranks`, all of them must call it.
+    """
     background.wait_for_all()
+    if ranks is not None:
+        ranks.group.meet("load_checkpoint()")
     notes: list[str] = []
     native = _core.open_checkpoint(
         resolved(folder),
@@ -40,14 +48,22 @@ def open_checkpoint(
         fall_back,
         engine,
         notes.append,
+        ranks and peers.Peers(ranks, "opening"),
     )
     for note in notes:
         warnings.warn(note, stacklevel=4)
     if native is None:
         return None
     reader = Reader(native)
-    with understanding(reader):
-        return reader, dict(read_state(reader))
+    with peers.all_or_none(ranks), understanding(reader):
+        state = dict(read_state(reader))
+        savers = int(state.get("ranks", 1))
+        if ranks is not None and (rank := ranks.rank % savers) > 0:
+            own = read_state(reader, rank)
+            state.update(
+                {key: own[key] for key in (RANKS_OWN if savers == ranks.size else ["random"])}
+            )
+    return reader, state
 
 
 @contextlib.contextmanager
@@ -83,7 +99,9 @@ def load(
 ) -> tuple[str | None, dict[Any, Any] | None]:
     with_optimizer = load_optimizer_states and not load_module_only and run.optimizer is not None
     engine = run.runtime.engine if run.runtime else None
-    opened = open_checkpoint(folder, tag, with_optimizer=with_optimizer, engine=engine)
+    opened = open_checkpoint(
+        folder, tag, with_optimizer=with_optimizer, engine=engine, ranks=run.ranks
+    )
     if opened is None:
         tags = _core.checkpoint_tags(resolved(folder))
         hint = f" Name one of its tags to load it: {', '.join(tags)}." if tags else ""
@@ -114,7 +132,9 @@ def restore(
     with_schedule: bool = True,
     module_only: bool = False,
 ) -> tuple[str, dict[Any, Any]]:
-    with understanding(reader):
+    if run.ranks is not None:
+        run.ranks.group.meet("the loading of a checkpoint")
+    with peers.all_or_none(run.ranks), understanding(reader):
         model = model_state.Restorer(run, reader, state["model"], strict=strict)
         optimizer = None
         if with_optimizer:
@@ -139,7 +159,8 @@ def restore(
             counters = progress.plan(run.engine, reader, state.get("engine"), with_optimizer)
         client_state = dict(state["client_state"])
 
-    with _changing(run, reader, list(model.targets().values())), torch.no_grad():
+    targets = list(model.targets().values())
+    with _changing(run, reader, targets), sharing.changing_slices(run.ranks), torch.no_grad():
         _restore_tensors(run, model, optimizer, with_masters=not module_only)
         if run.engine is not None:
             progress.restore(run.engine, counters)
@@ -226,7 +247,10 @@ def _restore_gradients(run: Run, reader: Reader, sources: dict[str, str]) -> Non
             reader.load(key, gradient)
             if isinstance(parameter, PagedTensor):
                 gradient = page_gradient(parameter, gradient, dtype)
-            parameter.grad = gradient
+            parameter.grad = gradient.to(parameter.device)
+            if run.ranks is not None and isinstance(gradient, PagedTensor):
+                claim = sharing.claim(key, gradient._paged_storage)
+                settling.settle(run.ranks, "the loading of a gradient", [claim])
 
 
 def _restore_companions(run: Run, states: dict[str, Any], with_optimizer: bool) -> None:

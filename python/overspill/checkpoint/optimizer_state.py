@@ -11,7 +11,7 @@ from overspill import _core
 from overspill.checkpoint.run import Run, without_functions
 from overspill.checkpoint.tensors import Collector, Reader
 from overspill.paged_optimizer import PagedOptimizer, new_moment
-from overspill.paging import PagedTensor, Storage
+from overspill.paging import PagedTensor
 
 _CURE = "Build the optimizer as before, or load with load_optimizer_states=False."
 _MEMBERSHIP = ("params", "param_names")
@@ -166,10 +166,14 @@ class Restorer:
         if isinstance(self._optimizer, PagedOptimizer):
             self._optimizer.page_parameters([parameter for parameter, _, _ in self._states])
 
-    def hold_room_for_gradients(self) -> list[Storage]:
+    def hold_room_for_gradients(self) -> list[Any]:
         """Memory goes to whichever tensor comes first, and gradients merit it more than state."""
         paged = [p for p, _, _ in self._states if isinstance(p, PagedTensor) and p.requires_grad]
-        return [p._paged_storage.new_gradient(p.grad_dtype or p.dtype, p.numel()) for p in paged]
+        room = [p._paged_storage.new_gradient(p.grad_dtype or p.dtype, p.numel()) for p in paged]
+        return [
+            each.runtime.ranks.slices.create(each.stored) if each.runtime.ranks else each
+            for each in room
+        ]
 
     def restore(self) -> None:
         optimizer = self._optimizer

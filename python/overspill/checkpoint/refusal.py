@@ -13,6 +13,7 @@ from overspill import _core
 from overspill.checkpoint.run import Run
 from overspill.paged_optimizer import PagedOptimizer
 from overspill.paging import PagedTensor
+from overspill.ranks import job
 
 _this_thread = threading.local()
 
@@ -64,6 +65,11 @@ def check(run: Run) -> None:
         raise _core.CheckpointError(
             "A step is half done, since a signal or an error came in the middle of it, so there is "
             "no whole state to save. In a signal handler, set a flag, and save after the step."
+        )
+    if (ranks := job.joined()) is not None and ranks.gradients is not None:
+        raise _core.CheckpointError(
+            "The ranks are in the middle of a backward pass. In a signal handler or a hook, set a "
+            "flag, and save after the step."
         )
     for hook in run.model._forward_pre_hooks.values():
         if isinstance(hook, _Refusal):

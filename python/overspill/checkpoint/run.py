@@ -10,6 +10,7 @@ import torch
 
 from overspill import _core, placement
 from overspill.paged_optimizer import PagedOptimizer
+from overspill.ranks.exchange import Exchange
 from overspill.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -82,6 +83,11 @@ class Run:
     @property
     def runtime(self) -> Runtime | None:
         return placement.runtime_of(self.parameters.values())
+
+    @property
+    def ranks(self) -> Exchange | None:
+        runtime = self.runtime
+        return runtime.ranks if runtime else None
 
     def master_holder(self, parameter: torch.Tensor) -> torch.Tensor:
         """The tensor whose remainder belongs to this parameter."""

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 from overspill import _core, random_state
-from overspill.checkpoint import background, model_state, optimizer_state, progress, refusal
+from overspill.checkpoint import background, model_state, optimizer_state, peers, progress, refusal
 from overspill.checkpoint.run import Run, without_functions
 from overspill.checkpoint.tensors import Collector
 from overspill.checkpoint.values import write_state
+from overspill.ranks.exchange import Exchange
 
 Folder = str | os.PathLike[str]
+RANKS_OWN = ("random", "loader", "client_state")  # of the state; the rest is rank 0's
 
 
 # For each folder that has been loaded from and not yet saved into, the tag that was taken.
@@ -44,37 +46,68 @@ def save(
     refusal.check(run)
     # Saves end in the order that they began in, so that `latest` is the latest.
     failure = background.unreported_failure()
-    wait = wait or failure is not None
 
-    runtime = run.runtime
-    collector = Collector(runtime, outlasts_call=not wait)
-    with torch.no_grad():
-        write_state(_collect(run, collector, client_state, exclude_frozen_parameters), collector)
-    step = run.engine.global_steps if run.engine else optimizer_state.steps_of(run.optimizer)
     root = resolved(folder)
-    native = _core.Save(
-        runtime.engine if runtime else None,
-        collector.entries,
-        root,
-        _default_tag(root, step) if tag is None else tag_text(tag),
-        step or 0,
-        bool(save_latest),
-        keep_last or 0,
-        interruptible=wait,
-        resumed_tag=resumed_tags.pop(os.path.realpath(root), ""),
-    )
-    background.forget()
-    if not wait:
-        return background.start(native)
-    try:
-        path = native.run()
-    finally:
-        del native, collector  # a traceback must not keep the tensors
+    step = run.engine.global_steps if run.engine else optimizer_state.steps_of(run.optimizer)
+    tag = _default_tag(root, step) if tag is None else tag_text(tag)
+    runtime = run.runtime
+    ranks = runtime.ranks if runtime else None
+    common = (root, tag, bool(exclude_frozen_parameters), run.optimizer is None)
+    joint = ranks if ranks and ranks.group.try_to_meet("save_checkpoint()", common) else None
+    # A rank that saves alone reads the others' slices, which stay as they are until it is back.
+    blocks = wait or failure is not None or ranks is not joint
+
+    with peers.alone(ranks):
+        entries = _entries(run, joint, client_state, exclude_frozen_parameters, blocks=blocks)
+        native = _core.Save(
+            runtime.engine if runtime else None,
+            entries,
+            root,
+            tag,
+            step or 0,
+            bool(save_latest),
+            keep_last or 0,
+            interruptible=blocks,
+            resumed_tag=resumed_tags.pop(os.path.realpath(root), ""),
+            peers=joint and peers.Peers(joint, "saving"),
+        )
+        background.forget()
+        if not blocks:
+            return background.start(native)
+        try:
+            path = native.run()
+        finally:
+            del native, entries  # a traceback must not keep the tensors
     if failure is not None:
         raise _core.CheckpointError(
             f"{path} is saved, but the background save before it failed. {failure}"
         ) from failure
-    return True
+    return True if wait else background.finished(str(path))
+
+
+def _entries(
+    run: Run,
+    joint: Exchange | None,
+    client_state: Mapping[Any, Any] | None,
+    exclude_frozen: bool,
+    *,
+    blocks: bool,
+) -> list[_core.Entry]:
+    edited = None
+    if joint is not None:
+        with joint.group.together():
+            dropped = list(joint.slices.dropped_here)
+            edited = set(joint.group.decide(dropped, lambda each: list(set().union(*each))))
+    collector = Collector(run.runtime, outlasts_call=not blocks, edited=edited)
+    with peers.all_or_none(joint), torch.no_grad():
+        state = _collect(run, collector, client_state, exclude_frozen)
+        if joint is None:
+            write_state(state, collector)
+        elif joint.rank == 0:
+            write_state({**state, "ranks": joint.size}, collector)
+        else:
+            write_state({key: state.get(key) for key in RANKS_OWN}, collector, joint.rank)
+    return collector.entries
 
 
 def resolved(folder: Folder) -> str:

@@ -99,14 +99,34 @@ def _whole_storage(tensor: torch.Tensor) -> Storage | None:
 
 
 class Collector:
-    """Gathers a save's entries. With `outlasts_call`, later changes must not reach them."""
+    """Gathers a save's entries. With `outlasts_call`, later changes must not reach them.
 
-    def __init__(self, runtime: Runtime | None, *, outlasts_call: bool) -> None:
+    In a joint save each rank gives its slices, and rank 0 all the rest. `edited` then has the
+    numbers of the shared tensors that some rank has made private.
+    """
+
+    def __init__(
+        self, runtime: Runtime | None, *, outlasts_call: bool, edited: set[int] | None = None
+    ) -> None:
+        self._edited = edited
+        self._rank = runtime.ranks.rank if runtime and runtime.ranks and edited is not None else 0
         self.entries: list[_core.Entry] = []
         self._runtime = runtime
         self._outlasts_call = outlasts_call
 
     def add(self, name: str, tensor: torch.Tensor, part: _core.Part) -> None:
+        """For a tensor that all ranks have."""
+        storage = _whole_storage(tensor)
+        if storage is not None and self._is_saved_in_slices(storage):
+            begin, end = storage.stored.slice_range(self._rank)
+            width = tensor.itemsize if tensor.dtype in _NAMES else 1
+            if begin < end:
+                info, span = describe(tensor.dtype, tensor.shape), (begin // width, end // width)
+                self.entries.append(_core.Entry(name, info, storage.in_engine(), part, span))
+        elif self._rank == 0:
+            self.add_own(name, tensor, part)
+
+    def add_own(self, name: str, tensor: torch.Tensor, part: _core.Part) -> None:
         if not is_storable(tensor):
             raise _core.CheckpointError(
                 f"{name} is a quantized, sparse or meta tensor, or of a special class, which a "
@@ -114,20 +134,31 @@ class Collector:
             )
         storage = self._storage_for(tensor)
         if storage is not None:
-            if not storage.is_settled:
-                storage.before_write()
             info = describe(tensor.dtype, tensor.shape)
-            self.entries.append(_core.Entry(name, info, storage.stored, part))
+            self.entries.append(_core.Entry(name, info, storage.in_engine(), part))
             return
         if self._outlasts_call:
-            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+            tensor = tensor.detach().clone(memory_format=torch.contiguous_format).cpu()
         self.entries.append(produced(name, tensor.dtype, tensor.shape, elements_of(tensor), part))
+
+    def _is_saved_in_slices(self, storage: Storage) -> bool:
+        if self._edited is None or not self._is_in_engine(storage):
+            return False
+        return storage.share is not None and storage.share not in self._edited
+
+    def _is_in_engine(self, storage: Storage) -> bool:
+        """If it is, this also makes the engine's values the current ones."""
+        if self._runtime is None or storage.runtime.engine is not self._runtime.engine:
+            return False
+        if not storage.is_settled:
+            storage.before_write()
+        return True
 
     def _storage_for(self, tensor: torch.Tensor) -> Storage | None:
         runtime, storage = self._runtime, _whole_storage(tensor)
         if runtime is None or not isinstance(tensor, PagedTensor) or tensor.numel() == 0:
             return None
-        if storage is not None and storage.runtime.engine is runtime.engine:
+        if storage is not None and self._is_in_engine(storage) and storage.share is None:
             return storage
         if not self._outlasts_call:
             return None
@@ -187,8 +218,19 @@ class Reader:
         if exact and storage is not None:
             storage.before_write()
             storage.remainder = None
-            self._native.load(name, storage.runtime.engine, storage.stored)
+            self._load_whole(name, storage)
             return
         for begin, (part,) in masters.slices(target):
             values = self.elements(name, begin, begin + part.numel(), part.dtype if exact else None)
             part.copy_(values.view(part.shape))
+
+    def _load_whole(self, name: str, storage: Storage) -> None:
+        """On many ranks each reads its own slice, so all must load the same in one order."""
+        runtime, offset_bytes = storage.runtime, None
+        if runtime.ranks is not None:
+            runtime.ranks.slices.share(storage.stored, reuse=True)
+            offset_bytes = storage.stored.slice_range(runtime.ranks.rank)[0]
+        if (stored := storage.in_engine()).size_bytes > 0:
+            self._native.load(name, runtime.engine, stored, offset_bytes)
+        if runtime.stage is not None:
+            runtime.stage.note_change(storage.stored)

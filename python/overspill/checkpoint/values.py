@@ -17,7 +17,6 @@ import torch
 from overspill import _core
 from overspill.checkpoint.tensors import Collector, Reader, as_bytes, is_storable
 
-STATE_NAME = "state/json"
 _MOST_BYTES = 100_000_000
 _DEEPEST = 64
 _TYPE = "$type"
@@ -26,9 +25,13 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset
 _ARRAY_KINDS = "biufc"
 
 
-def write_state(state: dict[str, Any], collector: Collector) -> None:
+def _folder_of(rank: int) -> str:
+    return f"state/rank{rank}" if rank else "state"
+
+
+def write_state(state: dict[str, Any], collector: Collector, rank: int = 0) -> None:
     """Raises CheckpointError, naming the place, for a value that cannot be stored."""
-    encoder = _Encoder(collector)
+    encoder = _Encoder(collector, _folder_of(rank))
     encoded = {key: encoder.encode(value, (key,)) for key, value in state.items()}
     text = json.dumps(encoded, allow_nan=False, separators=(",", ":"))
     if len(text) > _MOST_BYTES:
@@ -37,20 +40,21 @@ def write_state(state: dict[str, Any], collector: Collector) -> None:
             "Keep large parts of client_state as tensors or arrays."
         )
     data = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
-    collector.add(STATE_NAME, data, _core.Part.STATE)
+    collector.add_own(f"{_folder_of(rank)}/json", data, _core.Part.STATE)
 
 
-def read_state(reader: Reader) -> Any:
+def read_state(reader: Reader, rank: int = 0) -> Any:
     """Raises a built-in error for text that is not as specified."""
-    if math.prod(reader.shape(STATE_NAME)) > _MOST_BYTES:
+    name = f"{_folder_of(rank)}/json"
+    if math.prod(reader.shape(name)) > _MOST_BYTES:
         raise ValueError(f"it is longer than {_MOST_BYTES:,} bytes")
-    text = as_bytes(reader.tensor(STATE_NAME)).numpy().tobytes()
+    text = as_bytes(reader.tensor(name)).numpy().tobytes()
     return _Decoder(reader).decode(json.loads(text), 0)
 
 
 class _Encoder:
-    def __init__(self, collector: Collector) -> None:
-        self._collector = collector
+    def __init__(self, collector: Collector, folder: str) -> None:
+        self._collector, self._folder = collector, folder
         self._tensors = 0
 
     def encode(self, value: Any, place: tuple[Any, ...]) -> Any:
@@ -96,8 +100,8 @@ class _Encoder:
                 "bytes": _base64(bytes(as_bytes(tensor.detach().clone()).tolist())),
             }
         self._tensors += 1
-        name = f"state/{self._tensors}"
-        self._collector.add(name, tensor, _core.Part.STATE)
+        name = f"{self._folder}/{self._tensors}"
+        self._collector.add_own(name, tensor, _core.Part.STATE)
         return {**described, "name": name}
 
     def _array(self, array: Any) -> dict[str, Any]:

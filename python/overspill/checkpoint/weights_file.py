@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from overspill import _core
-from overspill.checkpoint import refusal
+from overspill.checkpoint import peers, refusal
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.tensors import Collector
 from overspill.messages import first_line
@@ -19,6 +19,14 @@ def save_weights(model: torch.nn.Module, path: Path, *, exclude_frozen: bool) ->
     """As safetensors if it is named so, else by torch.save. It appears whole, or not at all."""
     run = Run(model)
     refusal.check(run)
+    ranks = run.ranks
+    joint = ranks if ranks and ranks.group.try_to_meet("save_16bit_model()", str(path)) else None
+    with peers.all_or_none(joint), peers.alone(ranks):
+        if joint is None or joint.rank == 0:
+            _write(run, path, exclude_frozen)
+
+
+def _write(run: Run, path: Path, exclude_frozen: bool) -> None:
     state = {
         name: value.detach() if isinstance(value, torch.Tensor) else value
         for name, value in run.contents.items()

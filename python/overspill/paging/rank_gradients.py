@@ -76,10 +76,10 @@ class _Pass:
             gradient: Any = None if parameter is None else parameter.grad
             if parameter is not None and _fits(gradient, parameter):
                 storage = gradient._paged_storage
-                if storage.stored.share is not None:  # a private one counts as this rank's part
+                if storage.share is not None:  # a private one counts as this rank's part
                     storage.before_change()
                     self._terms.append(
-                        f"gradient {storage.stored.share} of {member.name}, times {storage.factor}"
+                        f"gradient {storage.share} of {member.name}, times {storage.factor}"
                     )
                     self._totals[member.number], parameter.grad = gradient, None
 
@@ -135,7 +135,7 @@ def _own_part(parameter: PagedTensor) -> PagedTensor:
     if gradient is None:
         view = View.of(parameter).packed(dtype)
         return PagedTensor.over(parameter._paged_storage.new_gradient(dtype, view.numel), view)
-    if not _fits(gradient, parameter) or gradient._paged_storage.stored.share is not None:
+    if not _fits(gradient, parameter) or gradient._paged_storage.share is not None:
         return page_gradient(parameter, gradient, dtype)
     gradient._paged_storage.before_write()
     return gradient

@@ -166,6 +166,11 @@ class Storage:
     def whole(self) -> View:
         return View.flat(self.dtype, self.count)
 
+    @property
+    def share(self) -> int | None:
+        """The number by which all ranks know it, if each stores a slice of it."""
+        return self.stored.share if self.runtime.ranks and self.origin is None else None
+
     def is_filled_by(self, view: View) -> bool:
         return view.dtype == self.dtype and view.numel == self.count and view.dense
 

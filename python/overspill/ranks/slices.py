@@ -46,14 +46,17 @@ class Slices:
         group.on_release = self._release
         group.on_fetch = lambda request: self._server.submit(lambda: self._serve(request))
 
+    def create(self, tensor: Staged) -> _core.Tensor:
+        begin, end = _core.slice_of(tensor.count, self._group.rank, self._group.size)
+        return tensor.stage.create_stored(tensor, end - begin)
+
     def share(self, tensor: Staged, *, reuse: bool = False) -> _core.Tensor:
         """Makes it shared, and returns its slice for the caller to fill; a new one holds zeros.
 
         All ranks must share the same tensors in the same order, and meet before one is read.
         """
         if not (reuse and tensor.share is not None and tensor.stored is not None):
-            begin, end = _core.slice_of(tensor.count, self._group.rank, self._group.size)
-            tensor.stored = tensor.stage.create_stored(tensor, end - begin)
+            tensor.stored = self.create(tensor)
         if tensor.share is not None:
             self.drop(tensor.share)
         tensor.share = next(self._numbers)

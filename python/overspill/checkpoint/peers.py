@@ -1,0 +1,51 @@
+"""The other ranks, as a save or a load sees them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from overspill import _core
+from overspill.messages import first_line
+from overspill.ranks.exchange import Exchange
+
+
+class Peers:
+    """For the native code, on whichever thread that runs. See overspill/checkpoint.h."""
+
+    def __init__(self, ranks: Exchange, topic: str) -> None:
+        self.rank, self.size = ranks.rank, ranks.size
+        self._group, self._topic = ranks.group, topic
+
+    def broadcast(self, text: str) -> str:
+        with self._group.together():
+            return self._group.broadcast(text, self._topic)
+
+    def gather(self, text: str) -> list[str]:
+        with self._group.together():
+            return self._group.gather(text, self._topic)
+
+
+@contextlib.contextmanager
+def all_or_none(ranks: Exchange | None) -> Iterator[None]:
+    """For ranks that have met: if the block fails on one it raises on all, and the job goes on."""
+    if ranks is None:
+        yield
+        return
+    failure = None
+    with ranks.group.together():
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        problem = failure and f"Rank {ranks.rank} cannot do its part: {first_line(failure)}."
+        problem = ranks.group.decide(problem, lambda each: next(filter(None, each), None))
+    if failure is not None:
+        raise failure
+    if problem:
+        raise _core.CheckpointError(problem)
+
+
+def alone(ranks: Exchange | None) -> contextlib.AbstractContextManager[None]:
+    """In this block a rank fetches what it reads, without waiting for the others."""
+    return contextlib.nullcontext() if ranks is None else ranks.alone()

@@ -129,7 +129,8 @@ void Referee::decide_without(std::span<const size_t> missing, double now) {
   for (const size_t rank : missing) {
     const double blocked = seconds_blocked(ranks_[rank]);
     least_blocked = std::min(least_blocked, blocked);
-    ranks_[rank].absent |= blocked >= kBlockedForRoundSeconds || waited >= kRoundPatienceSeconds;
+    ranks_[rank].absent |= blocked >= kBlockedForRoundSeconds ||
+                           waited >= std::min(kRoundPatienceSeconds, timeout_seconds_ / 2);
     given_up |= ranks_[rank].absent;
   }
   if (given_up) tell(waiting_for(Purpose::kRound), {.outcome = Outcome::kAlone});

@@ -18,6 +18,7 @@ from overspill.device import Device
 from overspill.stage.room import Room
 from overspill.stage.stage import Stage
 
+ERRATIC = (0.1, 1, 1, 3, 30)
 _POISON = 0xFF  # NaN in every floating-point type
 _BYTES_PER_SECOND = 1e9
 _LAUNCH_SECONDS = 1e-6
@@ -53,6 +54,7 @@ class Work:
             if work.action is not None:
                 work.action()
             work.is_done, work.action, work.after = True, None, []
+        self.device.poison_what_is_due()
 
     def query(self):
         if self.end <= self.device.now:
@@ -68,14 +70,14 @@ class Work:
 
 
 class SimulatedDevice(Device):
-    """An operator takes as long as the copy of its paged operands would. With `erratic`, a copy
-    takes anything from a tenth of that to thirty times."""
+    """An operator takes as long as the copy of its paged operands should. A copy takes that times
+    one of `slowness`, at random."""
 
     torch_device = torch.device("cpu")
     backend = "gloo"
 
-    def __init__(self, seed=0, erratic=True):
-        self.random, self.erratic = random.Random(seed), erratic
+    def __init__(self, seed=0, slowness=ERRATIC):
+        self.random, self.slowness = random.Random(seed), slowness
         self.now = 0.0  # the host's
         self.last, self.host_has_seen, self.busy_seconds = {}, Counter(), Counter()
         self.host_waits = self.unpinned_copies = 0
@@ -144,14 +146,17 @@ class SimulatedDevice(Device):
         address, size_bytes = buffer.memory.data_ptr(), buffer.memory.nbytes()
         self.last.pop("poison", None)
         after = [*buffer.accesses, *self._take_poisonings(address, size_bytes)]
-        work = Work(self, "poison", after, 0, lambda: ctypes.memset(address, _POISON, size_bytes))
+        Work(self, "poison", after, 0, lambda: ctypes.memset(address, _POISON, size_bytes))
         self._poisonings.append((address, address + size_bytes, self.last.pop("poison")))
-        if all(earlier.is_done for earlier in after):
-            work.happen()
+        self.poison_what_is_due()
+
+    def poison_what_is_due(self):
+        for _, _, work in self._poisonings:
+            if not work.is_done and all(earlier.is_done for earlier in work.after):
+                work.happen()
 
     def _seconds(self, size_bytes):
-        factor = self.random.choice([0.1, 1, 1, 3, 30]) if self.erratic else 1
-        return factor * size_bytes / _BYTES_PER_SECOND
+        return self.random.choice(self.slowness) * size_bytes / _BYTES_PER_SECOND
 
     def _is_pinned(self, host):
         begin, end = host.data_ptr(), host.data_ptr() + len(host)
@@ -185,9 +190,9 @@ class SimulatedDevice(Device):
 
 
 @contextlib.contextmanager
-def simulated(seed=0, erratic=True):
+def simulated(seed=0, slowness=ERRATIC):
     """Models that are paged in this block compute on the device that it yields."""
-    device = SimulatedDevice(seed, erratic)
+    device = SimulatedDevice(seed, slowness)
     acquire, give_back = Stage.acquire, Room.give_back
 
     def acquire_and_compute(stage, accesses, **options):
@@ -200,7 +205,7 @@ def simulated(seed=0, erratic=True):
         give_back(room, buffer)
 
     with (
-        mock.patch.object(runtime, "choose_device", lambda _: device),
+        mock.patch.object(runtime, "choose_device", return_value=device),
         mock.patch.object(Stage, "acquire", acquire_and_compute),
         mock.patch.object(Room, "give_back", poison_and_give_back),
     ):

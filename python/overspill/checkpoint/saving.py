@@ -67,7 +67,7 @@ def save(
             step or 0,
             bool(save_latest),
             keep_last or 0,
-            interruptible=blocks,
+            interruptible=blocks and joint is None,  # or a Ctrl-C would become an error on all
             resumed_tag=resumed_tags.pop(os.path.realpath(root), ""),
             peers=joint and peers.Peers(joint, "saving"),
         )

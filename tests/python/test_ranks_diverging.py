@@ -1,0 +1,221 @@
+"""Ranks that do different things: the result is right, or all get an error."""
+
+import contextlib
+import copy
+import re
+import time
+
+import pytest
+import ranks_support as ranks
+import support
+import torch
+import torch.distributed as dist
+from ranks_support import language_loss, mlp_loss, on_ranks, outcomes_on_ranks
+from simulated_device import simulated
+from support import assert_identical, mlp, tiny, train, weights
+
+import overspill
+
+WIDTH = 256  # so that the stage holds only a few layers
+
+
+class Routed(torch.nn.Module):
+    """Takes the path that it is told to."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(16))
+
+    def forward(self, x, path):
+        for index in path:
+            x = x + self.layers[index](x).tanh()
+        return x.pow(2).mean()
+
+
+def path_of(kind, rank, step):
+    match kind:
+        case "experts":  # three blocks of a shared layer and four experts; the last gets no tokens
+            return [i for at in (0, 5, 10) for i in (at, at + 1 + (rank + step + at) % 3)] + [15]
+        case "calls":
+            return [0, 1, *[2, 3] * (1 + rank * (step + 1)), 4]
+        case "orders":
+            return list(range(16))[:: -1 if (rank + step) % 2 else 1]
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    length = int(torch.randint(1, 30, (), generator=generator))
+    return torch.randint(16, (length,), generator=generator).tolist()
+
+
+KINDS = ["experts", "calls", "orders", "random"]
+
+
+def train_routed(folder, count, on_device=False):
+    """With no folder it is the reference, which takes every rank's path in turn."""
+    results = {}
+    for kind in KINDS:
+
+        def loss_of(model, step, kind=kind):
+            losses = []
+            for rank in range(count) if folder is None else [ranks.rank()]:
+                x = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(step + rank))
+                losses.append(model(x, path_of(kind, rank, step)))
+            return sum(losses) / len(losses)
+
+        with simulated(ranks.rank()) if on_device else contextlib.nullcontext():
+            model = Routed()
+            if folder is not None:
+                overspill.spill(model, ranks.config(folder, device_memory="2MiB"))
+            optimizer = (torch.optim if folder is None else overspill).SGD(
+                model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1
+            )
+            results[kind] = train(model, optimizer, loss_of, 4, micro_steps=2)[:, 1], weights(model)
+        if on_device:
+            break
+    return results
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_other_branches_experts_and_numbers_of_calls(count, tmp_path):
+    expected = train_routed(None, count)
+    for result in on_ranks(count, train_routed, tmp_path, count):
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
+        # Weight decay would have moved the expert that no rank used.
+        assert_identical(result["experts"][1]["layers.4.weight"], Routed().layers[4].weight.data)
+
+
+def test_other_experts_on_a_device(tmp_path):
+    expected = train_routed(None, 2)["experts"]
+    for result in on_ranks(2, train_routed, tmp_path, 2, True):
+        torch.testing.assert_close(result["experts"], expected, rtol=1e-4, atol=1e-6)
+
+
+def generate_then_train(folder, lengths):
+    model = tiny("llama").eval()
+    if folder is not None:
+        overspill.spill(model, ranks.config(folder))
+    optimizer = (torch.optim if folder is None else overspill).SGD(model.parameters(), lr=0.1)
+    outputs = []
+    for step in range(2):
+        for length in lengths if folder is None else [lengths[ranks.rank()]]:
+            options = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 0}
+            outputs.append(model.generate(support.tokens(0), do_sample=False, **options))
+        if folder is not None and step == 1:
+            dist.barrier()
+        train(model, optimizer, language_loss, steps=1, start=step)
+    return outputs, weights(model)
+
+
+def test_generation_that_ends_early(tmp_path):
+    tokens, expected = generate_then_train(None, [2, 5])
+    for rank, result in enumerate(on_ranks(2, generate_then_train, tmp_path, [2, 5])):
+        assert_identical(result[0], tokens[rank::2])
+        torch.testing.assert_close(result[1], expected)
+
+
+def work_on_rank_0_alone(folder, others):
+    model = mlp(width=WIDTH, depth=12)
+    if folder is not None:
+        overspill.spill(model, ranks.config(folder))
+    optimizer = (torch.optim if folder is None else overspill).SGD(model.parameters(), lr=0.1)
+    inputs, seen = torch.ones(2, WIDTH, requires_grad=True), []
+    for step in range(2):
+        train(model, optimizer, mlp_loss, steps=2, start=2 * step)
+        if ranks.rank() == 0:
+            old = weights(model)
+            model.load_state_dict({name: value / 2 for name, value in old.items()})
+            seen.append(model(inputs).detach())
+            model.load_state_dict(old)
+            seen.append(torch.autograd.grad(model(inputs).sum(), inputs)[0])
+        if others == "wait at a barrier" and folder is not None:
+            dist.barrier()
+    train(model, optimizer, mlp_loss, steps=2)
+    before = folder and overspill.stats(model)["bytes_fetched"]
+    train(model, optimizer, mlp_loss, steps=1)
+    if folder is None:
+        return seen, weights(model)
+    assert overspill.stats(model)["bytes_fetched"] == before  # they are back in step
+    dist.destroy_process_group()
+    if ranks.rank() != 0:
+        return None
+    time.sleep(0.3)  # the others have let go of their models, and are leaving
+    torch.save(model.state_dict(), folder / "model.pt")
+    return seen, torch.load(folder / "model.pt")
+
+
+@pytest.mark.parametrize("others", ["go on", "wait at a barrier"])
+def test_evaluating_editing_and_saving_on_rank_0_alone(others, tmp_path):
+    result = on_ranks(3, work_on_rank_0_alone, tmp_path, others)[0]
+    torch.testing.assert_close(result, work_on_rank_0_alone(None, others), rtol=1e-4, atol=1e-6)
+
+
+def part_ways(folder, how):
+    first = ranks.rank() == 0
+    model = mlp(width=32 if how == "another model" and not first else 64)
+    overspill.spill(model, ranks.config(folder, rank_timeout=2))
+    optimizer = overspill.SGD(model.parameters(), lr=0.1)
+    train(model, optimizer, mlp_loss, steps=1)
+    match how:
+        case "an edit" if not first:
+            model[2].weight.data[0, 0] += 1
+        case "another rate" if not first:
+            optimizer.param_groups[0]["lr"] = 0.2
+        case "one more backward" if not first:
+            mlp_loss(model, 0).backward()
+        case "gradients cleared on one":
+            mlp_loss(model, 0).backward()
+            if first:
+                model[4].weight.grad = None
+        case "fewer batches" if not first:
+            return
+        case "a barrier on one" if not first:
+            with contextlib.suppress(RuntimeError):
+                dist.barrier()
+        case "busy for ever" if not first:
+            time.sleep(5)
+    train(model, optimizer, mlp_loss, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("an edit", r"2\.weight has other values on ranks 1 and 2 than on rank 0"),
+        ("another model", r"rank 0 has .*16384 bytes.* ranks 1 and 2 .*4096 bytes"),
+        ("another rate", r"0\.weight .*lr 0\.1.* ranks 1 and 2 .*lr 0\.2"),
+        ("one more backward", r"ranks 1 and 2 are at backward\(\); rank 0 is at step\(\)"),
+        ("gradients cleared on one", r"ranks 1 and 2 gradient \d+ of 4\.weight"),
+        (
+            "fewer batches",
+            r"rank 0 is at backward\(\); ranks 1 and 2 are at the end of the program",
+        ),
+        ("a barrier on one", r"backward\(\); ranks 1 and 2 are in torch.distributed.barrier\(\)"),
+        ("busy for ever", r"for 2 s: rank 0 is at backward\(\); ranks 1 and 2 are elsewhere"),
+    ],
+)
+def test_what_cannot_be_right_is_an_error_on_every_rank(how, message, tmp_path):
+    outcomes = outcomes_on_ranks(3, part_ways, tmp_path, how, seconds=60)
+    for outcome in outcomes[:1] if how == "fewer batches" else outcomes:
+        assert outcome.kind == "RankError", outcome.trace
+        assert re.search(message, outcome.message), outcome.message
+
+
+def add_a_layer_late(folder):
+    model = overspill.spill(mlp(), ranks.config(folder))
+    model.append(torch.nn.Linear(64, 64))
+    with pytest.raises(overspill.Error, match=r"8\.(weight|bias) was added.*spill\(model\) again"):
+        mlp_loss(model, 0).backward()
+    return True
+
+
+def test_a_parameter_that_the_ranks_do_not_share_is_refused(tmp_path):
+    assert all(on_ranks(2, add_a_layer_late, tmp_path))
+
+
+def use_a_copy_on_one_rank(folder):
+    model = overspill.spill(mlp(), ranks.config(folder))
+    reference = copy.deepcopy(model) if ranks.rank() == 1 else None
+    train(model, overspill.SGD(model.parameters(), lr=0.1), mlp_loss)
+    return reference and weights(reference)
+
+
+def test_a_deep_copy_is_the_ranks_own(tmp_path):
+    assert_identical(on_ranks(2, use_a_copy_on_one_rank, tmp_path)[1], weights(mlp()))

@@ -51,9 +51,20 @@ std::optional<Peers> peers_of(nb::handle peers) {
                broadcast, gather};
 }
 
-CheckpointIo python_io(bool interruptible = true) {
+// Every rank will quote the interrupt, and its own text is a whole traceback.
+void run_signal_handlers_jointly() {
+  try {
+    run_signal_handlers();
+  } catch (const nb::python_error& error) {
+    const nb::gil_scoped_acquire gil;
+    throw Error(std::string("It was interrupted by ") + nb::repr(error.value()).c_str() + ".");
+  }
+}
+
+CheckpointIo python_io(bool interruptible = true, const std::optional<Peers>& peers = {}) {
   CheckpointIo io{.warn = log_warning};
-  if (interruptible) io.check_interrupt = run_signal_handlers;
+  const bool joint = peers && peers->size > 1;
+  if (interruptible) io.check_interrupt = joint ? run_signal_handlers_jointly : run_signal_handlers;
   return io;
 }
 
@@ -93,7 +104,7 @@ void bind_saving(nb::module_& module) {
                       .keep_last = keep_last,
                       .resumed_tag = std::move(resumed_tag),
                       .peers = peers_of(peers)},
-                     python_io(interruptible));
+                     python_io(interruptible, peers_of(peers)));
           },
           "engine"_a.none(), "entries"_a, "folder"_a, "tag"_a, "step"_a, "latest"_a, "keep_last"_a,
           "interruptible"_a, "resumed_tag"_a = "", "peers"_a = nb::none(), nb::keep_alive<1, 3>(),
@@ -157,14 +168,14 @@ void bind_loading(nb::module_& module) {
       "open_checkpoint",
       [](const Path& folder, std::optional<std::string> tag, std::vector<std::string> skipped,
          bool fall_back, const Engine* engine, nb::handle warn, nb::handle peers) {
-        CheckpointIo io = python_io();
+        const OpenOptions options{std::move(tag), true, std::move(skipped), fall_back,
+                                  peers_of(peers)};
+        CheckpointIo io = python_io(true, options.peers);
         if (engine != nullptr) io.new_queue = engine->queues();
         io.warn = [warn](const std::string& text) {  // is not called after this returns
           const nb::gil_scoped_acquire gil;
           warn(readable(text));
         };
-        const OpenOptions options{std::move(tag), true, std::move(skipped), fall_back,
-                                  peers_of(peers)};
         const nb::gil_scoped_release released;
         return open_checkpoint(folder, options, io);
       },

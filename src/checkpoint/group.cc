@@ -89,7 +89,7 @@ auto call(const Callback& callback, const std::string& text) {
   try {
     return callback(text);
   } catch (...) {
-    throw LostPeer{std::current_exception()};
+    throw LostPeer(std::current_exception());
   }
 }
 

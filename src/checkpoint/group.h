@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "overspill/checkpoint.h"
@@ -15,7 +16,9 @@ namespace overspill {
 bool is_joint(const std::optional<Peers>& peers);
 
 // Carries what a callback threw past every handler of the checkpoint's own errors.
-struct LostPeer {
+struct LostPeer : std::exception {
+  explicit LostPeer(std::exception_ptr thrown) { error = std::move(thrown); }
+
   std::exception_ptr error;
 };
 

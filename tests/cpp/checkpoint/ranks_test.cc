@@ -261,7 +261,7 @@ TEST_F(Ranks, ADeathAtAnyCallPassesThroughAndLeavesTheOldOrTheNew) {
     for (size_t call = 0; call < 6; ++call) {
       save_ramp("one", 1);
       const auto before = listing();
-      Cluster cluster(3);
+      Cluster cluster(2);  // a third rank's last report would race with the death
       cluster[culprit].dies_at = call;
       save_ramp(cluster, "one", 2);
       EXPECT_EQ(cluster[culprit].error, RankDied().what());

@@ -38,6 +38,11 @@ def disk_bytes() -> int:
     return read_bytes() + written_bytes()
 
 
+def loopback_bytes() -> int:
+    """Sent by all processes, with the headers of their packets."""
+    return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
+
+
 def report(name: str, value: float, limit: float, unit: str) -> bool:
     within = value <= limit
     print(f"{name}: {value:.1f} {unit} (limit {limit:.1f}): {'met' if within else 'MISSED'}")

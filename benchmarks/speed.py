@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import drive
+import gpu
 import kernel
 import plot
 import saving
@@ -21,11 +22,16 @@ import scale
 import training
 from results import Findings, Options
 
+import ranks
+
 PARTS: dict[str, Callable[[Options], Findings]] = {
     "deepspeed-0.2B": functools.partial(training.beside_deepspeed, model="0.2B"),
     "deepspeed-1B": functools.partial(training.beside_deepspeed, model="1B"),
     "pytorch": training.beside_pytorch,
     "drive-cost": training.cost_of_the_drive,
+    "ranks": ranks.shares,
+    "deepspeed-ranks": ranks.beside_deepspeed,
+    "gpu": gpu.beside_peers,
     "io": drive.beside_fio,
     "mock-drives": drive.on_mock_drives,
     "3B": scale.three_billion,

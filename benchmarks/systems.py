@@ -40,7 +40,12 @@ def _llama(workload: Workload) -> torch.nn.Module:
             if parameter.dim() == 1:
                 parameter.fill_(1)
             else:
-                parameter.uniform_(-0.03, 0.03, generator=generator)
+                values = (
+                    parameter if parameter.is_cpu else torch.empty_like(parameter, device="cpu")
+                )
+                values.uniform_(-0.03, 0.03, generator=generator)
+                if values is not parameter:
+                    parameter.copy_(values)
     if workload.checkpointing:
         model.gradient_checkpointing_enable()
     return model.train()
@@ -60,9 +65,16 @@ def _common_config(workload: Workload) -> dict[str, Any]:
     }
 
 
+def _join(workload: Workload) -> str:
+    backend, rank = "nccl" if workload.device == "cuda" else "gloo", int(os.environ["RANK"])
+    rendezvous = f"file://{workload.folder}/rendezvous"
+    torch.distributed.init_process_group(backend, rendezvous, rank=rank, world_size=workload.ranks)
+    return backend
+
+
 def _pytorch(workload: Workload) -> System:
     assert workload.dtype == "float32" and workload.micro_steps == 1
-    model = _llama(workload)
+    model = _llama(workload).to(workload.device)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
 
     def step() -> None:
@@ -80,7 +92,11 @@ def _overspill(workload: Workload) -> System:
         "memory": workload.memory,
         "paths": [workload.folder],
         "activations": workload.activations,
+        "device": workload.device,
+        "device_memory": workload.device_memory,
     }
+    if workload.ranks > 1:
+        _join(workload)
     config = {**_common_config(workload), "overspill": section}
     with overspill.zero.Init(config_dict_or_path=config):
         model = _llama(workload)
@@ -122,10 +138,7 @@ def _zero_config(workload: Workload, fastest: bool) -> dict[str, Any]:
 def _deepspeed(workload: Workload) -> System:
     import deepspeed
 
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    rendezvous = f"file://{workload.folder}/rendezvous"
-    torch.distributed.init_process_group("gloo", rendezvous, rank=0, world_size=1)
-    deepspeed.init_distributed("gloo")
+    deepspeed.init_distributed(_join(workload))
     fastest = workload.system == "deepspeed-fastest"
     config = {**_common_config(workload), **_zero_config(workload, fastest)}
     model = _llama(workload)

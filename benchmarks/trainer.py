@@ -1,8 +1,9 @@
-"""A system in a process of its own. It takes one step when asked, so that several take turns."""
+"""A system, with a process for each rank. It steps when asked, so that several take turns."""
 
 import dataclasses
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from workloads import LONGEST_SEQUENCE, Workload
 
 @dataclasses.dataclass
 class Step:
+    """Of several ranks: the mean loss, and otherwise the largest figure or rank 0's."""
+
     seconds: float
     loss: float
     read_bytes: int
@@ -29,47 +32,71 @@ class Trainer:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.workload = dataclasses.replace(workload, folder=self._folder.name)
         self.steps: list[Step] = []
-        # DeepSpeed gains, as we do, if OpenMP's threads do not spin while it waits for the drive.
-        tuning = {"DS_ACCELERATOR": "cpu", "GOMP_SPINCOUNT": "100"}
-        self._process = subprocess.Popen(
-            [sys.executable, __file__, json.dumps(dataclasses.asdict(self.workload))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            env=os.environ | (tuning if workload.system.startswith("deepspeed") else {}),
-        )
-        self.parameters: int = self._answer()
+        self._processes = [self._start(rank) for rank in range(workload.ranks)]
+        self.parameters: int = self._answers()[0]
 
     def __enter__(self) -> "Trainer":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.communicate()
+        for process in self._processes:
+            process.kill()
+            process.communicate()
         self._log.close()
         self._folder.cleanup()
 
     def step(self, tokens: int) -> Step:
-        print(tokens, file=self._process.stdin, flush=True)
-        self.steps.append(Step(**self._answer()))
+        """`tokens` are for each rank."""
+        for process in self._processes:
+            print(tokens, file=process.stdin, flush=True)
+        steps = self._answers()
+        largest = {key: max(step[key] for step in steps) for key in steps[0] if key != "stats"}
+        loss = statistics.fmean(step["loss"] for step in steps)
+        self.steps.append(Step(**{**largest, "loss": loss, "stats": steps[0]["stats"]}))
         return self.steps[-1]
 
-    def _answer(self) -> Any:
-        assert self._process.stdout is not None
-        if line := self._process.stdout.readline():
-            return json.loads(line)
-        self._log.seek(0)
-        raise RuntimeError(
-            f"{self.workload.system} ended with status {self._process.wait()}:\n"
-            + self._log.read()[-4000:]
+    def _start(self, rank: int) -> subprocess.Popen[str]:
+        workload = self.workload
+        variables = {
+            **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(workload.ranks)),
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        if workload.ranks > 1:
+            cores = len(os.sched_getaffinity(0))
+            variables["OMP_NUM_THREADS"] = str(max(1, cores // workload.ranks))
+        if workload.system.startswith("deepspeed"):
+            # It gains, as we do, if OpenMP's threads do not spin while it waits for the drive.
+            variables |= {"DS_ACCELERATOR": workload.device, "GOMP_SPINCOUNT": "100"}
+        return subprocess.Popen(
+            [sys.executable, __file__, json.dumps(dataclasses.asdict(workload))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env=os.environ | variables,
         )
+
+    def _answers(self) -> list[Any]:
+        answers = []
+        for process in self._processes:
+            assert process.stdout is not None
+            if not (line := process.stdout.readline()):
+                self._log.seek(0)
+                raise RuntimeError(
+                    f"{self.workload.system} ended with status {process.wait()}:\n"
+                    + self._log.read()[-4000:]
+                )
+            answers.append(json.loads(line))
+        return answers
 
 
 def _serve(workload: Workload, answers: TextIO) -> None:
     import systems
     import torch
 
+    if workload.device == "cuda":
+        torch.cuda.set_device(int(os.environ["RANK"]))
     systems.import_for(workload.system)
     imports_bytes = measure.resident_bytes()
     system = systems.BUILDERS[workload.system](workload)
@@ -81,14 +108,17 @@ def _serve(workload: Workload, answers: TextIO) -> None:
         length = min(tokens, LONGEST_SEQUENCE)
         shape = (workload.micro_steps, tokens // length, length)
         # The same batches at each step, so that the loss falls and a wrong update would show.
-        generator = torch.Generator().manual_seed(tokens)
+        generator = torch.Generator().manual_seed(tokens + int(os.environ["RANK"]))
         batches = torch.randint(workload.sizes["vocab_size"], shape, generator=generator)
+        batches = batches.to(workload.device)
         read, written = measure.read_bytes(), measure.written_bytes()
         start = time.perf_counter()
         for batch in batches:
             loss = system.forward(input_ids=batch, labels=batch).loss
             system.backward(loss)
             system.step()
+        if workload.device == "cuda":
+            torch.cuda.synchronize()
         # What Overspill leaves running is its own time, and not that of the next system.
         while (stats := system.stats()).get("pending_tasks"):
             time.sleep(0.001)

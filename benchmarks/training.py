@@ -17,14 +17,14 @@ CURVE_TOKENS = (FEW_TOKENS, 128, MANY_TOKENS, 1024)
 _DRIVE_TEST_BYTES = 2 * drive.GIB
 
 
-def _warmed_up(stack: contextlib.ExitStack, workload: Workload) -> Trainer:
+def warmed_up(stack: contextlib.ExitStack, workload: Workload) -> Trainer:
     trainer = stack.enter_context(Trainer(workload))
     for _ in range(WARM_UP_STEPS):
         trainer.step(FEW_TOKENS)
     return trainer
 
 
-def _traffic(trainer: Trainer) -> tuple[float, float]:
+def traffic_of(trainer: Trainer) -> tuple[float, float]:
     """Bytes read and written in a step."""
     steps = trainer.steps[WARM_UP_STEPS:]
     read = statistics.mean(step.read_bytes for step in steps)
@@ -41,17 +41,17 @@ def beside_deepspeed(options: Options, model: str) -> Findings:
     drive_seconds: dict[str, list[float]] = {"ours": [], "fio": [], "bare loop": []}
     with contextlib.ExitStack() as stack:
         fio = stack.enter_context(drive.Fio(options.folder, _DRIVE_TEST_BYTES))
-        ours = _warmed_up(stack, Workload("overspill", model, options.folder, BUDGETS[model]))
+        ours = warmed_up(stack, Workload("overspill", model, options.folder, BUDGETS[model]))
         for system in ("deepspeed-fastest", "deepspeed-leanest"):
             with contextlib.ExitStack() as inner:
-                peer = _warmed_up(inner, Workload(system, model, options.folder))
+                peer = warmed_up(inner, Workload(system, model, options.folder))
                 seconds = take_turns({"ours": ours, "peer": peer}, FEW_TOKENS, options.rounds)
                 check_losses(ours, peer)
             own = found.median(f"ours beside {system}", seconds["ours"])
             theirs = found.median(system, seconds["peer"])
-            speed_ups.append((theirs / own, own, theirs, sum(_traffic(peer))))
+            speed_ups.append((theirs / own, own, theirs, sum(traffic_of(peer))))
             peaks.append(peer.steps[-1].peak_bytes)
-        traffic = _traffic(ours)
+        traffic = traffic_of(ours)
         for _ in range(options.rounds):
             drive_seconds["ours"].append(ours.step(FEW_TOKENS).seconds)
             drive_seconds["fio"].append(fio.seconds_for(*traffic))
@@ -93,12 +93,12 @@ def beside_pytorch(options: Options) -> Findings:
     medians: dict[tuple[str, int], float] = {}
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as early:
         trainers = {
-            "PyTorch": _warmed_up(stack, Workload("pytorch", "0.2B", options.folder)),
-            "DeepSpeed": _warmed_up(stack, Workload("deepspeed-fastest", "0.2B", options.folder)),
-            "Overspill": _warmed_up(
+            "PyTorch": warmed_up(stack, Workload("pytorch", "0.2B", options.folder)),
+            "DeepSpeed": warmed_up(stack, Workload("deepspeed-fastest", "0.2B", options.folder)),
+            "Overspill": warmed_up(
                 stack, Workload("overspill", "0.2B", options.folder, BUDGETS["0.2B"])
             ),
-            "in RAM": _warmed_up(early, Workload("overspill", "0.2B", options.folder, "6GiB")),
+            "in RAM": warmed_up(early, Workload("overspill", "0.2B", options.folder, "6GiB")),
         }
         everyone = list(trainers.values())
         for tokens in CURVE_TOKENS:
@@ -134,11 +134,11 @@ def cost_of_the_drive(options: Options) -> Findings:
     with contextlib.ExitStack() as stack:
         fio = stack.enter_context(drive.Fio(options.folder, _DRIVE_TEST_BYTES))
         with contextlib.ExitStack() as inner:
-            ours = _warmed_up(inner, Workload("overspill", "0.2B", options.folder, BUDGETS["0.2B"]))
+            ours = warmed_up(inner, Workload("overspill", "0.2B", options.folder, BUDGETS["0.2B"]))
             ours.step(FEW_TOKENS)
-        read, written = _traffic(ours)
+        read, written = traffic_of(ours)
         mix = f"--rwmixread={100 * read / (read + written):.0f}"
-        plain = _warmed_up(stack, Workload("pytorch", "0.2B", options.folder))
+        plain = warmed_up(stack, Workload("pytorch", "0.2B", options.folder))
         plain.step(MANY_TOKENS)
         for _ in range(options.rounds):
             alone.append(plain.step(MANY_TOKENS).seconds)

@@ -39,6 +39,9 @@ class Workload:
     activations: str = "memory"
     layers: int | None = None  # in place of the model's own number
     micro_steps: int = 1
+    ranks: int = 1
+    device: str = "cpu"
+    device_memory: str | None = None
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -19,7 +19,6 @@ from overspill.checkpoint.run import Run
 from overspill.checkpoint.weights_file import save_weights
 from overspill.config import ConfigSource, load_config
 from overspill.device import choose_device
-from overspill.loader import DataLoader
 from overspill.model import page_model
 from overspill.paged_optimizer import PagedOptimizer, warn_of_skipped_step
 from overspill.paging import rank_gradients
@@ -28,6 +27,7 @@ from overspill.paging.execute import map_tensors
 from overspill.placement import DTYPES
 from overspill.ranks import job
 from overspill.schedule import ConfigScheduler
+from overspill.training_loader import TrainingLoader
 
 _log = logging.getLogger("overspill")
 
@@ -323,11 +323,16 @@ def initialize(
     if model is None:
         raise _core.ConfigError("initialize needs a model. Call it as initialize(model=...).")
     parsed = load_config(_config_source(args, config, config_params))
-    loader = None if training_data is None else _make_loader(training_data, collate_fn, parsed)
-    parsed.batch_sizes(job.world_size())  # refuses a mismatch before the model is touched
+    sizes = parsed.batch_sizes(job.world_size())  # refuses a mismatch before the model is touched
+    if training_data is not None and sizes.micro is None:
+        raise _core.ConfigError(
+            "`training_data` needs a batch size. Set `train_micro_batch_size_per_gpu`."
+        )
 
     block = parsed.optimizer if optimizer is None else None
     page_model(model, parsed, _core.moment_count(block.rule) if block else None)
+    # Paging has joined the ranks, on the model's device.
+    loader = None if training_data is None else _make_loader(training_data, collate_fn, parsed)
     parameters = model.parameters() if model_parameters is None else model_parameters
     if block is not None:
         optimizer = optim.from_rule(parameters, block.rule)
@@ -354,17 +359,15 @@ def _config_source(args: Any, *sources: ConfigSource) -> ConfigSource:
 
 
 def _make_loader(data: Any, collate_fn: Any, config: _core.Config) -> Any:
-    batch_size = config.batch_sizes(job.world_size()).micro
-    if batch_size is None:
-        raise _core.ConfigError(
-            "`training_data` needs a batch size. Set `train_micro_batch_size_per_gpu`."
-        )
-    return DataLoader(
+    sizes = config.batch_sizes(job.world_size())
+    assert sizes.micro is not None
+    return TrainingLoader(
         data,
-        batch_size=batch_size,
-        shuffle=not isinstance(data, torch.utils.data.IterableDataset),
+        sizes.micro,
+        accumulation=sizes.accumulation,
         collate_fn=collate_fn,
         drop_last=config.dataloader_drop_last,
+        ranks=job.joined(),
     )
 
 

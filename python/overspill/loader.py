@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 from collections import deque
@@ -9,8 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from overspill import random_state
+from overspill.ranks import job
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -21,7 +24,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         super().__init__(*args, **kwargs)
         owners = (self, self.sampler, getattr(self.batch_sampler, "sampler", None))
         found = (getattr(owner, "generator", None) for owner in owners)
-        self._position = _Position([each for each in found if isinstance(each, torch.Generator)])
+        self._position = _Position(
+            [each for each in found if isinstance(each, torch.Generator)],
+            next((each for each in owners if isinstance(each, DistributedSampler)), None),
+        )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return _Batches(self._batches(), self)
@@ -42,9 +48,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                     return
             finally:
                 # A pass that was left early, as by `break`, can still be resumed.
-                ended = ended or (not self._is_iterable() and position.batches == self._length())
+                ended = ended or self._is_pass_through()
                 if ended and position.turn == turn and not position.resuming:
-                    position.start, position.batches = None, 0
+                    self._end_pass()
+
+    def _is_pass_through(self) -> bool:
+        return not self._is_iterable() and self._position.batches == self._length()
+
+    def _end_pass(self) -> None:
+        self._position.start, self._position.batches = None, 0
 
     def _length(self) -> int | None:
         try:
@@ -56,23 +68,34 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         position = self._position
         start = position.start or {"random": None, "generators": position.generator_states()}
         counts = {"batches": position.batches, "sizes": self._sizes(), "used": position.used}
-        return {**start, **counts}
+        return {**start, **counts, "ranks": job.world_size(), "sampler": self._sampler_settings()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         position = self._position
         position.start, position.batches, position.resuming = None, 0, True
         position.used = state["used"]
+        sampler = self._sampler_settings()
         if state["sizes"] != self._sizes():
-            warnings.warn(
-                f"The data loader's (samples, batch size, generators) were {state['sizes']} and "
-                f"are now {self._sizes()}, so it starts a new pass.",
-                stacklevel=2,
-            )
+            sizes = "(samples, batch size, generators)"
+            self._warn_of_new_pass(sizes, state["sizes"], self._sizes())
+        elif state.get("ranks", 1) != job.world_size():
+            self._warn_of_new_pass("ranks", state.get("ranks", 1), job.world_size())
+        elif state.get("sampler", sampler) != sampler:
+            settings = "DistributedSampler's (replicas, seed, shuffle, drop_last)"
+            self._warn_of_new_pass(settings, state["sampler"], sampler)
+        elif "course" in state:
+            self._warn_of_new_pass("batches", "dealt out by initialize's loader", "its own")
         elif state["batches"] == 0:
             position.restore_generators(state["generators"])
         else:
-            position.start = {"random": state["random"], "generators": state["generators"]}
+            position.start = {key: state.get(key) for key in ("random", "generators", "epoch")}
             position.batches = state["batches"]
+
+    def _warn_of_new_pass(self, what: str, before: object, now: object) -> None:
+        warnings.warn(
+            f"The data loader's {what} were {before} and are now {now}, so it starts a new pass.",
+            stacklevel=3,
+        )
 
     def _begin(self) -> Iterator[Any]:
         position = self._position
@@ -102,6 +125,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         batch_size = getattr(self.batch_sampler, "batch_size", None)
         return samples, batch_size, len(self._position.generators)
 
+    def _sampler_settings(self) -> tuple[int, int, bool, bool] | None:
+        if (sampler := self._position.sampler) is None:
+            return None
+        return sampler.num_replicas, sampler.seed, sampler.shuffle, sampler.drop_last
+
 
 class _Batches(Iterator[Any]):
     def __init__(self, batches: Iterator[Any], loader: DataLoader) -> None:
@@ -116,8 +144,11 @@ class _Batches(Iterator[Any]):
 
 
 class _Position:
-    def __init__(self, generators: list[torch.Generator]) -> None:
+    def __init__(
+        self, generators: list[torch.Generator], sampler: DistributedSampler[Any] | None
+    ) -> None:
         self.generators = generators
+        self.sampler = sampler
         self.start: dict[str, Any] | None = None  # the random state that this pass began with
         self.batches = 0  # that it has handed out
         self.turn = 0
@@ -145,14 +176,27 @@ class _Position:
             self.restore(self.before_seed)
             self.before_seed = None
         if self.start is None:
-            self.start = self.capture()
+            self.start = {**self.capture(), "epoch": getattr(self.sampler, "epoch", None)}
             items = begin()
         else:
-            with random_state.preserved():
+            with random_state.preserved(), self._at_epoch(self.start["epoch"]):
                 self.restore(self.start)
                 items = begin()
                 deque(itertools.islice(items, self.batches), maxlen=0)
         yield from items
+
+    @contextlib.contextmanager
+    def _at_epoch(self, epoch: int | None) -> Iterator[None]:
+        """The position is in that epoch's order, whichever the script has set since."""
+        if self.sampler is None or epoch is None:
+            yield
+            return
+        own = self.sampler.epoch
+        self.sampler.set_epoch(epoch)
+        try:
+            yield
+        finally:
+            self.sampler.set_epoch(own)
 
 
 class _Indices:

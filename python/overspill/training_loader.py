@@ -1,0 +1,139 @@
+"""The loader that `initialize` returns: each rank gets its share of every batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.dealing import Course, Pass
+from overspill.loader import DataLoader
+from overspill.ranks.exchange import Exchange
+
+
+class TrainingLoader(DataLoader):
+    """On one rank it is a shuffling DataLoader, until it resumes a run of another layout."""
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        accumulation: int,
+        collate_fn: Any,
+        drop_last: bool,
+        ranks: Exchange | None,
+    ) -> None:
+        """With `ranks`, all of them must call it."""
+        shuffle = not isinstance(data, torch.utils.data.IterableDataset)
+        super().__init__(data, batch_size, shuffle, collate_fn=collate_fn, drop_last=drop_last)
+        self._rank, self._ranks = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self._round_size = batch_size * self._ranks
+        self._global_batch = self._round_size * accumulation
+        self._new_course = None
+        if ranks is not None:
+            seed = _agree_on_seed(ranks, self._sizes()[0])
+            self._new_course = Course(seed, ranks.size, self._round_size, drop_last)
+        self._course = self._new_course  # as it was before this pass's batches
+        self._pass: Pass | None = None
+
+    def __len__(self) -> int:
+        if self._course is None:
+            return super().__len__()
+        data: Any = self.dataset
+        return math.ceil(self._course.slots_for(len(data)) / self._round_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {**super().state_dict(), "global_batch": self._global_batch}
+        if self._course is not None:
+            state["course"] = dict(vars(self._course_now()))
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._course, self._pass = self._new_course, None
+        samples, batch_size, generators = state["sizes"]
+        global_batch = state.get("global_batch")
+        is_dealt = "course" in state
+        is_recut = batch_size != self.batch_size and global_batch == self._global_batch
+        if not is_dealt and (
+            (self._ranks == 1 and not is_recut)
+            # Only the order of a loader like this one can be replayed for other ranks.
+            or state.get("ranks", 1) > 1
+            or state.get("sampler")
+            or generators
+            or not batch_size
+        ):
+            super().load_state_dict(state)
+            return
+
+        position = self._position
+        position.start, position.batches, position.resuming = None, 0, True
+        if samples != self._sizes()[0] or global_batch not in (None, self._global_batch):
+            now = (self._sizes()[0], self._global_batch)
+            self._warn_of_new_pass("(samples, global batch)", (samples, global_batch), now)
+            if is_dealt and self._course is not None:  # in an order that it has not had yet
+                saved = Course(**state["course"])
+                self._course = saved.next_pass(None).laid_out_as(self._course)
+        elif is_dealt:
+            self._course = Course(**state["course"])
+        elif state["batches"] > 0:
+            seed = torch.initial_seed() if self._course is None else self._course.seed
+            done = state["batches"] * batch_size
+            self._course = Course(seed, 1, batch_size, self.drop_last, 0, done, state["random"])
+
+    def _begin(self) -> Iterator[Any]:
+        if self._course is None:
+            return super()._begin()
+        position = self._position
+        if position.batches > 0:  # that pass was left early
+            self._end_pass()
+        position.resuming = False
+        position.turn += 1
+        batch_size = self._round_size // self._ranks
+        self._pass = Pass(self.dataset, self._course, batch_size, self._rank, self._ranks)
+        if self._is_iterable():
+            return map(self.collate_fn, self._pass)
+        return iter(
+            torch.utils.data.DataLoader(
+                self.dataset,
+                batch_sampler=self._pass,
+                num_workers=self.num_workers,
+                collate_fn=self.collate_fn,
+                pin_memory=self.pin_memory,
+                # So that starting, which a resumed run does once more, draws no global number.
+                generator=torch.Generator().manual_seed(
+                    hash((self._course.seed, self._course.pass_number, self._rank))
+                ),
+            )
+        )
+
+    def _is_pass_through(self) -> bool:
+        if self._course is None:
+            return super()._is_pass_through()
+        slots = self._pass.slots if self._pass else None
+        return slots is not None and self._course_now().slots_done >= slots
+
+    def _end_pass(self) -> None:
+        if self._course is not None:
+            self._course = self._course_now().next_pass(self._pass.slots if self._pass else None)
+            self._pass = None
+        super()._end_pass()
+
+    def _course_now(self) -> Course:
+        assert self._course is not None
+        return self._course.after(self._position.batches * self._round_size)
+
+
+def _agree_on_seed(ranks: Exchange, samples: int | None) -> int:
+    ranks.group.meet("the making of the data loader")
+    with ranks.group.together():
+        seeds, counts = zip(*ranks.group.decide([torch.initial_seed(), samples]), strict=True)
+    if len(set(counts)) > 1:
+        raise _core.ConfigError(
+            f"`training_data` has other lengths on other ranks: {list(counts)}. Give every rank "
+            "the whole data set, which the loader deals out."
+        )
+    return seeds[0]

@@ -1,10 +1,9 @@
 """When a job saves its progress, and how the same command takes it up again."""
 
+import os
 import shutil
 import tempfile
 import time
-import zlib
-from array import array
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,11 @@ from typing import Any
 from overspill import CheckpointError, ConfigError, _core
 from overspill.checkpoint import loading
 from overspill.checkpoint.tensors import Reader
-from overspill.config import Config
+from overspill.finetune import identity, team
 from overspill.finetune.console import note, warn
-from overspill.finetune.dataset import Dataset
 from overspill.finetune.options import DEFAULT_SAVE_MINUTES, Options
 
 _RESTART = "pass --restart to delete the checkpoints and begin again"
-_RULE_SETTINGS = (
-    *("beta1", "beta2", "eps", "weight_decay", "momentum", "dampening", "lr_decay"),
-    *("maximize", "amsgrad", "bias_correction", "nesterov"),
-)
 _BASE = "checksum of the base model's weights"
 
 
@@ -32,68 +26,41 @@ class History:
     updated: bool = False  # and had a learning rate
 
 
-def describe_job(options: Options, config: Config, dataset: Dataset, dtype: str) -> dict[str, Any]:
-    """All that must stay the same for a checkpoint to be this job's."""
-    assert config.optimizer is not None
-    rule, sizes = config.optimizer.rule, config.batch_sizes(1)
-    return {
-        "--seed": options.seed,
-        "--lora": options.lora or "off",
-        "--dtype": dtype,
-        "--batch-size": sizes.micro,
-        "--accumulate": sizes.accumulation,
-        "--lr": rule.lr,
-        "optimizer": rule.algorithm.name,
-        **{name: getattr(rule, name) for name in _RULE_SETTINGS},
-        "gradient_clipping": config.gradient_clipping,
-        "the schedule": _sample_schedule(config, rule.lr),
-        "checksum of the tokenized data": dataset.checksum,
-    }
-
-
-def _sample_schedule(config: Config, rate: float) -> str:
-    """With a length of its own, so that --steps may change."""
-    if config.schedule is None:
-        return "off"
-    schedule = _core.Schedule(config.schedule, [rate], 10**9)
-    return "/".join(f"{schedule.rates(10**power + 1)[0]:.6g}" for power in range(6))
-
-
-def _checksum_of_base(model: Any, has_adapters: bool) -> str:
-    """It goes by its weights, since its folder may move and its name may get new ones."""
-    crc = 0
-    for parameter in model.parameters():
-        if not (has_adapters and parameter.requires_grad):
-            storage = parameter._paged_storage
-            storage.before_read()
-            sums = _core.chunk_checksums(storage.runtime.engine, storage.stored)
-            crc = zlib.crc32(array("Q", sums), crc)
-    return f"{crc:08x}"
-
-
 class Checkpoints:
+    """All ranks must make the same calls, and all then come to the same decisions."""
+
     def __init__(self, options: Options, job: dict[str, Any], output_bytes: int) -> None:
         """Raises ConfigError if the folder holds a checkpoint that this job cannot resume."""
         self.folder = options.checkpoints or options.output / "checkpoints"
+        self.resumed_ranks = 1  # how many saved the checkpoint that was resumed
         self._options, self._job, self._output_bytes = options, job, output_bytes
         self._pending: Any = None
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
-        _check_writable(self.folder)
-        self._found = self._find()
-        self._known_tags = set(_core.checkpoint_tags(self.folder))
+        # Each host's launcher counts for itself.
+        restarts = team.exchange(os.environ.get("TORCHELASTIC_RESTART_COUNT") or "0")
+        self._launch = team.exchange(os.environ.get("TORCHELASTIC_RUN_ID"))[0]
+        # When the launcher starts the ranks again, --restart has had its effect.
+        self._deletes = options.restart and set(restarts) == {"0"}
+        with team.agreed():
+            if team.is_first() or self.folder.exists():
+                _check_writable(self.folder)
+        with team.agreed():
+            self._found = self._find()
+            self._known_tags = set(_core.checkpoint_tags(self.folder))
 
     def resume(self, engine: Any, steps: int) -> History:
         found, self._found = self._found, None
-        if self._options.restart:
-            _core.remove_checkpoints(self.folder)
-        self._job[_BASE] = _checksum_of_base(engine.module, bool(self._options.lora))
-        if found is not None:
-            self._require_same_job(*found)
-        if found is not None and found[0].step > steps:
-            raise ConfigError(
-                f"{found[0].path} is past step {steps}. Give it more --steps, or {_RESTART}."
-            )
+        self._job[_BASE] = identity.checksum_of_base(engine.module, bool(self._options.lora))
+        with team.agreed():
+            if self._deletes and team.is_first():
+                _core.remove_checkpoints(self.folder)
+            if found is not None:
+                self._require_same_job(*found)
+            if found is not None and found[0].step > steps:
+                raise ConfigError(
+                    f"{found[0].path} is past step {steps}. Give it more --steps, or {_RESTART}."
+                )
         if not self._has_room(engine):
             warn(self._lack_of_room(engine))
         self._saved_at = time.monotonic()
@@ -101,18 +68,21 @@ class Checkpoints:
             return History()
         path, client_state = loading.restore(engine._run(), *found)
         self._saved_step = engine.global_steps
+        self.resumed_ranks = found[1].get("ranks", 1)
         note(f"Resuming from {path}, after step {engine.global_steps} of {steps}.")
         return History(**client_state["history"])
 
-    def save_if_due(self, engine: Any, history: History) -> None:
-        """In the background. A failure costs a warning, not the run."""
+    def is_due(self, engine: Any) -> bool:
+        """By this rank's clock alone."""
         every, minutes = self._options.save_every, self._options.save_minutes
         if minutes is None:
             minutes = DEFAULT_SAVE_MINUTES if every is None else 0
         by_steps = every and engine.global_steps % every == 0
         by_time = minutes and time.monotonic() - self._saved_at >= 60 * minutes
-        if not (by_steps or by_time):
-            return
+        return bool(by_steps or by_time)
+
+    def save_in_background(self, engine: Any, history: History) -> None:
+        """A failure costs a warning, not the run."""
         self.wait()
         self._saved_at = time.monotonic()
         if not self._has_room(engine):
@@ -125,7 +95,7 @@ class Checkpoints:
 
     def save_now(self, engine: Any, history: History) -> None:
         self.wait()
-        if self._saved_step != engine.global_steps:
+        if any(team.exchange(self._saved_step != engine.global_steps)):
             self._save(engine, history, wait=True)
             self._saved_step = engine.global_steps
 
@@ -147,6 +117,8 @@ class Checkpoints:
                 self._saved_step = step
 
     def remove(self) -> None:
+        if not team.is_first():
+            return
         try:
             self._require_own_folder()
             _core.remove_checkpoints(self.folder)
@@ -155,9 +127,9 @@ class Checkpoints:
 
     def _find(self) -> Any:
         try:
-            found = loading.open_checkpoint(self.folder)
+            found = loading.open_checkpoint(self.folder, ranks=team.joined())
         except CheckpointError as error:
-            if self._options.restart:
+            if self._deletes:
                 return None
             raise ConfigError(f"{error} Or {_RESTART}.") from error
         if found is None:
@@ -170,19 +142,16 @@ class Checkpoints:
                 f"{self.folder} is not a folder that `overspill finetune` saved into. Give "
                 "--checkpoints another one."
             )
-        if self._options.restart:
+        # The attempt before this one may have ended before it got to deleting another launch's.
+        if self._options.restart and state["client_state"].get("launch") != self._launch:
+            self._deletes = True
+        if self._deletes:
             return None
         self._require_same_job(*found)
         return found
 
     def _require_same_job(self, reader: Reader, state: dict[str, Any]) -> None:
-        saved = state["client_state"]["job"]
-        changes = [
-            f"{name} was {saved.get(name)} and is {value}"
-            for name, value in self._job.items()
-            if saved.get(name) != value
-        ]
-        if changes:
+        if changes := identity.changes(state["client_state"]["job"], self._job):
             raise ConfigError(
                 f"{reader.path} is of another job: {'; '.join(changes)}. Run that job's command to "
                 f"resume it, give another --output, or {_RESTART}."
@@ -197,22 +166,25 @@ class Checkpoints:
             )
 
     def _save(self, engine: Any, history: History, *, wait: bool) -> Any:
-        self._require_own_folder()
+        with team.agreed():
+            if team.is_first():
+                self._require_own_folder()
         self._known_tags.add(f"global_step{engine.global_steps}")
-        # The frozen weights are the base model's, which the same command loads again.
-        return engine.save_checkpoint(
-            self.folder,
-            client_state={"job": self._job, "history": asdict(history)},
-            exclude_frozen_parameters=bool(self._options.lora),
-            wait=wait,
-            keep_last=self._options.keep_last,
-        )
+        with team.agreed():
+            # The frozen weights are the base model's, which the same command loads again.
+            return engine.save_checkpoint(
+                self.folder,
+                client_state={"job": self._job, "history": asdict(history), "launch": self._launch},
+                exclude_frozen_parameters=bool(self._options.lora),
+                wait=wait,
+                keep_last=self._options.keep_last,
+            )
 
     def _has_room(self, engine: Any) -> bool:
         """A checkpoint must not take the room that the tuned model needs."""
         here, output = _nearest(self.folder), _nearest(self._options.output)
         spare_bytes = self._output_bytes if here.stat().st_dev == output.stat().st_dev else 0
-        return shutil.disk_usage(here).free >= _size_of(engine) + spare_bytes
+        return all(team.exchange(shutil.disk_usage(here).free >= _size_of(engine) + spare_bytes))
 
     def _lack_of_room(self, engine: Any) -> str:
         return (

@@ -1,5 +1,6 @@
 """The entry point: standard output, signals, errors and the exit status."""
 
+import logging
 import os
 import sys
 import traceback
@@ -7,12 +8,20 @@ import warnings
 
 from overspill import ConfigError, Error
 from overspill.commands import BAD_INPUT, FAILED, json_output
-from overspill.finetune import interrupts
+from overspill.finetune import interrupts, team
 from overspill.finetune.console import PROGRAM, note
 from overspill.finetune.job import finetune
 from overspill.finetune.options import parse_options
 from overspill.finetune.report import Report
 from overspill.messages import first_line
+
+# The library names its settings; here they are flags.
+_FLAGS = {
+    "`memory`": "--memory",
+    "`paths`": "--path",
+    "`device`": "--device",
+    "`device_memory`": "--device-memory",
+}
 
 
 def main() -> int:
@@ -21,34 +30,50 @@ def main() -> int:
     print_json = json_output(arguments)
 
     def announce_stop(signal_name: str) -> None:
-        report.error = f"Stopped by {signal_name}. Nothing new was saved."
+        if not team.is_first():
+            return
+        # A launcher signals the other ranks when one has failed, and that is the news.
+        outcome = team.failure() or "Nothing new was saved."
+        report.error = f"Stopped by {signal_name}. {outcome}"
         print_json(report.to_json())
         # The signal may have come in the middle of a write to sys.stderr.
         os.write(2, f"\n{PROGRAM}: {report.error}\n".encode())
 
     warnings.formatwarning = lambda message, *_, **__: f"{PROGRAM}: warning: {message}\n"
+    if not team.is_first_on_host():  # it would repeat what that one says
+        warnings.simplefilter("ignore")
+        logging.getLogger("overspill").setLevel(logging.ERROR)
     interrupts.stop_on_signals(announce_stop)
     status = _run(arguments, report)
     interrupts.ignore_signals()
     if report.error is not None:
         note(f"{PROGRAM}: {'' if status > 128 else 'error: '}{report.error}")
-    print_json(report.to_json())
+    if team.is_first():
+        print_json(report.to_json())
     return status
 
 
 def _run(arguments: list[str], report: Report) -> int:
     try:
-        finetune(parse_options(arguments), report)
+        with team.agreed():
+            options = parse_options(arguments)
+        finetune(options, report)
     except interrupts.Stopped as stop:
         report.error = str(stop)
         return 128 + stop.number
-    except (Error, OSError) as error:
-        # The library names its settings; here they are flags.
-        report.error = str(error).replace("`memory`", "--memory").replace("`paths`", "--path")
-        return BAD_INPUT if isinstance(error, ConfigError) else FAILED
     except Exception as error:
-        # Nobody foresaw this one, so whoever mends it will need the traceback.
-        traceback.print_exc()
-        report.error = f"{type(error).__name__}: {first_line(error)}"
-        return FAILED
+        report.error = _describe(error)
+        team.give_up(error, report.error)
+        return BAD_INPUT if isinstance(error, ConfigError) else FAILED
     return 0
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, Error | OSError):
+        # Nobody foresaw this one, so whoever mends it will need the traceback.
+        traceback.print_exception(error)
+        return f"{type(error).__name__}: {first_line(error)}"
+    message = str(error)
+    for setting, flag in _FLAGS.items():
+        message = message.replace(setting, flag)
+    return message

@@ -2,11 +2,14 @@
 
 import sys
 
+from overspill.finetune import team
+
 PROGRAM = "overspill finetune"
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr)
+    if team.is_first():
+        print(message, file=sys.stderr)
 
 
 def warn(message: str) -> None:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
+from overspill.finetune import team
 from overspill.finetune.console import PROGRAM
 
 # One key press can arrive twice: from the terminal, and from a wrapper that passes it on.
@@ -70,7 +71,8 @@ def _put_off(request: Request, number: signal.Signals) -> bool:
         # The signal may have come in the middle of a write to sys.stderr.
         text = f"{number.name}: saving after this step. Ctrl-C stops at once, without saving."
         with suppress(OSError):  # the terminal may be gone
-            os.write(2, f"\n{PROGRAM}: {text}\n".encode())
+            if team.is_first():
+                os.write(2, f"\n{PROGRAM}: {text}\n".encode())
     return number is not signal.SIGINT or time.monotonic() - request.time < _ECHO_SECONDS
 
 

@@ -3,6 +3,7 @@
 import os
 
 from overspill import ConfigError
+from overspill.finetune import team
 from overspill.finetune.data_file import survey
 from overspill.finetune.options import Options
 from overspill.finetune.output import Output
@@ -12,10 +13,13 @@ from overspill.finetune.settings import resolve_config
 
 def finetune(options: Options, report: Report) -> None:
     """Raises ConfigError for bad input, and another overspill.Error if the job fails."""
-    config = resolve_config(options)
-    output = Output(options.output)
-    _check_model_folder(options.model)
-    contents = survey(options.data)
+    with team.agreed():
+        config = resolve_config(options)
+    team.join(config)
+    with team.agreed():
+        output = Output(options.output) if team.is_first() else None
+        _check_model_folder(options.model)
+        contents = survey(options.data)
 
     from overspill.finetune.tuning import tune
 

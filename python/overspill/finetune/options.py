@@ -24,6 +24,8 @@ class Options:
     config: Path | None
     memory: str | None
     paths: list[Path] | None
+    device: str | None
+    device_memory: str | None
     steps: int | None
     lr: float | None
     seq_len: int | None
@@ -95,6 +97,17 @@ def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
         help="a folder for what does not fit; repeat for each drive (default: the user's cache)",
     )
     add(
+        "--device",
+        type=str.lower,
+        choices=("auto", "cpu", "cuda"),
+        help="where to compute (default: auto, which is a GPU if there is one)",
+    )
+    add(
+        "--device-memory",
+        metavar="SIZE",
+        help="to use on each GPU, besides the activations (default: a quarter of what is free)",
+    )
+    add(
         "--dtype",
         metavar="TYPE",
         type=dtype_name,
@@ -130,7 +143,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
         type=_whole_number(2),
         help=f"tokens in a sequence, up to the model's limit (default: {DEFAULT_SEQ_LEN})",
     )
-    add("--batch-size", metavar="N", type=count, help="sequences in a batch (default: 1)")
+    add("--batch-size", metavar="N", type=count, help="sequences in each rank's batch (default: 1)")
     add("--accumulate", metavar="N", type=count, help="batches in a step (default: 1)")
     add("--lora", metavar="RANK", type=count, help="train LoRA adapters, not every weight")
     add(

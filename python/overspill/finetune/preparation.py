@@ -5,6 +5,7 @@ from typing import IO
 from tqdm import tqdm
 
 from overspill import ConfigError
+from overspill.finetune import team
 from overspill.finetune.base_model import BaseModel
 from overspill.finetune.console import counted, note
 from overspill.finetune.data_file import Survey, read_examples
@@ -24,7 +25,8 @@ def prepare_data(options: Options, base: BaseModel, contents: Survey, file: IO[b
     seq_len = _sequence_length(options.seq_len, base.longest_sequence)
     encoder = Encoder(tokenizer, seq_len, encoder_decoder=base.encoder_decoder)
     total = contents.kinds.total()
-    with tqdm(read_examples(options.data), "Tokenizing", total, leave=False, delay=2) as examples:
+    records, quiet = read_examples(options.data), not team.is_first()
+    with tqdm(records, "Tokenizing", total, leave=False, delay=2, disable=quiet) as examples:
         dataset = Dataset(
             encoder.encode(examples),
             file,

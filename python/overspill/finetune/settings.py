@@ -7,6 +7,7 @@ from typing import Any
 
 from overspill import ConfigError
 from overspill.config import Config, load_config
+from overspill.finetune import team
 from overspill.finetune.options import DEFAULT_LORA_LR, DEFAULT_LR, Options
 
 _SCHEDULE_RATE_KEYS = ("warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr")
@@ -39,13 +40,17 @@ def _override(config: Config, keys: dict[str, Any]) -> Config:
 
 
 def _with_storage(config: Config, options: Options) -> Config:
-    try:
-        config = _override(config, {"overspill": {"memory": options.memory}})
-    except ConfigError:
-        raise ConfigError(
-            f"--memory {options.memory!r} is not a size above 0. Write one such as 512MiB or 4GB."
-        ) from None
-    section = {"activations": options.activations, "timeline": options.timeline}
+    for key, size in {"memory": options.memory, "device_memory": options.device_memory}.items():
+        try:
+            config = _override(config, {"overspill": {key: size}})
+        except ConfigError:
+            raise ConfigError(
+                f"--{key.replace('_', '-')} {size!r} is not a size above 0. Write one such as "
+                "512MiB or 4GB."
+            ) from None
+    # The ranks would all write one file.
+    timeline = options.timeline if team.is_first() else False
+    section = {"activations": options.activations, "timeline": timeline, "device": options.device}
     config = _override(config, {"overspill": section})
     if options.paths is None:
         return config
@@ -70,16 +75,17 @@ def _with_batch_sizes(config: Config, options: Options) -> Config:
         "train_micro_batch_size_per_gpu": options.batch_size,
         "gradient_accumulation_steps": options.accumulate,
     }
-    try:
-        sizes = _override(config, keys).batch_sizes(1)
-    except ConfigError:
-        sizes = config.batch_sizes(1)
-    micro = options.batch_size or sizes.micro or 1
-    accumulation = options.accumulate or sizes.accumulation
+    ranks, micro, accumulation = team.size(), options.batch_size, options.accumulate
+    if micro is None or accumulation is None:
+        try:
+            sizes = _override(config, keys).batch_sizes(ranks)
+        except ConfigError:
+            sizes = config.batch_sizes(ranks)
+        micro, accumulation = micro or sizes.micro or 1, accumulation or sizes.accumulation
     keys = {
         "train_micro_batch_size_per_gpu": micro,
         "gradient_accumulation_steps": accumulation,
-        "train_batch_size": micro * accumulation,
+        "train_batch_size": micro * accumulation * ranks,
     }
     return _override(config, keys)
 

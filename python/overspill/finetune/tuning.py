@@ -2,17 +2,23 @@
 
 import math
 import tempfile
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import transformers
 
 import overspill
 from overspill import ConfigError
+from overspill.checkpoint import peers
 from overspill.config import Config
-from overspill.finetune import interrupts, lora
+from overspill.device import choose_device
+from overspill.finetune import identity, interrupts, lora, team
 from overspill.finetune.base_model import BaseModel, find_model
-from overspill.finetune.checkpoints import Checkpoints, describe_job
-from overspill.finetune.console import note
+from overspill.finetune.checkpoints import Checkpoints
+from overspill.finetune.console import counted, note
 from overspill.finetune.data_file import Survey
 from overspill.finetune.dataset import Dataset
 from overspill.finetune.options import Options
@@ -21,6 +27,7 @@ from overspill.finetune.preparation import prepare_data
 from overspill.finetune.report import Report
 from overspill.finetune.settings import choose_dtype, with_dtype
 from overspill.finetune.training import Training
+from overspill.runtime import Settings
 
 _SHARD_SIZE = "2GB"
 # For the tokenizer and the other small files.
@@ -28,24 +35,36 @@ _OUTPUT_MARGIN_BYTES = 32 << 20
 
 
 def tune(
-    options: Options, config: Config, contents: Survey, output: Output, report: Report
+    options: Options, config: Config, contents: Survey, output: Output | None, report: Report
 ) -> None:
-    base = find_model(options.model)
-    dtype_name = choose_dtype(config, options, base.config.dtype)
-    config, dtype = with_dtype(config, dtype_name), getattr(torch, dtype_name)
-    skeleton = _adapted(base.skeleton(dtype), options)
-    output_bytes = sum(p.nbytes for p in skeleton.parameters()) + _OUTPUT_MARGIN_BYTES
-    output.check_room(output_bytes)
-    _check_training(skeleton, config)
+    """Only the first rank has an `output`."""
+    if not team.is_first():
+        transformers.logging.disable_progress_bar()
+    if not team.is_first_on_host():
+        transformers.logging.set_verbosity_error()
+    with team.agreed():
+        base = find_model(options.model)
+        dtype_name = choose_dtype(config, options, base.config.dtype)
+        config, dtype = with_dtype(config, dtype_name), getattr(torch, dtype_name)
+        skeleton = _adapted(base.skeleton(dtype), options)
+        output_bytes = sum(p.nbytes for p in skeleton.parameters()) + _OUTPUT_MARGIN_BYTES
+        if output is not None:
+            output.check_room(output_bytes)
+        _check_training(skeleton, config)
+    device = choose_device(config.device).torch_device
+    note(f"Running on {device.type}, with {counted(team.size(), 'rank')}.")
 
-    # On the output's drive, because the system's temporary folder is often in RAM.
-    with tempfile.TemporaryFile(dir=output.nearest_folder()) as token_file:
-        dataset = prepare_data(options, base, contents, token_file)
-        _check_vocabulary(skeleton, base, dataset)
-        sizes = config.batch_sizes(1)
-        batch_size = sizes.micro or 1
-        steps = options.steps or math.ceil(len(dataset) / (batch_size * sizes.accumulation))
-        job = describe_job(options, config, dataset, dtype_name)
+    with ExitStack() as stack:
+        with team.agreed():
+            folder = _folder_for_tokens(config, output)
+            token_file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            dataset = prepare_data(options, base, contents, token_file)
+            _check_vocabulary(skeleton, base, dataset)
+        sizes = config.batch_sizes(team.size())
+        assert sizes.micro is not None and sizes.total is not None
+        steps = options.steps or math.ceil(len(dataset) / sizes.total)
+        job = identity.describe_job(options, config, dataset, dtype_name)
+        identity.require_same_on_all_ranks({**job, "--steps": steps})
         checkpoints = Checkpoints(options, job, output_bytes)
 
         torch.manual_seed(options.seed)
@@ -54,24 +73,44 @@ def tune(
         )
         model = _adapted(model, options).train()
         engine, *_ = overspill.initialize(model=model, config=config, total_steps=steps)
-        # The scratch files may have taken the room, if they share the drive.
-        output.check_room(output_bytes)
+        with team.agreed():
+            # The scratch files may have taken the room, if they share the drive.
+            if output is not None:
+                output.check_room(output_bytes)
         _describe(model, dtype_name)
+        if engine.global_rank > 0:
+            _seed_dropout(options, engine)
         history = checkpoints.resume(engine, steps)
+        if engine.global_rank >= checkpoints.resumed_ranks:  # it got another rank's random state
+            _seed_dropout(options, engine)
         report.resumed_from_step = len(history.losses) or None
 
         # A signal during the last step or the last save lets the job end as usual.
         with interrupts.putting_off() as stop:
             try:
-                training = Training(engine, dataset, batch_size, sizes.accumulation)
+                training = Training(engine, dataset, sizes.micro, sizes.accumulation)
                 training.run(steps, history, checkpoints, stop, report)
             finally:
                 checkpoints.wait()
             if options.keep_checkpoints:
                 checkpoints.save_at_end(engine, history)
-            _save_model(model, base, options, output, report)
+            # The other ranks serve their slices of the weights meanwhile.
+            with team.agreed(), peers.alone(team.joined()):
+                if output is not None:
+                    _save_model(model, base, options, output, report)
+            interrupts.ignore_signals()
     if not options.keep_checkpoints:
         checkpoints.remove()
+
+
+def _folder_for_tokens(config: Config, output: Output | None) -> Path:
+    """On a drive, because the system's temporary folder is often in RAM."""
+    return output.nearest_folder() if output else Settings().overridden_by(config).folders()[0]
+
+
+def _seed_dropout(options: Options, engine: Any) -> None:
+    entropy = [options.seed, engine.global_rank, engine.global_steps]
+    torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
 
 def _save_model(

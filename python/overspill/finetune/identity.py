@@ -1,0 +1,90 @@
+"""What makes a job the same job, on any number of ranks."""
+
+import zlib
+from array import array
+from typing import Any
+
+from overspill import ConfigError, _core
+from overspill.config import Config
+from overspill.finetune import team
+from overspill.finetune.dataset import Dataset
+from overspill.finetune.options import Options
+from overspill.paging import Storage
+from overspill.stage.stage import whole
+
+_RULE_SETTINGS = (
+    *("beta1", "beta2", "eps", "weight_decay", "momentum", "dampening", "lr_decay"),
+    *("maximize", "amsgrad", "bias_correction", "nesterov"),
+)
+_GLOBAL_BATCH = "the global batch (--batch-size x --accumulate x ranks)"
+
+
+def describe_job(options: Options, config: Config, dataset: Dataset, dtype: str) -> dict[str, Any]:
+    """All that must stay the same for a checkpoint to be this job's."""
+    assert config.optimizer is not None
+    rule = config.optimizer.rule
+    return {
+        "--seed": options.seed,
+        "--lora": options.lora or "off",
+        "--dtype": dtype,
+        _GLOBAL_BATCH: config.batch_sizes(team.size()).total,
+        "--lr": rule.lr,
+        "optimizer": rule.algorithm.name,
+        **{name: getattr(rule, name) for name in _RULE_SETTINGS},
+        "gradient_clipping": config.gradient_clipping,
+        "the schedule": _sample_schedule(config, rule.lr),
+        "checksum of the tokenized data": dataset.checksum,
+    }
+
+
+def changes(saved: dict[str, Any], job: dict[str, Any]) -> list[str]:
+    if "--batch-size" in saved:  # from a release that knew only one rank
+        saved = {**saved, _GLOBAL_BATCH: saved["--batch-size"] * saved["--accumulate"]}
+    return [
+        f"{name} was {saved.get(name)} and is {value}"
+        for name, value in job.items()
+        if saved.get(name) != value
+    ]
+
+
+def require_same_on_all_ranks(job: dict[str, Any]) -> None:
+    first, *others = team.exchange(job)
+    with team.agreed():
+        for rank, other in enumerate(others, 1):
+            for name in (name for name in first if first[name] != other[name]):
+                raise ConfigError(
+                    f"The ranks have different jobs: {name} is {first[name]} on rank 0 and "
+                    f"{other[name]} on rank {rank}. Give all the same command and the same files."
+                )
+
+
+def _sample_schedule(config: Config, rate: float) -> str:
+    """With a length of its own, so that --steps may change."""
+    if config.schedule is None:
+        return "off"
+    schedule = _core.Schedule(config.schedule, [rate], 10**9)
+    return "/".join(f"{schedule.rates(10**power + 1)[0]:.6g}" for power in range(6))
+
+
+def checksum_of_base(model: Any, has_adapters: bool) -> str:
+    """It goes by its weights, since its folder may move and its name may get new ones."""
+    weights = [p for p in model.parameters() if not (has_adapters and p.requires_grad)]
+    ranks = team.joined()
+    rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+    parts = team.exchange([_chunk_checksums(each._paged_storage) for each in weights[rank::size]])
+    crc = 0
+    for index in range(len(weights)):
+        crc = zlib.crc32(array("Q", parts[index % size][index // size]), crc)
+    return f"{crc:08x}"
+
+
+def _chunk_checksums(storage: Storage) -> list[int]:
+    storage.before_read()
+    runtime, stored = storage.runtime, storage.in_engine()
+    if runtime.ranks is None:
+        return _core.chunk_checksums(runtime.engine, stored)
+    # The engine has the sums of a slice's chunks, which begin elsewhere than the whole tensor's.
+    with runtime.ranks.alone():
+        (lease,) = runtime.store.acquire([whole(storage.stored)], quietly=True)
+    data, step = lease.bytes[: storage.size_bytes], stored.chunk_bytes
+    return [_core.checksum(data[at : at + step].cpu()) for at in range(0, len(data), step)]

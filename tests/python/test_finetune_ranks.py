@@ -104,7 +104,7 @@ def test_ranks_take_over_from_one_process_and_from_each_other(job, flags):
     assert result.report["losses"] == pytest.approx(expected, rel=1e-4)
     torch.testing.assert_close(tuned_weights(job), weights, atol=2e-4, rtol=0)
     assert "Running on cpu, with 2 ranks." in result.notes and "6/6" in result.notes
-    assert not [line for line in result.others_notes.splitlines() if "accelerator" not in line]
+    assert result.others_notes == ""
     assert not (job.output / "checkpoints").exists()
     assert json.loads((job.folder / "timeline.json").read_text())["traceEvents"]
 

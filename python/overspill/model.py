@@ -76,7 +76,9 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
 
 def start_timeline(runtime: Runtime, config: _core.Config) -> None:
     if config.timeline is not None:
-        runtime.meter.write_timeline(os.path.abspath(config.timeline))
+        stem, ending = os.path.splitext(os.path.abspath(config.timeline))
+        own = f".rank{runtime.ranks.rank}" if runtime.ranks and runtime.ranks.rank else ""
+        runtime.meter.write_timeline(stem + own + ending)
 
 
 def place_activations(model: torch.nn.Module, runtime: Runtime, config: _core.Config) -> None:

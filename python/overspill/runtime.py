@@ -138,8 +138,8 @@ class Runtime:
 
     def _figures(self) -> dict[str, Any]:
         figures = {**dict.fromkeys((*_COUNTERS, *_STAGE_SIZES), 0), **self.engine.stats()}
-        for part in filter(None, (self.stage, self.ranks)):
-            figures.update(part.stats())
+        figures.update(self.stage.stats() if self.stage else {})
+        figures.update(self.ranks.stats() if self.ranks else {})
         if self.device.is_host:
             figures["peak_memory_bytes"] += figures["stage_peak_bytes"]
         return figures

@@ -20,6 +20,11 @@ uint64_t largest_frame(Demand demand) {
   return round_up(demand.largest_tensor_bytes, kIoAlignment);
 }
 
+uint64_t usual_window(Demand demand) {
+  const uint64_t operands = demand.stage_bytes > 0 ? 1 : 2;  // a stage asks for them in turn
+  return operands * largest_frame(demand) + std::min(largest_frame(demand), kSmallOperandBytes);
+}
+
 uint64_t minimum_window(Demand demand) {
   return std::max(usual_window(demand), demand.operand_bytes);
 }
@@ -45,10 +50,6 @@ uint64_t minimum_window(Demand demand) {
 
 }  // namespace
 
-uint64_t usual_window(Demand demand) {
-  return 2 * largest_frame(demand) + std::min(largest_frame(demand), kSmallOperandBytes);
-}
-
 uint64_t least_stage_bytes(uint64_t largest_tensor_bytes) {
   return usual_window({.largest_tensor_bytes = largest_tensor_bytes}) + kMiB;
 }
@@ -69,7 +70,8 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
   take(spare / 4 * 3, kLibraryBytes, 1);
   Layout layout;
   if (demand.stage_bytes > 0) {
-    layout.stage_bytes = demand.stage_bytes + take(spare / 8, kReadAheadBytes / 2, 1);
+    layout.stage_bytes =
+        demand.stage_bytes + take(spare / 2, largest_frame(demand) + kReadAheadBytes / 4, 1);
   }
   // Buffers only hide traffic, so they give way where memory can end it. The tensors are made and
   // freed in any order, and the slack covers the gaps that this leaves.

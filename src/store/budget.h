@@ -42,10 +42,7 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
-// Room for two large operands and some small ones.
-uint64_t usual_window(Demand demand);
-
-// The same, with the padding that makes slices equal.
+// Room for two large operands and some small ones, with the padding that makes slices equal.
 uint64_t least_stage_bytes(uint64_t largest_tensor_bytes);
 
 uint64_t minimum_budget(Demand demand);

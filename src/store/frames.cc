@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "store/stretch.h"
+
 namespace overspill {
 namespace {
 
@@ -42,37 +44,18 @@ bool Frames::make_resident(Extent& extent) {
 }
 
 std::optional<Room> Frames::find_room(uint64_t size_bytes, Need need, uint64_t now) const {
-  // A room starts at the window's start or at the end of a frame. [first, last) slides over the
-  // frames that each such room overlaps.
-  auto first = by_offset_.lower_bound(layout_.resident_bytes);
-  auto last = first;
-  double cost = 0;
-  size_t immovable = 0;
-  struct Candidate {
-    double cost;
-    uint64_t start;
+  const auto describe = [&](const auto& entry) {
+    const auto& [offset, extent] = entry;
+    return Occupant{offset, extent->frame_bytes(), eviction_cost(*extent, need, now)};
   };
-  std::optional<Candidate> best;
+  const auto start =
+      cheapest_stretch(by_offset_.lower_bound(layout_.resident_bytes), by_offset_.end(), describe,
+                       layout_.resident_bytes, window_end(layout_), size_bytes);
+  if (!start) return std::nullopt;
 
-  for (uint64_t start = layout_.resident_bytes; start + size_bytes <= window_end(layout_);) {
-    for (; last != by_offset_.end() && last->first < start + size_bytes; ++last) {
-      const auto added = eviction_cost(*last->second, need, now);
-      cost += added.value_or(0);
-      immovable += added ? 0 : 1;
-    }
-    if (first == last) return Room{start, {}};
-    if (immovable == 0 && (!best || cost < best->cost)) best = {cost, start};
-    const auto removed = eviction_cost(*first->second, need, now);
-    cost -= removed.value_or(0);
-    immovable -= removed ? 0 : 1;
-    start = first->first + first->second->frame_bytes();
-    ++first;
-  }
-  if (!best) return std::nullopt;
-
-  Room room{best->start, {}};
-  const auto end = by_offset_.lower_bound(best->start + size_bytes);
-  for (auto it = by_offset_.lower_bound(best->start); it != end; ++it) {
+  Room room{*start, {}};
+  const auto end = by_offset_.lower_bound(*start + size_bytes);
+  for (auto it = by_offset_.lower_bound(*start); it != end; ++it) {
     room.occupants.push_back(it->second);
   }
   return room;

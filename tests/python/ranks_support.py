@@ -160,7 +160,7 @@ def _record_collectives():
 
     def record(name, original, tensor, *args, **kwargs):
         if kwargs.get("group") is not None:  # the tests' own use the default group
-            order.append((threading.current_thread().name, name, tensor.numel()))
+            order.append((threading.current_thread().name, name, tensor.shape[-1]))
         return original(tensor, *args, **kwargs)
 
     for name in filter(functools.partial(hasattr, dist), _COLLECTIVES):

@@ -126,7 +126,9 @@ class SimulatedDevice(Device):
 
     def exchange(self, issue, buffers, after):
         work = Work(self, "exchange", after, self._seconds(sum(each.nbytes for each in buffers)))
-        for address, size_bytes in {(each.data_ptr(), each.nbytes) for each in buffers}:
+        for address, size_bytes in {
+            (each.data_ptr(), each.nbytes) for each in buffers if each.nbytes
+        }:
             self._access(work, address, size_bytes, writes=True)
         work.happen()
         issue().wait()

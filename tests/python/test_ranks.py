@@ -127,7 +127,7 @@ def every_byte_comes_back(folder):
     counts = [*odd_sizes(), 14_412_000 * ranks.size()]
     model = torch.nn.ParameterList(values(count) for count in counts)
     model[-1].requires_grad_(False)
-    overspill.spill(model, ranks.config(folder, memory_mib=30 + 140 * ranks.size()))
+    overspill.spill(model, ranks.config(folder, memory_mib=16 + 110 * ranks.size()))
     sum(p.float().sum() for p in list(model)[:-1]).mul(ranks.rank() * 2).backward()
     overspill.SGD(model.parameters(), lr=1).step()
     for count, parameter in zip(counts, model, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -109,7 +110,7 @@ class Host(Device):
     def upload(self, target: torch.Tensor, host: torch.Tensor, after: Sequence[Event]) -> Event:
         for event in after:
             event.synchronize()
-        target.copy_(host)
+        ctypes.memmove(target.data_ptr(), host.data_ptr(), len(host))  # faster than copy_
         return _DONE
 
     def download(self, host: torch.Tensor, source: torch.Tensor, after: Sequence[Event]) -> Event:

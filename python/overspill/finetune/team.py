@@ -110,7 +110,7 @@ def _exchange_before_joining(value: Any) -> list[Any]:
         try:
             if not dist.is_initialized():
                 timeout = datetime.timedelta(seconds=job.DEFAULT_TIMEOUT_SECONDS)
-                job._start_default_group(choose_device("cpu"), timeout)
+                job.start_default_group(choose_device("cpu"), timeout)
             dist.all_gather_object(values, value)
             outcome.set_result(None)
         except Exception as error:

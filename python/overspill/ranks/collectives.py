@@ -18,7 +18,7 @@ from overspill.ranks.group import Group
 
 _POLL = datetime.timedelta(seconds=0.1)
 _LEAST_BROADCAST_BYTES = 64 << 10
-_PIECE_ELEMENTS = 1 << 17
+_PIECE_ELEMENTS = 1 << 16
 
 
 def _renamed(new: str, old: str) -> Any:
@@ -69,26 +69,34 @@ class Gloo:
         return GlooTransfer(self._group, works)
 
     def reduce(self, tensors: Sequence[torch.Tensor], inboxes: Sequence[torch.Tensor]) -> Transfer:
-        """Gloo's reduce-scatter is an all-reduce, which sends twice the bytes."""
-        works = [
-            dist.all_to_all_single(
-                inbox.view(torch.uint8),
-                rows.view(torch.uint8),
-                group=self._process_group,
-                async_op=True,
-            )
-            for rows, inbox in zip(tensors, inboxes, strict=True)
-        ]
+        """Gloo's reduce-scatter is an all-reduce, which sends twice the bytes. So each rank gets
+        the others' rows: first from the ranks before it, and then from those after."""
+        rank, size, works = self._group.rank, self._group.size, []
+        for rows, inbox in zip(tensors, inboxes, strict=True):
+            before = [int(other < rank) for other in range(size)]
+            after = [int(other > rank) for other in range(size)]
+            outgoing, incoming = rows.view(torch.uint8), inbox.view(torch.uint8)
+            for halves in (
+                (incoming[:rank], outgoing[rank + 1 :], before, after),
+                (incoming[rank:], outgoing[:rank], after, before),
+            ):
+                works.append(
+                    dist.all_to_all_single(*halves, group=self._process_group, async_op=True)
+                )
         return GlooTransfer(self._group, works)
 
-    def finish_mean(self, inbox: torch.Tensor) -> None:
-        """Leaves it in this rank's row. The sum is in the order of the ranks, and in 32 bits."""
-        wide = torch.promote_types(inbox.dtype, torch.float32)
-        for piece in inbox.split(_PIECE_ELEMENTS, dim=1):
-            total = piece[0].to(wide)
-            for row in piece[1:]:
-                total += row
-            torch.div(total, len(inbox), out=piece[self._group.rank])
+    def finish_mean(self, rows: torch.Tensor, inbox: torch.Tensor, out: torch.Tensor) -> None:
+        """The sum is in the order of the ranks, in 32 bits, and in pieces that fit the cache."""
+        rank, wide = self._group.rank, torch.promote_types(rows.dtype, torch.float32)
+        parts = [*inbox[:rank], rows[rank], *inbox[rank:]]
+        total = torch.empty(min(len(out), _PIECE_ELEMENTS), dtype=wide, device=out.device)
+        for begin in range(0, len(out), _PIECE_ELEMENTS):
+            end = min(begin + _PIECE_ELEMENTS, len(out))
+            first, second, *others = (part[begin:end] for part in parts)
+            piece = torch.add(first.to(wide), second, out=total[: end - begin])
+            for part in others:
+                piece += part
+            torch.div(piece, len(parts), out=out[begin:end])
 
 
 class Nccl:
@@ -107,7 +115,7 @@ class Nccl:
         return _NcclTransfer(bucket)
 
     def reduce(self, tensors: Sequence[torch.Tensor], inboxes: Sequence[torch.Tensor]) -> Transfer:
-        """The tensors are of one type, and are their own inboxes."""
+        """The tensors are of one type."""
         reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
         with self._bucket() as bucket:
             for rows in tensors:
@@ -116,8 +124,9 @@ class Nccl:
                 )
         return _NcclTransfer(bucket)
 
-    def finish_mean(self, inbox: torch.Tensor) -> None:
-        """NCCL has done it."""
+    def finish_mean(self, rows: torch.Tensor, inbox: torch.Tensor, out: torch.Tensor) -> None:
+        """NCCL has done it. Unless it went in another type, this copies nothing."""
+        out.copy_(rows[self._rank, : len(out)])
 
     def _bucket(self) -> Any:
         return dist.distributed_c10d._coalescing_manager(self._process_group, async_ops=True)

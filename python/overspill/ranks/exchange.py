@@ -25,6 +25,7 @@ from overspill.stage.stage import Access, Stage
 from overspill.stage.staged import Role, Staged
 
 _BUCKETS_IN_WINDOW = 8
+_IMMINENT_USES = 3
 _BACKWARD_POSITION = 1 << 60
 _LEAST_BUCKET_BYTES = 256 << 10
 
@@ -160,7 +161,7 @@ class Exchange:
             return True
         if not guesses or self._guesses_refused:
             return False
-        imminent = guesses[0].key in stage.cache.wanted[:2]
+        imminent = stage.cache.wanted[guesses[0].key] < _IMMINENT_USES
         return imminent or sum(tensor.size_bytes for tensor in guesses) >= due_bytes
 
     def _arrive(self, purpose: _core.Purpose, **details: Any) -> Verdict:
@@ -174,9 +175,10 @@ class Exchange:
             self._rounds += 1
             if gather:
                 self._gather(gather)
-            while self._reductions.end_oldest(if_arrived=True):
-                pass
             if reduce:
+                # Not as they arrive: ranks whose stages differ would want different tensors.
+                while self.end_a_reduction():
+                    pass
                 assert self.gradients is not None, "the referee reduces only what all are ready for"
                 self._reductions.start(map(self.gradients.hand_over, reduce), self._bucket_bytes())
 

@@ -53,6 +53,7 @@ class Group:
         self._changed = threading.Condition()
         self._mail: dict[tuple[str, int], deque[Any]] = defaultdict(deque)
         self._arrived = self._leaving = False
+        self._ended: set[int] = set()  # the peers that only serve now
         self._referee = _core.Referee(self.size, timeout_seconds)  # only rank 0 asks it
         self._referee_lock = threading.RLock()
         self.link = Link(gloo, self._deliver, self._lose)
@@ -164,6 +165,7 @@ class Group:
         """Serves the others until they have ended too."""
         try:
             if self.failure is None:
+                self.link.send_to_peers({"ended": True})
                 self.arrive(Purpose.LEAVING, meeting="the end of the program")
         finally:
             self._leaving = True
@@ -174,7 +176,9 @@ class Group:
     def _receive(self, topic: str, sender: int) -> Any:
         with self._changed:
             box = self._mail[topic, sender]
-        self.wait_until(lambda: box)
+        self.wait_until(lambda: box or (sender in self._ended and topic != "verdict"))
+        if not box:
+            self.refuse(f"Rank {sender} has ended while rank {self.rank} waits for it. {_RESTART}")
         return box.popleft()
 
     def _deliver(self, sender: int, message: Message) -> None:
@@ -182,6 +186,9 @@ class Group:
             if "topic" in message:
                 with self.announcing():
                     self._mail[message["topic"], sender].append(message["value"])
+            elif "ended" in message:
+                with self.announcing():
+                    self._ended.add(sender)
             elif "fetch" in message:
                 if self.rank == 0:
                     self.link.send_to_peers(message)

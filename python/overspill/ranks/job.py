@@ -77,7 +77,7 @@ def _connect(device: Device, timeout_seconds: float) -> Exchange:
     timeout = datetime.timedelta(seconds=max(timeout_seconds, 60))
     try:
         if not dist.is_initialized():
-            _start_default_group(device, timeout)
+            start_default_group(device, timeout)
         process_group = dist.new_group(backend=device.backend, timeout=timeout)
         # A store can outlive a restart, with the addresses of processes that are gone.
         nonce = torch.tensor([secrets.randbits(62)], device=device.torch_device)
@@ -89,7 +89,7 @@ def _connect(device: Device, timeout_seconds: float) -> Exchange:
         )
     except (ValueError, RuntimeError) as error:
         raise _core.ConfigError(
-            f"Cannot join the other ranks, of {world_size()}: {first_line(error)}. Start the "
+            f"Cannot join the other ranks (WORLD_SIZE is {world_size()}): {first_line(error)}. Start the "
             "script with torchrun or `overspill launch`, and page the model on every rank. Between "
             "hosts, GLOO_SOCKET_IFNAME may have to name the network interface."
         ) from error
@@ -104,7 +104,7 @@ def _connect(device: Device, timeout_seconds: float) -> Exchange:
     return exchange
 
 
-def _start_default_group(device: Device, timeout: datetime.timedelta) -> None:
+def start_default_group(device: Device, timeout: datetime.timedelta) -> None:
     store, own_rank, size = next(dist.rendezvous("env://", timeout=timeout))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     dist.init_process_group(

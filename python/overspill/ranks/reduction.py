@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from overspill import _core
 from overspill.device import Device, Event
 from overspill.ranks.collectives import Gloo, Nccl
+from overspill.stage.copies import bytes_of
 from overspill.stage.room import Buffer
 from overspill.stage.stage import StageLease, whole
 from overspill.stage.staged import Staged
@@ -26,9 +28,10 @@ class Summand(NamedTuple):
 class _Flying(NamedTuple):
     total: Staged
     factor: float
-    lease: StageLease
-    inbox: Buffer | None
-    result: torch.Tensor
+    lease: StageLease  # of the part
+    rows: torch.Tensor  # as they are sent
+    buffer: Buffer | None  # of the inbox
+    inbox: torch.Tensor  # a row from each of the other ranks, or none
 
 
 class Reductions:
@@ -49,8 +52,8 @@ class Reductions:
         if bucket:
             self._start_bucket(bucket)
 
-    def end_oldest(self, *, if_arrived: bool = False) -> bool:
-        if not self._flying or (if_arrived and not self._flying[0][0].query()):
+    def end_oldest(self) -> bool:
+        if not self._flying:
             return False
         event, bucket = self._flying.popleft()
         self._device.wait(event)
@@ -59,46 +62,55 @@ class Reductions:
         return True
 
     def _start_bucket(self, bucket: list[Summand]) -> None:
-        flying, tensors = [], []
-        for part, total, factor, wire_dtype in bucket:
-            (lease,) = part.stage.acquire([whole(part)], quietly=True)
-            part.is_dirty = part.is_current = False
-            rows = lease.bytes.view(part.dtype).view(self._size, -1)
-            if self._collectives.needs_inbox:
-                inbox = part.stage.cache.take(part.padded_bytes)
-                result = inbox.bytes(0, part.padded_bytes).view(part.dtype).view_as(rows)
-            else:
-                for event in lease.buffer.accesses:
-                    self._device.wait(event)
-                inbox, result = None, rows.to(wire_dtype)
-            tensors.append(rows if inbox else result)
-            flying.append(_Flying(total, factor, lease, inbox, result))
-            self.sent_bytes += tensors[-1][0].nbytes * (self._size - 1)
-        inboxes = [each.result for each in flying]
-        earlier = [event for each in flying if each.inbox for event in each.inbox.accesses]
+        flying = [self._prepare(summand) for summand in bucket]
+        tensors, inboxes = [each.rows for each in flying], [each.inbox for each in flying]
+        earlier = [event for each in flying if each.buffer for event in each.buffer.accesses]
         issue = functools.partial(self._collectives.reduce, tensors, inboxes)
         event = self._device.exchange(issue, [*tensors, *inboxes], [*earlier, self._device.mark()])
         self._flying.append((event, flying))
+        self.sent_bytes += sum(rows[1:].nbytes for rows in tensors)
+
+    def _prepare(self, summand: Summand) -> _Flying:
+        part, total, factor, wire_dtype = summand
+        (lease,) = part.stage.acquire([whole(part)], quietly=True)
+        for event in lease.buffer.accesses:  # it will be written
+            self._device.wait(event)
+        part.is_dirty = part.is_current = False
+        rows = lease.bytes.view(part.dtype).view(self._size, -1)
+        if not self._collectives.needs_inbox:
+            return _Flying(total, factor, lease, rows.to(wire_dtype), None, rows[:0])
+        buffer = part.stage.cache.take(rows[1:].nbytes)
+        inbox = buffer.bytes(0, rows[1:].nbytes).view(part.dtype).view_as(rows[1:])
+        return _Flying(total, factor, lease, rows, buffer, inbox)
 
     def _store(self, flying: _Flying) -> None:
-        total, device, buffer = flying.total, self._device, flying.lease.buffer
-        stage, stored = total.stage, total.stored
-        assert stored is not None
-        self._collectives.finish_mean(flying.result)
-        # The part's buffer has served, so two of its rows take the new values and the old.
-        count = stored.size_bytes // total.dtype.itemsize
-        rows = flying.lease.bytes.view(total.dtype).view(self._size, -1)[:, :count]
-        mean, old = flying.result[self._rank, :count], rows[self._rank - 1]
-        if count > 0:
-            if mean.dtype != total.dtype:
-                mean = rows[self._rank].copy_(mean)
-            if flying.factor != 0:
-                device.wait(stage.copier.upload(old.view(torch.uint8), stored, 0, [device.mark()]))
-                mean.add_(old, alpha=flying.factor)
-            event = stage.copier.download(stored, 0, mean.view(torch.uint8), [device.mark()])
-            (flying.inbox or buffer).reads["download"] = event
+        total, stage = flying.total, flying.total.stage
+        assert total.stored is not None
+        if total.stored.size_bytes > 0:
+            (self._store_in_frame if self._device.is_host else self._download)(flying, total.stored)
         stage.note_change(total)
         stage.cache.discard(flying.lease.tensor)
-        if flying.inbox is not None:
-            flying.inbox.reads["compute"] = device.mark()
-            stage.cache.free(flying.inbox)
+        if flying.buffer is not None:
+            flying.buffer.written_by(self._device.mark())
+            stage.cache.free(flying.buffer)
+
+    def _store_in_frame(self, flying: _Flying, stored: _core.Tensor) -> None:
+        mode = _core.AccessMode.MODIFY if flying.factor else _core.AccessMode.OVERWRITE
+        (lease,) = flying.total.stage.engine.acquire([(stored, mode, [(0, stored.size_bytes)])])
+        frame = bytes_of(lease).view(flying.total.dtype)
+        mean = flying.rows[self._rank, : len(frame)] if flying.factor else frame
+        self._collectives.finish_mean(flying.rows, flying.inbox, mean)
+        if flying.factor:
+            torch.add(mean, frame, alpha=flying.factor, out=frame)
+        lease.commit()
+
+    def _download(self, flying: _Flying, stored: _core.Tensor) -> None:
+        """The part's buffer has served, so two of its rows take the new values and the old."""
+        device, copier, dtype = self._device, flying.total.stage.copier, flying.total.dtype
+        rows = flying.lease.bytes.view(self._size, -1)[:, : stored.size_bytes]
+        mean, old = rows[self._rank], rows[self._rank - 1]
+        self._collectives.finish_mean(flying.rows, flying.inbox, mean.view(dtype))
+        if flying.factor:
+            device.wait(copier.upload(old, stored, 0, [device.mark()]))
+            mean.view(dtype).add_(old.view(dtype), alpha=flying.factor)
+        flying.lease.buffer.reads["download"] = copier.download(stored, 0, mean, [device.mark()])

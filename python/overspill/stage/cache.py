@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable
 
+from overspill import _core
 from overspill.device import Device
 from overspill.stage.room import Buffer, Room, aligned, own_buffer, release
 from overspill.stage.staged import Role, Staged
 
 # A gradient that has waited for the other ranks through so many uses is not about to leave.
 _STALE_USES = 32
+# For each byte that is displaced. One that is merely old costs less than 1.
+_WRITE_COST = 4
+_REFETCH_COST = 16
+_DETOUR_COST = 256  # of a gradient that would go to the disk and back
 
 
 class Cache:
@@ -23,24 +28,26 @@ class Cache:
     ) -> None:
         """`end_work` frees the buffers of some work that is under way, if there is any."""
         self.now = 0
-        self.wanted: Collection[int] = ()  # the keys of the tensors that are expected next
+        self.wanted: dict[int, int] = {}  # the keys that are expected next, and their places
         self.orphans: deque[Buffer] = deque()  # of tensors that are gone
         self.window = Room(device, 0)
         self.resident_bytes = self.peak_bytes = 0
         self._device = device
         self._write_back, self._end_work = write_back, end_work
         self._resident_limit_bytes = 0
-        self._owners: OrderedDict[Buffer, weakref.ref[Staged]] = OrderedDict()  # the oldest first
-        self._residents: dict[Buffer, weakref.ref[Staged]] = {}
-        self._computing: list[Buffer] = []
+        self._residents: set[Buffer] = set()
+        self._computing: set[Buffer] = set()
 
     def resize(self, window_bytes: int, resident_bytes: int) -> None:
         while self._end_work():
             pass
-        for tensor in self._idle({**self._owners, **self._residents}):
-            self.evict(tensor)
         self.sweep()
-        self.window.drain()
+        buffers = [*self.window.taken]
+        if self.resident_bytes > resident_bytes:
+            buffers += self._residents
+        for tensor in filter(None, map(self._idle_owner, buffers)):
+            self.evict(tensor)
+        self.window.close()
         self.window = Room(self._device, 0)  # so that the two never exist together
         self.window = Room(self._device, window_bytes)
         self._resident_limit_bytes = resident_bytes
@@ -52,46 +59,39 @@ class Cache:
     def lend(self, tensor: Staged, buffer: Buffer) -> None:
         """An operator is about to use it."""
         tensor.used_at = self.now
-        if buffer in self._owners:
-            self._owners.move_to_end(buffer)
-        self._computing.append(buffer)
+        self._computing.add(buffer)
 
     def sweep(self) -> None:
         """Notes the end of the operators that have been queued, and frees what has no tensor."""
-        ended = [buffer for buffer in self._computing if not buffer.is_held]
-        if ended:
+        if ended := [buffer for buffer in self._computing if not buffer.is_held]:
             event = self._device.mark()
             for buffer in ended:
                 buffer.reads["compute"] = event
-            self._computing = [buffer for buffer in self._computing if buffer not in ended]
+            self._computing.difference_update(ended)
         for _ in range(len(self.orphans)):
-            buffer = self.orphans.popleft()
-            self.orphans.append(buffer) if buffer in self._computing else self.free(buffer)
+            self.free(self.orphans.popleft())
 
     def place(self, tensor: Staged, *, guess: bool = False) -> bool:
         """Gives it a buffer. Only a guess can fail, since it displaces nothing that matters."""
         size_bytes = aligned(tensor.padded_bytes)
         stays = self.resident_bytes + size_bytes <= self._resident_limit_bytes
+        buffer: Buffer | None
         if stays and tensor.role is Role.WEIGHT:
-            tensor.buffer = own_buffer(self._device, size_bytes)
-            self._residents[tensor.buffer] = weakref.ref(tensor)
+            self._residents.add(buffer := own_buffer(self._device, size_bytes))
             self.resident_bytes += size_bytes
             self._note_peak()
-            return True
-        buffer = self._take_cheaply(size_bytes) if guess else self.take(size_bytes)
+        else:
+            buffer = self._clear(size_bytes, _WRITE_COST) if guess else self.take(size_bytes)
         if buffer is not None:
-            tensor.buffer, tensor.used_at = buffer, self.now
-            self._owners[buffer] = weakref.ref(tensor)
+            tensor.buffer, tensor.used_at, buffer.owner = buffer, self.now, weakref.ref(tensor)
         return buffer is not None
 
     def take(self, size_bytes: int) -> Buffer:
-        buffer = self._take_cheaply(size_bytes)
+        buffer = self._clear(size_bytes, _WRITE_COST)
         while buffer is None and self._end_work():
             self.sweep()
-            buffer = self._take_cheaply(size_bytes)
-        if buffer is None:
-            victims = sorted(self._idle(self._owners), key=lambda tensor: tensor.is_dirty)
-            buffer = self._take_in_place_of(iter(victims), size_bytes)
+            buffer = self._clear(size_bytes, _WRITE_COST)
+        buffer = buffer or self._clear(size_bytes, _DETOUR_COST)
         if buffer is None:  # what is in use has split the window
             buffer = own_buffer(self._device, size_bytes)
             self._note_peak(size_bytes)
@@ -106,38 +106,50 @@ class Cache:
         buffer, tensor.buffer = tensor.buffer, None
         tensor.is_current = tensor.is_dirty = False
         if buffer is not None:
-            self._owners.pop(buffer, None)
-            self.orphans.append(buffer) if buffer in self._computing else self.free(buffer)
+            self.free(buffer)
 
     def free(self, buffer: Buffer) -> None:
-        self._owners.pop(buffer, None)
-        if self._residents.pop(buffer, None) is not None:
-            self.resident_bytes -= buffer.memory.nbytes()
-        if buffer.room is not self.window:  # its memory may go back to PyTorch
-            buffer.room = None
+        if buffer in self._computing:
+            self.orphans.append(buffer)
+            return
+        if buffer in self._residents:
+            self._residents.remove(buffer)
+            self.resident_bytes -= buffer.size_bytes
         release(self._device, buffer)
 
-    def _take_cheaply(self, size_bytes: int) -> Buffer | None:
-        victims = (
-            tensor
-            for tensor in self._idle(self._owners)
-            if tensor.key not in self.wanted
-            and not (tensor.is_dirty and self.now - tensor.used_at < _STALE_USES)
-        )
-        return self._take_in_place_of(victims, size_bytes)
+    def _clear(self, size_bytes: int, most_cost: float) -> Buffer | None:
+        """Displaces nothing unless that makes room."""
+        window, size_bytes = self.window, aligned(size_bytes)
+        if (buffer := window.take(size_bytes)) is not None:
+            return buffer
+        costs = [
+            (each.offset, each.size_bytes, self._cost(each, most_cost)) for each in window.taken
+        ]
+        start = _core.cheapest_stretch(costs, window.size_bytes, size_bytes)
+        if start is None:
+            return None
+        for each in list(window.taken):
+            overlaps = start - each.size_bytes < each.offset < start + size_bytes
+            if overlaps and (tensor := self._idle_owner(each)) is not None:
+                self.evict(tensor)
+        return window.take(size_bytes)
 
-    def _take_in_place_of(self, victims: Iterator[Staged], size_bytes: int) -> Buffer | None:
-        while (buffer := self.window.take(size_bytes)) is None:
-            if (victim := next(victims, None)) is None:
-                return None
-            self.evict(victim)
-        return buffer
+    def _cost(self, buffer: Buffer, most_cost: float) -> float | None:
+        if (tensor := self._idle_owner(buffer)) is None:
+            return None
+        age = self.now - tensor.used_at
+        cost = 1 / (1 + age)
+        if tensor.is_dirty:
+            on_its_way = tensor.role is Role.GRADIENT and age < _STALE_USES
+            cost = _DETOUR_COST if on_its_way else _WRITE_COST
+        elif tensor.key in self.wanted:
+            cost = _REFETCH_COST if tensor.is_current else _WRITE_COST + 1
+        return cost * buffer.size_bytes if cost <= most_cost else None
 
-    def _idle(self, owners: dict[Buffer, weakref.ref[Staged]]) -> Iterator[Staged]:
-        for buffer, owner in list(owners.items()):
-            tensor = owner()
-            if tensor is not None and tensor.buffer is buffer and buffer not in self._computing:
-                yield tensor
+    def _idle_owner(self, buffer: Buffer) -> Staged | None:
+        tensor = buffer.owner()
+        is_idle = tensor is not None and tensor.buffer is buffer and buffer not in self._computing
+        return tensor if is_idle else None
 
     def _note_peak(self, extra_bytes: int = 0) -> None:
         used_bytes = self.window.size_bytes + self.resident_bytes + extra_bytes

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
 from overspill import _core
 from overspill.device import Device, Event
+
+if TYPE_CHECKING:
+    from overspill.stage.staged import Staged
 
 _ALIGNMENT = 512  # PyTorch's own on a GPU; a product's rounding can depend on it
 
@@ -20,8 +25,9 @@ class Buffer:
     def __init__(
         self, memory: torch.UntypedStorage, earlier: list[Event], room: Room | None, offset: int = 0
     ) -> None:
-        self.memory = memory
+        self.memory, self.size_bytes = memory, memory.nbytes()
         self.room, self.offset = room, offset  # None for one that has memory of its own
+        self.owner: Callable[[], Staged | None] = lambda: None
         self.writes = earlier  # what must end before it is read
         self.reads: dict[str, Event] = {}  # the last in each queue
 
@@ -50,6 +56,7 @@ class Room:
 
     def __init__(self, device: Device, size_bytes: int) -> None:
         self.size_bytes = size_bytes
+        self.taken: set[Buffer] = set()
         self._device = device
         self._memory = device.allocate(size_bytes)
         self._space = _core.RangeAllocator()
@@ -74,18 +81,22 @@ class Room:
         }
         # Its own events will stand for those of the parts that it covers.
         self._recent = deque(each for each in self._recent if each[0] < begin or end < each[1])
-        return Buffer(self._memory[begin:end], list(earlier.values()), self, begin)
+        buffer = Buffer(self._memory[begin:end], list(earlier.values()), self, begin)
+        self.taken.add(buffer)
+        return buffer
 
     def give_back(self, buffer: Buffer) -> None:
-        size_bytes = buffer.memory.nbytes()
-        self._space.release(buffer.offset, size_bytes)
-        self._recent.append((buffer.offset, buffer.offset + size_bytes, buffer.accesses))
+        self.taken.remove(buffer)
+        self._space.release(buffer.offset, buffer.size_bytes)
+        self._recent.append((buffer.offset, buffer.offset + buffer.size_bytes, buffer.accesses))
 
-    def drain(self) -> None:
+    def close(self) -> None:
         """Before it goes back to PyTorch, whose allocator knows only of the compute queue."""
         for _, _, events in self._recent:
             for event in events:
                 self._device.wait(event)
+        while self.taken:  # what is still in use keeps the memory alive
+            self.taken.pop().room = None
 
 
 def own_buffer(device: Device, size_bytes: int) -> Buffer:

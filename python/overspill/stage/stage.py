@@ -119,9 +119,12 @@ class Stage:
             for tensor in (*outputs, gradient) if weight.share is None else ():
                 if tensor.share is not None:
                     self.acquire([whole(tensor, Mode.MODIFY)], quietly=True)[0].commit()
-            stored = [remainder and self.stored(remainder), self.stored(gradient)]
             self.engine.defer_update(
-                rule, self.stored(weight), *stored, [self.stored(moment) for moment in moments]
+                rule,
+                self.stored(weight),
+                self.stored(remainder) if remainder else None,
+                self.stored(gradient),
+                [self.stored(moment) for moment in moments],
             )
             gradient.is_spent = True
             self.cache.discard(gradient)
@@ -136,7 +139,7 @@ class Stage:
     def end_step(self) -> None:
         with self._working():
             self._order.record(_STEP_KEY, 0)
-            self.cache.wanted = ()
+            self.cache.wanted = {}
         self.engine.end_step()
 
     def stored(self, tensor: Staged) -> _core.Tensor:
@@ -225,6 +228,8 @@ class Stage:
         tensor, size_bytes = lease.tensor, lease.end - lease.begin
         overwrites = lease.mode is Mode.OVERWRITE
         if tensor.size_bytes == 0 or (overwrites and size_bytes == tensor.size_bytes):
+            if tensor.role is Role.GRADIENT and not quietly:  # guesses must leave room for it
+                self._order.record(tensor.key, size_bytes)
             return True
         takes_whole = tensor.share is not None or 2 * size_bytes > tensor.size_bytes
         foreseeable = tensor.role is Role.WEIGHT or (
@@ -266,10 +271,11 @@ class Stage:
     def _read_ahead(self) -> list[Staged]:
         """Uploads what is expected next. Returns those of them that the ranks must gather."""
         keys = self._order.expected_keys(self.cache.window.size_bytes // 2, _STEP_KEY)
-        self.cache.wanted = keys
+        self.cache.wanted = {key: place for place, key in enumerate(keys)}
         guesses = []
         for tensor in filter(None, map(self._by_key.get, keys)):
-            if tensor.is_current or tensor.is_spent or tensor.is_blank:
+            averaged = tensor.role is Role.GRADIENT and self.ranks is not None
+            if tensor.is_current or tensor.is_spent or tensor.is_blank or averaged:
                 continue
             if tensor.buffer is None and not self.cache.place(tensor, guess=True):
                 break

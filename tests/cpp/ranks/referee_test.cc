@@ -1,0 +1,164 @@
+#include "overspill/referee.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+#include <set>
+#include <utility>
+
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+using Ids = std::vector<uint64_t>;
+using Outcomes = std::map<size_t, Outcome>;
+constexpr double kTimeout = 100;
+
+Outcomes outcomes(const std::vector<Verdict>& verdicts) {
+  Outcomes found;
+  for (const Verdict& verdict : verdicts) found[verdict.rank] = verdict.outcome;
+  return found;
+}
+
+Arrival at(const std::string& meeting, Purpose purpose = Purpose::kRequired) {
+  return {.purpose = purpose, .meeting = meeting};
+}
+
+TEST(Referee, GathersWhatAllWantAndReducesWhatAllHave) {
+  Referee referee(2, kTimeout);
+  EXPECT_TRUE(referee.arrive(1, {.wanted = {3, 2, 9}, .ready = {7, 8}}, 0).empty());
+  const auto verdicts = referee.arrive(0, {.wanted = {1, 2, 3}, .ready = {8}}, 0);
+  ASSERT_EQ(verdicts.size(), 2U);
+  for (const Verdict& verdict : verdicts) {
+    EXPECT_EQ(verdict.outcome, Outcome::kRound);
+    EXPECT_EQ(verdict.gather, (Ids{2, 3}));
+    EXPECT_EQ(verdict.reduce, Ids{8});
+  }
+}
+
+TEST(Referee, LetsOnlyTheLaggardGoOn) {
+  Referee referee(2, kTimeout);
+  referee.arrive(0, {.wanted = {5}, .position = 5}, 0);
+  EXPECT_EQ(outcomes(referee.arrive(1, {.wanted = {3}, .position = 3}, 0)),
+            (Outcomes{{1, Outcome::kCatchUp}}));
+  EXPECT_EQ(referee.arrive(1, {.wanted = {5}, .position = 5}, 0).at(0).gather, Ids{5});
+}
+
+TEST(Referee, PutsNoCollectiveBetweenTheUsers) {
+  Referee referee(2, kTimeout);
+  referee.arrive(0, {.wanted = {1}, .collectives = 4}, 0);
+  EXPECT_EQ(outcomes(referee.arrive(1, {.wanted = {1}, .collectives = 3}, 0)),
+            (Outcomes{{0, Outcome::kAlone}, {1, Outcome::kAlone}}));
+}
+
+TEST(Referee, WaitsForAnAbsentRankOnlyOnce) {
+  Referee referee(2, kTimeout);
+  referee.arrive(0, {.wanted = {1}}, 0);
+  EXPECT_TRUE(referee.hear(0, {}, 4).empty());
+  EXPECT_EQ(outcomes(referee.hear(0, {}, 5)), (Outcomes{{0, Outcome::kAlone}}));
+  EXPECT_EQ(referee.arrive(0, {.wanted = {2}}, 5).size(), 1U);
+  EXPECT_TRUE(referee.arrive(1, {.wanted = {3}}, 6).empty());
+  EXPECT_EQ(referee.arrive(0, {.wanted = {3}}, 6).at(0).outcome, Outcome::kRound);
+}
+
+TEST(Referee, TakesNoPastCallForABlockedRank) {
+  Referee referee(2, kTimeout);
+  const Pulse in_barrier{.call = "barrier", .call_number = 1};
+  referee.hear(1, in_barrier, 0);
+  referee.hear(1, in_barrier, 50);
+  referee.arrive(0, at("save", Purpose::kOptional), 50);
+  EXPECT_TRUE(referee.hear(0, {}, 60).empty());
+  referee.hear(1, in_barrier, 60);
+  EXPECT_EQ(outcomes(referee.hear(0, {}, 60)), (Outcomes{{0, Outcome::kAlone}}));
+}
+
+TEST(Referee, FindsADeadlockWithAGpusCollective) {
+  Referee referee(2, kTimeout);
+  referee.arrive(0, at("step()"), 0);
+  referee.hear(1, {.collectives = 1}, 1);
+  referee.hear(1, {.collectives = 1}, 16);
+  const auto verdicts = referee.hear(0, {}, 16);
+  ASSERT_EQ(verdicts.size(), 2U);
+  EXPECT_NE(verdicts[1].error.find("rank 0 is at step()"), std::string::npos);
+}
+
+TEST(Referee, GivesUpOnlyWhenNothingMoves) {
+  Referee referee(2, kTimeout);
+  referee.arrive(1, at("step()"), 0);
+  referee.arrive(0, {.wanted = {1}}, 90);
+  EXPECT_TRUE(referee.hear(0, {}, 189).empty());
+  EXPECT_EQ(referee.hear(0, {}, 190).at(0).outcome, Outcome::kFailed);
+  referee.arrive(1, at("the end", Purpose::kLeaving), 200);
+  EXPECT_TRUE(referee.hear(0, {}, 1e6).empty());
+}
+
+TEST(Referee, ReleasesATensorOnceAllHaveDroppedIt) {
+  Referee referee(2, kTimeout);
+  referee.arrive(0, {.wanted = {1}, .dropped = {7, 8}}, 0);
+  for (const Verdict& verdict : referee.arrive(1, {.wanted = {1}, .dropped = {8}}, 0)) {
+    EXPECT_EQ(verdict.released, Ids{8});
+  }
+  EXPECT_THROW(referee.hear(2, {}, 0), Error);
+}
+
+// A rank's backward pass: it uses each weight of its path, and then has a gradient for it.
+struct Walker {
+  [[nodiscard]] Arrival arrival() const {
+    Arrival next = done < path.size() ? Arrival{.wanted = {path[done]}} : at("backward()");
+    next.ends_backward = done == path.size();
+    next.position = static_cast<int64_t>(done);
+    next.ready.assign(ready.begin(), ready.end());
+    return next;
+  }
+
+  void follow(const Verdict& verdict) {
+    waiting = false;
+    met = verdict.outcome == Outcome::kMet;
+    if (verdict.outcome == Outcome::kRound) rounds.emplace_back(verdict.gather, verdict.reduce);
+    for (const uint64_t weight : verdict.reduce) ready.erase(weight);
+    const bool served = verdict.outcome != Outcome::kRound || !verdict.gather.empty();
+    if (served && done < path.size()) ready.insert(path[done++]);
+  }
+
+  Ids path;
+  size_t done = 0;
+  std::set<uint64_t> ready;
+  std::vector<std::pair<Ids, Ids>> rounds;
+  bool waiting = false;
+  bool met = false;
+};
+
+TEST(Referee, AnyPathsEndWithAllReducedInOneOrder) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    std::vector<Walker> walkers(2 + random() % 4);
+    for (Walker& walker : walkers) {
+      walker.path.resize(random() % 12);
+      std::ranges::generate(walker.path, [&] { return random() % 4; });
+    }
+    Referee referee(walkers.size(), 1e9);
+    double now = 0;
+    for (int turn = 0; !std::ranges::all_of(walkers, &Walker::met); ++turn) {
+      ASSERT_LT(turn, 10000);
+      now += static_cast<double>(random() % 3);
+      const size_t rank = random() % walkers.size();
+      const bool waits = std::exchange(walkers[rank].waiting, true);
+      for (const Verdict& verdict : waits ? referee.hear(rank, {}, now)
+                                          : referee.arrive(rank, walkers[rank].arrival(), now)) {
+        ASSERT_NE(verdict.outcome, Outcome::kFailed) << verdict.error;
+        walkers[verdict.rank].follow(verdict);
+      }
+    }
+    for (const Walker& walker : walkers) {
+      EXPECT_TRUE(walker.ready.empty());
+      EXPECT_EQ(walker.rounds, walkers[0].rounds);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace overspill

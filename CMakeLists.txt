@@ -39,6 +39,7 @@ overspill_library(config overspill_io overspill_optim nlohmann_json::nlohmann_js
 overspill_library(engine overspill_store overspill_optim)
 overspill_library(checkpoint overspill_engine nlohmann_json::nlohmann_json)
 overspill_library(bench overspill_store)
+overspill_library(launch overspill_config)
 target_include_directories(overspill_io SYSTEM PRIVATE ${AIO_INCLUDE_DIR})
 if(HAVE_XXHASH_DISPATCH)
   target_compile_definitions(overspill_base PRIVATE OVERSPILL_XXHASH_DISPATCH)

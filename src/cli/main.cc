@@ -14,6 +14,7 @@
 #include "cli/bench.h"
 #include "cli/checkpoint.h"
 #include "cli/external.h"
+#include "cli/launch.h"
 #include "overspill/error.h"
 
 namespace overspill::cli {
@@ -63,9 +64,11 @@ int run(std::span<char*> argv) {
       throw ConfigError("The subcommand must be the first argument.");
     });
   }
+  add_launch(app);
   add_checkpoint(app);
   add_bench(app);
 
+  if (const auto status = run_launch(argv)) return *status;
   if (argv.size() > 1 && argv[1][0] != '-') hand_over_unless_native(app, argv[1], argv.subspan(2));
   hand_over_conversion(argv);
   try {

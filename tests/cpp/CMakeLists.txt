@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # One program for each folder of src/ that has tests.
-foreach(folder base io store optim config engine checkpoint bench)
+foreach(folder base io store optim config engine checkpoint bench launch)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   if(NOT sources)
     continue()

@@ -1,0 +1,32 @@
+// What the readers of the launcher's small files and lists share.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace overspill::launch {
+
+inline constexpr size_t kMaxFileBytes = size_t{1} << 20U;
+
+// Reads at most one byte more than the limit. `cure` ends the message if it cannot.
+std::string read_file(const std::filesystem::path& file, std::string_view cure);
+
+// Decodes `bytes`, and calls `read` with each trimmed line that is neither blank nor a comment. A
+// ConfigError from it gets the name of the file and the number of the line.
+void for_each_line(std::string_view bytes, const std::string& file,
+                   const std::function<void(std::string_view)>& read);
+
+// The parts are trimmed, and empty ones are left out.
+std::vector<std::string_view> split(std::string_view text, std::string_view separators);
+
+// Digits and nothing else.
+std::optional<int> whole_number(std::string_view text);
+
+std::string lower_case(std::string_view text);
+
+}  // namespace overspill::launch

@@ -78,7 +78,12 @@ Host local_host(const Options& options, const Words& devices) {
     host.slots = first_slots(options.num_gpus);
     if (!devices.empty()) map_slots(host, devices);
   } else if (devices.empty()) {
-    host.slots = first_slots(options.include.empty() ? 1 : kMaxSlots);
+    // --include may name any slots, but the whole host is one rank.
+    const std::vector<std::string_view> items = split(options.include, "@");
+    const auto is_whole = [](std::string_view item) {
+      return item.find(':') == std::string_view::npos;
+    };
+    host.slots = first_slots(items.empty() || std::ranges::any_of(items, is_whole) ? 1 : kMaxSlots);
   }
   return host;
 }

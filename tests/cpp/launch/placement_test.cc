@@ -40,6 +40,11 @@ class Place : public testing::Test {
 
 TEST_F(Place, WithNoGpuRanksRunOnTheCpu) {
   EXPECT_EQ(placed(), "*localhost:0");
+  options.include = "localhost";
+  EXPECT_EQ(placed(), "*localhost:0");
+  options.include = "localhost:1,2";
+  EXPECT_EQ(placed(), "*localhost:1,2");
+  options.include = "";
   options.num_gpus = 3;
   EXPECT_EQ(placed(), "*localhost:0,1,2");
   gpus = 2;

@@ -92,7 +92,7 @@ Environment read_environment_files(const Environment& own, const Warn& warn) {
   }
   if (!chosen.empty() && last.empty()) {
     throw ConfigError(fmt::format(
-        R"(DS_ENV_FILE names "{}", which is neither here nor in the home folder. Correct or unset it.)",
+        R"(DS_ENV_FILE names "{}", which is not here or in the home folder. Correct or unset it.)",
         valid_utf8(chosen)));
   }
   return variables;

@@ -58,7 +58,7 @@ const Host& find_host(const std::vector<Host>& hosts, std::string_view name,
       hosts, {}, [&](const Host& host) { return edit_distance(wanted, machine_name(host.name)); });
   if (machine_name(nearest.name) == wanted) return nearest;
   throw ConfigError(fmt::format(
-      R"({} names "{}", which is not among the hosts. The nearest is "{}"; others need a hostfile.)",
+      R"({} names "{}", which is not a listed host. The nearest is "{}"; others need a hostfile.)",
       flag, excerpt(name), machine_name(nearest.name)));
 }
 

@@ -53,7 +53,7 @@ void check_script(const Options& options) {
   std::error_code error;
   if (options.no_python && !find_program(script)) {
     throw ConfigError(fmt::format(
-        R"("{}" is not a program. With --no_python, name one on PATH or give an executable's path.)",
+        R"("{}" is not a program. With --no_python, name one on PATH or give its path.)",
         valid_utf8(script)));
   }
   if (!options.no_python && !options.module && !fs::exists(script, error)) {

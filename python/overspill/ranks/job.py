@@ -89,9 +89,9 @@ def _connect(device: Device, timeout_seconds: float) -> Exchange:
         )
     except (ValueError, RuntimeError) as error:
         raise _core.ConfigError(
-            f"Cannot join the other ranks (WORLD_SIZE is {world_size()}): {first_line(error)}. Start the "
-            "script with torchrun or `overspill launch`, and page the model on every rank. Between "
-            "hosts, GLOO_SOCKET_IFNAME may have to name the network interface."
+            f"Cannot join the other ranks (WORLD_SIZE is {world_size()}): {first_line(error)}. "
+            "Start the script with torchrun or `overspill launch`, and page the model on every "
+            "rank. Between hosts, GLOO_SOCKET_IFNAME may have to name the network interface."
         ) from error
     for each in (gloo, process_group):  # their destructors would wait for a rank that is frozen
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))

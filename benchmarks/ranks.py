@@ -11,7 +11,7 @@ from training import FEW_TOKENS, traffic_of, warmed_up
 from workloads import Workload
 
 _COUNTS = (1, 2, 4)
-_ON_DISK = "800MiB"  # the least for four ranks is 692MiB
+_ON_DISK = "800MiB"
 _ON_DISK_FOR_TWO = "512MiB"
 _IN_RAM = "8GiB"
 

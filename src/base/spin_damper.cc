@@ -22,6 +22,7 @@ SpinDamper::SpinDamper() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing here sets variables
   if (std::getenv("OMP_WAIT_POLICY") == nullptr && std::getenv("GOMP_SPINCOUNT") == nullptr) {
     parallel_ = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+    team_size_ = reinterpret_cast<TeamSize>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
   }
 }
 
@@ -35,7 +36,8 @@ SpinDamper::~SpinDamper() {
 }
 
 void SpinDamper::note_wait(Clock::duration time) {
-  if (parallel_ == nullptr) return;
+  // One thread, as torchrun gives each rank, has nobody to spin for.
+  if (parallel_ == nullptr || (team_size_ != nullptr && team_size_() == 1)) return;
   const std::scoped_lock lock(mutex_);
   const auto now = Clock::now();
   until_ = std::min(std::max(until_, now - time) + kTimePerWait * time, now + kLongestHold);

@@ -29,10 +29,12 @@ class SpinDamper {
  private:
   // What `#pragma omp parallel` compiles to.
   using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  using TeamSize = int (*)();
 
   void hold();
 
   Parallel parallel_ = nullptr;
+  TeamSize team_size_ = nullptr;
   std::mutex mutex_;  // guards all below
   std::condition_variable cut_short_;
   Clock::time_point until_;

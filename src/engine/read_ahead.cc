@@ -51,6 +51,8 @@ void ReadAhead::advance() {
     Node* node = worth_reading(use);
     if (node == nullptr || (node->requested && node->frame != nullptr)) continue;
 
+    if (node->role == Role::kGradient && node->generation == 0) continue;  // it is yet to be made
+
     // An update reads every chunk anyway, and an unfinished gradient is about to be added to.
     const size_t count = node->chunks.size();
     const bool whole = node->owed || node->role == Role::kGradient;

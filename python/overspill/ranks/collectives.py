@@ -18,7 +18,7 @@ from overspill.ranks.group import Group
 
 _POLL = datetime.timedelta(seconds=0.1)
 _LEAST_BROADCAST_BYTES = 64 << 10
-_PIECE_ELEMENTS = 1 << 16
+_PIECE_ELEMENTS = 1 << 17
 
 
 def _renamed(new: str, old: str) -> Any:
@@ -89,14 +89,14 @@ class Gloo:
         """The sum is in the order of the ranks, in 32 bits, and in pieces that fit the cache."""
         rank, wide = self._group.rank, torch.promote_types(rows.dtype, torch.float32)
         parts = [*inbox[:rank], rows[rank], *inbox[rank:]]
-        total = torch.empty(min(len(out), _PIECE_ELEMENTS), dtype=wide, device=out.device)
-        for begin in range(0, len(out), _PIECE_ELEMENTS):
-            end = min(begin + _PIECE_ELEMENTS, len(out))
-            first, second, *others = (part[begin:end] for part in parts)
-            piece = torch.add(first.to(wide), second, out=total[: end - begin])
-            for part in others:
-                piece += part
-            torch.div(piece, len(parts), out=out[begin:end])
+        count, divisor = out.numel(), torch.tensor(len(parts), dtype=wide, device="cpu")
+        total = torch.empty(min(count, _PIECE_ELEMENTS), dtype=wide, device=out.device)
+        pieces = (each[:count].split(_PIECE_ELEMENTS) for each in (out, *parts))
+        for target, first, second, *others in zip(*pieces, strict=True):
+            piece = torch.add(first.to(wide), second, out=total[: target.numel()])
+            for other in others:
+                piece += other
+            torch.div(piece, divisor, out=target)
 
 
 class Nccl:

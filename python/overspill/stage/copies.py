@@ -82,6 +82,8 @@ class Copier:
             return True
 
     def _end(self, chosen: Callable[[_Copy], bool]) -> None:
+        if not self._flying:
+            return
         with self._lock:
             for copy in [copy for copy in self._flying if chosen(copy)]:
                 _finish(copy)

@@ -6,11 +6,10 @@ ahead of use where it can, and carries back what was written.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -83,7 +82,8 @@ class Stage:
 
     def acquire(self, accesses: Sequence[Access], *, quietly: bool = False) -> list[StageLease]:
         """`quietly` is for uses that are no part of the model's order."""
-        with self._working():
+        with self._lock:
+            self._catch_up()
             writes = any(mode is not Mode.READ for _, mode, _ in accesses)
             if self.ranks is not None and not quietly:
                 self.ranks.before_use(accesses)
@@ -115,7 +115,8 @@ class Stage:
     ) -> None:
         """If the weight is shared, all must be."""
         outputs = [weight, *filter(None, [remainder]), *moments]
-        with self._working():
+        with self._lock:
+            self._catch_up()
             for tensor in (*outputs, gradient) if weight.share is None else ():
                 if tensor.share is not None:
                     self.acquire([whole(tensor, Mode.MODIFY)], quietly=True)[0].commit()
@@ -137,14 +138,16 @@ class Stage:
         return 0.0 if tensor.is_blank else self.engine.sum_of_squares(self.stored(tensor))
 
     def end_step(self) -> None:
-        with self._working():
+        with self._lock:
+            self._catch_up()
             self._order.record(_STEP_KEY, 0)
             self.cache.wanted = {}
         self.engine.end_step()
 
     def stored(self, tensor: Staged) -> _core.Tensor:
         """The engine's tensor, up to date and with no copy under way."""
-        with self._working():
+        with self._lock:
+            self._catch_up()
             if tensor.is_dirty:
                 _write_back(tensor)
             stored = self._home(tensor)
@@ -188,16 +191,14 @@ class Stage:
             "device_memory_budget_bytes": 0 if self.device.is_host else self.budget.device_bytes,
         }
 
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._lock:
-            self.cache.sweep()
-            self.copier.reap()
-            for tensor in list(self._uncommitted) if self._uncommitted else ():
-                if tensor.buffer is None or not tensor.buffer.is_held:  # the write has failed
-                    self._uncommitted.discard(tensor)
-                    tensor.is_current = tensor.is_dirty
-            yield
+    def _catch_up(self) -> None:
+        """With what has ended since the last call. The lock is held."""
+        self.cache.sweep()
+        self.copier.reap()
+        for tensor in list(self._uncommitted) if self._uncommitted else ():
+            if tensor.buffer is None or not tensor.buffer.is_held:  # the write has failed
+                self._uncommitted.discard(tensor)
+                tensor.is_current = tensor.is_dirty
 
     def _create(self, role: Role, key: int, type: _core.DType, count: int) -> Staged:
         tensor = Staged(self, role, key, type, count)

@@ -1,9 +1,13 @@
 """What the kernel says about this process."""
 
 import ctypes
+import os
 from pathlib import Path
 
 MIB = 1 << 20
+
+# The benchmarks are the CPU's, but for the one whose config asks for a GPU.
+os.environ["OVERSPILL_DEVICE"] = "cpu"
 
 
 def _field(file: str, name: str) -> int:

@@ -22,6 +22,7 @@ class _Share(NamedTuple):
     traffic: float
     disk: int
     memory: int
+    resident: int
     network: float
     weights: int  # of the whole model
 
@@ -37,9 +38,8 @@ def _share(options: Options, count: int, memory: str) -> _Share:
     steps = trainer.steps[WARM_UP_STEPS:]
     traffic = statistics.mean(step.read_bytes + step.written_bytes for step in steps)
     last = steps[-1]
-    return _Share(
-        traffic, last.stats["disk_bytes"], last.peak_bytes, network, 4 * trainer.parameters
-    )
+    disk, resident = last.stats["disk_bytes"], last.stats["resident_bytes"]
+    return _Share(traffic, disk, last.peak_bytes, resident, network, 4 * trainer.parameters)
 
 
 def shares(options: Options) -> Findings:
@@ -51,6 +51,7 @@ def shares(options: Options) -> Findings:
         (f"disk traffic in a step, in {_ON_DISK}", on_disk, "traffic"),
         ("disk space", on_disk, "disk"),
         ("memory", on_disk, "memory"),
+        ("state with all of it in RAM", in_ram, "resident"),
         ("memory with all of the state in RAM", in_ram, "memory"),
     ]:
         values = [getattr(run, field) for run in runs.values()]

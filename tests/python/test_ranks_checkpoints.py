@@ -5,6 +5,7 @@ import random
 import resource
 import signal
 import time
+from unittest import mock
 
 import pytest
 import ranks_support as ranks
@@ -16,6 +17,7 @@ from support import assert_identical, mlp, run_engine, tiny, weights
 from test_models import Assorted
 
 import overspill
+from overspill.checkpoint import saving
 from overspill.convert.command import main as convert
 
 ADAMW = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "weight_decay": 0.1}}}
@@ -45,18 +47,18 @@ def resume(folder, keys):
     return run_engine(engine, language_loss, start=3), loaded, client_state["rank"]
 
 
-@pytest.mark.parametrize(("saving", "precision"), [(2, "fp32"), (2, "bf16"), (1, "fp32")])
-def test_saved_on_some_ranks_and_resumed_on_others(saving, precision, tmp_path):
+@pytest.mark.parametrize(("savers", "precision"), [(2, "fp32"), (2, "bf16"), (1, "fp32")])
+def test_saved_on_some_ranks_and_resumed_on_others(savers, precision, tmp_path):
     keys = {"bf16": {"enabled": precision == "bf16"}, "checkpoint": {"load_universal": True}}
-    unbroken = on_ranks(saving, train_and_save, tmp_path, keys)
+    unbroken = on_ranks(savers, train_and_save, tmp_path, keys)
     expected = mean_history(each[0] for each in unbroken)
-    for count in (1, 2, 3) if saving > 1 else (3,):
+    for count in (1, 2, 3) if savers > 1 else (3,):
         results = on_ranks(count, resume, tmp_path, keys)
         assert_identical(results[-1][1], unbroken[0][1])
-        rtol = 0 if count == saving else 1e-5 if precision == "fp32" else 1e-2
+        rtol = 0 if count == savers else 1e-5 if precision == "fp32" else 1e-2
         actual = mean_history(each[0] for each in results)
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=0)
-        own = list(range(count)) if count == saving else [0] * count
+        own = list(range(count)) if count == savers else [0] * count
         assert [each[2] for each in results] == own
 
 
@@ -85,9 +87,9 @@ def resume_in_the_middle_of_a_batch(folder, wait):
     engine = build()
     torch.manual_seed(ranks.rank())
     micro_steps(engine, range(3))
-    saving = engine.save_checkpoint(folder / "run", wait=wait)
+    pending = engine.save_checkpoint(folder / "run", wait=wait)
     micro_steps(engine, range(3, 6))
-    assert wait or saving.result()
+    assert wait or pending.result()
     resumed = build()
     resumed.load_checkpoint(folder / "run")
     micro_steps(resumed, range(3, 6))
@@ -122,7 +124,8 @@ def save_on_one_rank(folder, saver, others):
     engine = start(folder, mlp(), bf16={"enabled": True})
     run_engine(engine, mlp_loss)
     if ranks.rank() == saver:
-        assert engine.save_checkpoint(folder / "run", wait=False).result(0)
+        with pytest.warns(UserWarning, match="saves alone"):
+            assert engine.save_checkpoint(folder / "run", wait=False).result(0)
         engine.save_16bit_model(folder, "model.safetensors")
     if others == "end":
         return None
@@ -173,6 +176,11 @@ def fail_to_save_on_rank_1(folder):
     run_engine(engine, mlp_loss, steps=1)
     with pytest.raises(overspill.CheckpointError, match="is a function"):
         engine.save_checkpoint(folder / "run", client_state={"f": [0, start][ranks.rank()]})
+    with (
+        mock.patch.object(saving, "_MOST_PIECES", 10),
+        pytest.raises(overspill.CheckpointError, match="on rank 0 alone"),
+    ):
+        engine.save_checkpoint(folder / "run")
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if ranks.rank() == 1:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ranks_support as ranks
@@ -98,7 +99,8 @@ def generate_then_train(folder, lengths):
     for step in range(2):
         for length in lengths if folder is None else [lengths[ranks.rank()]]:
             options = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 0}
-            outputs.append(model.generate(support.tokens(0), do_sample=False, **options))
+            with torch.inference_mode(step == 0):
+                outputs.append(model.generate(support.tokens(0), do_sample=False, **options))
         if folder is not None and step == 1:
             dist.barrier()
         train(model, optimizer, language_loss, steps=1, start=step)
@@ -135,6 +137,7 @@ def work_on_rank_0_alone(folder, others):
         return seen, weights(model)
     assert overspill.stats(model)["bytes_fetched"] == before  # they are back in step
     dist.destroy_process_group()
+    assert model(inputs).isfinite().all()
     if ranks.rank() != 0:
         return None
     time.sleep(0.3)  # the others have let go of their models, and are leaving
@@ -219,3 +222,32 @@ def use_a_copy_on_one_rank(folder):
 
 def test_a_deep_copy_is_the_ranks_own(tmp_path):
     assert_identical(on_ranks(2, use_a_copy_on_one_rank, tmp_path)[1], weights(mlp()))
+
+
+def use_the_model_on_two_threads(folder):
+    plain = mlp(width=WIDTH, depth=12)
+    model = overspill.spill(copy.deepcopy(plain), ranks.config(folder))
+    inputs = torch.ones(2, WIDTH)
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(lambda: [model(inputs).detach() for _ in range(3)])
+        own = [model(inputs).detach() for _ in range(3)]
+    assert_identical([*own, *other.result()], [plain(inputs).detach()] * 6)
+
+
+def test_another_thread_issues_no_collective(tmp_path):
+    on_ranks(2, use_the_model_on_two_threads, tmp_path)
+
+
+def average_by_hand(folder):
+    model = overspill.spill(mlp(), ranks.config(folder))
+    mlp_loss(model, 0).backward()
+    before = model[0].weight.grad.clone()
+    dist.all_reduce(model[0].weight.grad)
+    dist.broadcast(model[2].weight.data, 1)
+    assert_identical(model[0].weight.grad.clone(), 2 * before)
+    overspill.SGD(model.parameters(), lr=1).step()
+    torch.testing.assert_close(model[0].weight.clone(), mlp()[0].weight - 2 * before)
+
+
+def test_the_users_collectives_take_paged_tensors(tmp_path):
+    on_ranks(2, average_by_hand, tmp_path)

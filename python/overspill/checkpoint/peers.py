@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
 from overspill import _core
@@ -24,6 +25,19 @@ class Peers:
     def gather(self, text: str) -> list[str]:
         with self._group.together():
             return self._group.gather(text, self._topic)
+
+
+def joining(ranks: Exchange | None, call: str, common: object) -> Exchange | None:
+    """The ranks, if all of them make this call with the same `common`. Otherwise each that does
+    saves everything by itself."""
+    outcome = ranks and ranks.group.try_to_meet(call, common)
+    if outcome is _core.Outcome.MET_APART:
+        warnings.warn(
+            f"The ranks gave {call} different folders, tags or options, so each writes everything "
+            "by itself. Give them all the same.",
+            stacklevel=5,
+        )
+    return ranks if outcome is _core.Outcome.MET else None
 
 
 @contextlib.contextmanager

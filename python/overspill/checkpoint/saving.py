@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from overspill.checkpoint.values import write_state
 from overspill.ranks.exchange import Exchange
 
 Folder = str | os.PathLike[str]
+_MOST_PIECES = 500_000  # that its manifest is sure to have room for
 RANKS_OWN = ("random", "loader", "client_state")  # of the state; the rest is rank 0's
 
 
@@ -53,7 +55,13 @@ def save(
     runtime = run.runtime
     ranks = runtime.ranks if runtime else None
     common = (root, tag, bool(exclude_frozen_parameters), run.optimizer is None)
-    joint = ranks if ranks and ranks.group.try_to_meet("save_checkpoint()", common) else None
+    joint = peers.joining(ranks, "save_checkpoint()", common)
+    if ranks is not joint:
+        warnings.warn(
+            "This rank saves alone. The checkpoint is whole, but lacks the other ranks' random "
+            "state, and all of it passes through this one. Call save_checkpoint on every rank.",
+            stacklevel=4,
+        )
     # A rank that saves alone reads the others' slices, which stay as they are until it is back.
     blocks = wait or failure is not None or ranks is not joint
 
@@ -107,6 +115,14 @@ def _entries(
             write_state({**state, "ranks": joint.size}, collector)
         else:
             write_state({key: state.get(key) for key in RANKS_OWN}, collector, joint.rank)
+    if joint is not None:
+        with joint.group.together():
+            pieces = joint.group.decide(len(collector.entries), sum)
+        if pieces > _MOST_PIECES:
+            raise _core.CheckpointError(
+                f"{joint.size} ranks would save {pieces:,} slices, and a checkpoint holds at most "
+                f"{_MOST_PIECES:,}. Call save_checkpoint on rank 0 alone, or use fewer ranks."
+            )
     return collector.entries
 
 

@@ -20,7 +20,7 @@ def save_weights(model: torch.nn.Module, path: Path, *, exclude_frozen: bool) ->
     run = Run(model)
     refusal.check(run)
     ranks = run.ranks
-    joint = ranks if ranks and ranks.group.try_to_meet("save_16bit_model()", str(path)) else None
+    joint = peers.joining(ranks, "save_16bit_model()", str(path))
     with peers.all_or_none(joint), peers.alone(ranks):
         if joint is None or joint.rank == 0:
             _write(run, path, exclude_frozen)

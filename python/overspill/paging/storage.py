@@ -312,11 +312,8 @@ class Storage:
         return self._loan.values.data_ptr()
 
     def identity(self) -> int:
-        """An address on the host that only this storage has."""
-        if self.runtime.device.is_host:
-            return self.address()
-        self._mirror = self._mirror or _core.Mirror(self.runtime.engine, self.size_bytes)
-        return self._mirror.address
+        """A number that only this storage has. On a GPU no address lasts long enough for that."""
+        return self.address() if self.runtime.device.is_host else id(self)
 
     def in_engine(self) -> _core.Tensor:
         """The engine's own tensor, up to date. Of a shared one that is this rank's slice."""

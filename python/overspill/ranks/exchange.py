@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 from overspill import _core
 from overspill.device import Device, Event
@@ -50,6 +51,7 @@ class Exchange:
         self.gradients: Gradients | None = None
         self._collectives = BY_BACKEND[device.backend](group, process_group)
         self._reductions = Reductions(device, self._collectives, self.rank, self.size)
+        self._process_group = process_group
         self._alone = 0
         self._guesses_refused = False
         self._position = 0
@@ -107,7 +109,7 @@ class Exchange:
                 for tensor in (*needed, *guesses)
                 if tensor.share is not None and tensor.buffer and not tensor.is_current
             }
-            if self._alone or threading.get_ident() != self.group.thread:
+            if not self._may_ask():
                 self._fetch(list(wanted.values()))
                 return
             verdict = self._arrive(Purpose.ROUND, wanted=list(wanted), position=self._position)
@@ -145,6 +147,11 @@ class Exchange:
             "rank_wait_seconds": self.group.wait_seconds,
             "rounds": self._rounds,
         }
+
+    def _may_ask(self) -> bool:
+        """A script may go on using the model after destroy_process_group()."""
+        is_open = self._process_group in dist.distributed_c10d._world.pg_map
+        return is_open and not self._alone and threading.get_ident() == self.group.thread
 
     def _bucket_bytes(self) -> int:
         """The same on all ranks, and small enough for the least stage."""

@@ -48,6 +48,7 @@ class Group:
         self.checks: list[Callable[[], None]] = []  # each raises if this rank cannot go on
         self.dropped: deque[int] = deque()  # tensors, to be told to the referee
         self.on_release: Callable[[list[int]], None] = lambda _: None
+        self.on_failure: Callable[[], None] = lambda: None  # it may block
         self.on_fetch: Callable[[Message], None] = lambda _: None
 
         self._changed = threading.Condition()
@@ -82,10 +83,9 @@ class Group:
         verdict = self.arrive(Purpose.REQUIRED, meeting=meeting, digest=digest(common))
         return verdict.outcome is Outcome.MET
 
-    def try_to_meet(self, meeting: str, common: Any) -> bool:
-        """The same, but False too if some rank is found not to be coming."""
-        verdict = self.arrive(Purpose.OPTIONAL, meeting=meeting, digest=digest(common))
-        return verdict.outcome is Outcome.MET
+    def try_to_meet(self, meeting: str, common: Any) -> _core.Outcome:
+        """MET, MET_APART, or ALONE if some rank is found not to be coming."""
+        return self.arrive(Purpose.OPTIONAL, meeting=meeting, digest=digest(common)).outcome
 
     # These three are for ranks that have met. Each thread needs a topic of its own.
 
@@ -146,6 +146,8 @@ class Group:
         self.link.send_to_peers({"last": reason})
         # The training thread may be stuck in a collective of the user's, and never raise it.
         logging.getLogger("overspill").error("Rank %d stops. %s", self.rank, reason)
+        with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
+            threading.Thread(target=self.on_failure, name="overspill-abort", daemon=True).start()
 
     def fail_with(self, error: BaseException) -> None:
         kind = type(error).__name__

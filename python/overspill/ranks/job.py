@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import datetime
 import multiprocessing.util
@@ -97,6 +98,8 @@ def _connect(device: Device, timeout_seconds: float) -> Exchange:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
 
     group = Group(gloo, timeout_seconds, _users_collectives)
+    if device.backend == "nccl":  # its kernels would wait for a dead rank, and the host for them
+        group.on_failure = process_group.abort
     exchange = Exchange(group, device, process_group)
     with group.together():
         machines = group.decide(_machine())
@@ -129,9 +132,10 @@ def _machine() -> str:
 def _users_collectives() -> int:
     """Only NCCL needs ours and the user's in one order, and only it counts them alike on all."""
     world: Any = dist.group.WORLD
-    if world is None or "nccl" not in dist.get_backend_config():
-        return 0
-    return world._get_backend(torch.device("cuda"))._get_sequence_number_for_group()
+    with contextlib.suppress(ValueError, RuntimeError):  # it may be being destroyed
+        if world is not None and "nccl" in dist.get_backend_config():
+            return world._get_backend(torch.device("cuda"))._get_sequence_number_for_group()
+    return 0
 
 
 def _leave() -> None:

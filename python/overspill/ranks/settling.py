@@ -11,6 +11,7 @@ import torch
 from overspill import _core
 from overspill.ranks.collectives import GlooTransfer
 from overspill.stage.copies import bytes_of
+from overspill.stage.room import tensor_over
 from overspill.stage.stage import whole
 from overspill.stage.staged import Role, Staged
 
@@ -109,7 +110,7 @@ def _refuse_values(ranks: Exchange, meeting: str, name: str, others: list[int]) 
 
 def _on_host(tensor: Staged) -> torch.Tensor:
     (lease,) = tensor.stage.acquire([whole(tensor)], quietly=True)
-    return lease.bytes[: tensor.size_bytes].cpu()
+    return tensor_over(lease.memory)[: tensor.size_bytes].cpu()
 
 
 def _keep_slice(ranks: Exchange, tensor: Staged, *, from_first: bool) -> None:

@@ -21,12 +21,29 @@ def aligned(size_bytes: int) -> int:
     return max(1, -(-size_bytes // _ALIGNMENT)) * _ALIGNMENT
 
 
+def tensor_over(memory: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+
+
+def _allocate(device: Device, size_bytes: int) -> torch.Tensor:
+    with torch.inference_mode(False):  # it will be written in any mode, and on gloo's threads
+        return tensor_over(device.allocate(size_bytes))
+
+
 class Buffer:
     def __init__(
-        self, memory: torch.UntypedStorage, earlier: list[Event], room: Room | None, offset: int = 0
+        self,
+        block: torch.Tensor,
+        offset: int,
+        size_bytes: int,
+        earlier: list[Event],
+        room: Room | None,
     ) -> None:
-        self.memory, self.size_bytes = memory, memory.nbytes()
-        self.room, self.offset = room, offset  # None for one that has memory of its own
+        self.offset, self.size_bytes = offset, size_bytes
+        self.room = room  # None for one that has a block of its own
+        # A storage of its own, for operators, so that their tensors can be counted.
+        self.memory: torch.UntypedStorage = block.untyped_storage()[offset : offset + size_bytes]
+        self._block = block
         self.owner: Callable[[], Staged | None] = lambda: None
         self.writes = earlier  # what must end before it is read
         self.reads: dict[str, Event] = {}  # the last in each queue
@@ -42,12 +59,12 @@ class Buffer:
 
     @property
     def is_held(self) -> bool:
-        """Whether any tensor views it."""
+        """Whether any tensor views `memory`."""
         return torch._C._storage_Use_Count(self.memory._cdata) > 1
 
     def bytes(self, begin: int, end: int) -> torch.Tensor:
-        tensor = torch.empty(0, dtype=torch.uint8, device=self.memory.device)
-        return tensor.set_(self.memory, begin, (end - begin,), (1,))
+        """These do not hold it. Other threads drop a collective's tensors, at no certain time."""
+        return self._block[self.offset + begin : self.offset + end]
 
 
 class Room:
@@ -58,7 +75,7 @@ class Room:
         self.size_bytes = size_bytes
         self.taken: set[Buffer] = set()
         self._device = device
-        self._memory = device.allocate(size_bytes)
+        self._block = _allocate(device, size_bytes)
         self._space = _core.RangeAllocator()
         self._space.resize(size_bytes)
         self._recent: deque[tuple[int, int, list[Event]]] = deque(
@@ -81,7 +98,7 @@ class Room:
         }
         # Its own events will stand for those of the parts that it covers.
         self._recent = deque(each for each in self._recent if each[0] < begin or end < each[1])
-        buffer = Buffer(self._memory[begin:end], list(earlier.values()), self, begin)
+        buffer = Buffer(self._block, begin, size_bytes, list(earlier.values()), self)
         self.taken.add(buffer)
         return buffer
 
@@ -100,7 +117,8 @@ class Room:
 
 
 def own_buffer(device: Device, size_bytes: int) -> Buffer:
-    return Buffer(device.allocate(aligned(size_bytes)), [device.mark()], None)
+    size_bytes = aligned(size_bytes)
+    return Buffer(_allocate(device, size_bytes), 0, size_bytes, [device.mark()], None)
 
 
 def release(device: Device, buffer: Buffer) -> None:

@@ -19,7 +19,7 @@ from overspill.device import Device
 from overspill.stage.budget import Budget
 from overspill.stage.cache import Cache
 from overspill.stage.copies import Copier
-from overspill.stage.room import Buffer, aligned
+from overspill.stage.room import Buffer, aligned, tensor_over
 from overspill.stage.staged import Role, Staged
 
 if TYPE_CHECKING:
@@ -39,7 +39,12 @@ class StageLease:
         assert tensor.buffer is not None
         self.tensor, self.buffer, self.mode = tensor, tensor.buffer, mode
         self.begin, self.end = begin, end
-        self.bytes = self.buffer.bytes(0, tensor.padded_bytes)
+        self._hold = tensor_over(self.buffer.memory)
+
+    @property
+    def bytes(self) -> torch.Tensor:
+        """With the padding. They are good only while the lease lives."""
+        return self.buffer.bytes(0, self.tensor.padded_bytes)
 
     @property
     def memory(self) -> torch.UntypedStorage:

@@ -63,12 +63,14 @@ std::string name_ranks(std::span<const size_t> ranks);
 
 class Referee {
  public:
-  // A meeting fails once nobody has arrived for `timeout_seconds`.
+  // A meeting fails once nobody has arrived or made progress for `timeout_seconds`.
   Referee(size_t ranks, double timeout_seconds);
 
   // `now` is in seconds, on any steady clock. Both throw Error for a rank that is not in the job.
   std::vector<Verdict> arrive(size_t rank, Arrival arrival, double now);
   std::vector<Verdict> hear(size_t rank, Pulse pulse, double now);
+  // Some rank is using the model without arriving.
+  void note_progress(double now) { last_progress_ = now; }
 
  private:
   struct Rank {
@@ -98,6 +100,7 @@ class Referee {
   std::vector<Rank> ranks_;
   double timeout_seconds_;
   double last_arrival_ = 0;
+  double last_progress_ = 0;
   size_t present_ = 0;
   std::map<uint64_t, size_t> drops_;
   std::vector<Verdict> verdicts_;

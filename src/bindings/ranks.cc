@@ -55,7 +55,8 @@ void bind_ranks(nb::module_& module) {
   nb::class_<Referee>(module, "Referee")
       .def(nb::init<size_t, double>(), "ranks"_a, "timeout_seconds"_a)
       .def("arrive", &Referee::arrive, "rank"_a, "arrival"_a, "now"_a)
-      .def("hear", &Referee::hear, "rank"_a, "pulse"_a, "now"_a);
+      .def("hear", &Referee::hear, "rank"_a, "pulse"_a, "now"_a)
+      .def("note_progress", &Referee::note_progress, "now"_a);
 }
 
 }  // namespace overspill

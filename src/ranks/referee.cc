@@ -135,7 +135,7 @@ void Referee::decide_without(std::span<const size_t> missing, double now) {
   }
   if (given_up) tell(waiting_for(Purpose::kRound), {.outcome = Outcome::kAlone});
 
-  const bool late = waited >= timeout_seconds_;
+  const bool late = std::min(waited, now - last_progress_) >= timeout_seconds_;
   const auto optional = waiting_for(Purpose::kOptional);
   if (!optional.empty() && (late || least_blocked >= kBlockedForOptionalSeconds)) {
     return tell(optional, {.outcome = Outcome::kAlone});

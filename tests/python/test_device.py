@@ -12,6 +12,7 @@ from simulated_device import Race, SimulatedDevice, simulated
 from support import assert_identical, mlp, mlp_loss, roomy, run_engine, tight, tiny, train, weights
 
 import overspill
+from overspill.paging import View
 from overspill.stage import copies, room
 
 ADAMW = {"lr": 1e-3, "weight_decay": 0.1}
@@ -227,3 +228,23 @@ def test_the_pins_go_with_the_model(tmp_path):
 def test_asking_for_a_gpu_that_is_not_there(tmp_path):
     with pytest.raises(overspill.ConfigError, match="finds no GPU"):
         overspill.spill(mlp(), roomy(tmp_path, device="cuda"))
+
+
+def test_a_kernels_pointers_last_until_its_launch(tmp_path):
+    plain = mlp()
+    with simulated():
+        paged = overspill.spill(copy.deepcopy(plain), roomy(tmp_path))
+        for step in range(12):
+            for model in (plain, paged):
+                for address in [model[layer].weight.data_ptr() for layer in (0, 2, 4)]:
+                    ctypes.memset(address + 4 * step, 0, 4)
+            assert_identical(weights(paged), weights(plain))
+
+
+def test_copies_for_the_host_are_of_any_view(tmp_path):
+    plain = mlp()[0].weight.detach()
+    with simulated():
+        paged = overspill.spill(mlp(), roomy(tmp_path))[0].weight.detach()
+        for pick in (lambda w: w, lambda w: w[3:9].t(), lambda w: w[:, ::2].contiguous()):
+            part = pick(paged)
+            assert_identical(part._paged_storage.read_to_disk(View.of(part)), pick(plain))

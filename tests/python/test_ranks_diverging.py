@@ -217,6 +217,9 @@ def use_a_copy_on_one_rank(folder):
     model = overspill.spill(mlp(), ranks.config(folder))
     reference = copy.deepcopy(model) if ranks.rank() == 1 else None
     train(model, overspill.SGD(model.parameters(), lr=0.1), mlp_loss)
+    if reference is not None:
+        with pytest.raises(overspill.Error, match=r"spill\(copy\)"):
+            mlp_loss(reference, 0).backward()
     return reference and weights(reference)
 
 
@@ -251,3 +254,59 @@ def average_by_hand(folder):
 
 def test_the_users_collectives_take_paged_tensors(tmp_path):
     on_ranks(2, average_by_hand, tmp_path)
+
+
+def edit_gradients_in_hooks(folder):
+    model = mlp(width=512, depth=6)
+    if folder is not None:
+        overspill.spill(model, ranks.config(folder, memory_mib=12))
+
+    def edit(weight):
+        weight.grad = weight.grad * (weight > 0)
+        weight.grad.add_(weight.detach(), alpha=1e-3)
+        assert weight.grad.abs().max() == weight.grad.abs().max() > 0
+
+    for layer in model[::2]:
+        layer.weight.register_post_accumulate_grad_hook(edit)
+    optimizer = (torch.optim if folder is None else overspill).SGD(model.parameters(), lr=1)
+    return train(model, optimizer, mlp_loss)[:, 1], weights(model)
+
+
+def test_a_hook_has_its_gradient_to_itself(tmp_path):
+    expected = edit_gradients_in_hooks(None)
+    for result in on_ranks(2, edit_gradients_in_hooks, tmp_path):
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
+
+
+def use_an_old_gradient_in_a_hook(folder):
+    model = overspill.spill(mlp(), ranks.config(folder))
+    mlp_loss(model, 0).backward()
+    kept = model[6].weight.grad
+    model[0].weight.register_hook(lambda gradient: gradient + kept)
+    mlp_loss(model, 1).backward()
+
+
+def test_a_gradient_that_is_being_averaged_is_not_read(tmp_path):
+    for outcome in outcomes_on_ranks(2, use_an_old_gradient_in_a_hook, tmp_path):
+        assert "while the ranks are averaging it" in outcome.message
+
+
+def keep_things_on_rank_0(folder):
+    model = overspill.spill(mlp(), ranks.config(folder))
+    optimizer = overspill.SGD(model.parameters(), lr=1)
+    overspill.save_checkpoint(folder / "run", model, optimizer)
+    mlp_loss(model, 0).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    if ranks.rank() == 0:
+        torch.save(model[0].weight.grad, folder / "gradient.pt")
+        assert_identical(torch.load(folder / "gradient.pt"), model[0].weight.grad.clone())
+    optimizer.step()
+    layers = model[::2] if ranks.rank() == 0 else []
+    lazy = [layer.weight.detach().t().contiguous() for layer in layers]
+    expected = [each.clone() for each in lazy]
+    overspill.load_checkpoint(folder / "run", model, optimizer)
+    assert_identical([each.clone() for each in lazy], expected)
+
+
+def test_what_one_rank_has_read_stays_as_it_was(tmp_path):
+    on_ranks(2, keep_things_on_rank_0, tmp_path)

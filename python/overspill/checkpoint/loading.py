@@ -158,8 +158,10 @@ def restore(
         if run.engine is not None and not module_only:
             counters = progress.plan(run.engine, reader, state.get("engine"), with_optimizer)
         client_state = dict(state["client_state"])
+        targets = list(model.targets().values())
+        if run.ranks is not None:
+            _finish_lazy_copies(run.ranks, targets)
 
-    targets = list(model.targets().values())
     with _changing(run, reader, targets), sharing.changing_slices(run.ranks), torch.no_grad():
         _restore_tensors(run, model, optimizer, with_masters=not module_only)
         if run.engine is not None:
@@ -174,6 +176,15 @@ def restore(
     root, tag = os.path.split(reader.path)
     resumed_tags[os.path.realpath(root)] = tag if tag.isprintable() else ""
     return reader.path, client_state
+
+
+def _finish_lazy_copies(ranks: Exchange, parameters: list[torch.Tensor]) -> None:
+    """They read the other ranks' slices, which are about to be overwritten."""
+    with ranks.alone():
+        for parameter in parameters:
+            if isinstance(parameter, PagedTensor):
+                for storage in filter(None, (own := parameter._paged_storage, own.remainder)):
+                    storage.before_change()
 
 
 @contextlib.contextmanager

@@ -150,6 +150,8 @@ class Collector:
         """If it is, this also makes the engine's values the current ones."""
         if self._runtime is None or storage.runtime.engine is not self._runtime.engine:
             return False
+        if storage.share is not None and storage.factor != 1:  # it must stay a factor on all ranks
+            return False
         if not storage.is_settled:
             storage.before_write()
         return True

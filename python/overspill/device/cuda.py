@@ -22,6 +22,7 @@ class Cuda(Device):
         self._uploads, self._downloads, self._exchanges = (
             torch.cuda.Stream(self.torch_device) for _ in range(3)
         )
+        self._last_compute = torch.cuda.current_stream(self.torch_device)
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]
@@ -36,10 +37,10 @@ class Cuda(Device):
         return lambda: runtime.cudaHostUnregister(address)
 
     def mark(self) -> Event:
-        return torch.cuda.current_stream(self.torch_device).record_event()
+        return self._compute_stream().record_event()
 
     def wait(self, event: Any) -> None:
-        torch.cuda.current_stream(self.torch_device).wait_event(event)
+        self._compute_stream().wait_event(event)
 
     def upload(self, target: torch.Tensor, host: torch.Tensor, after: Sequence[Event]) -> Event:
         return _queue(self._uploads, after, lambda: target.copy_(host, non_blocking=True))
@@ -52,6 +53,14 @@ class Cuda(Device):
     ) -> Event:
         # NCCL's own stream follows the current one, and wait() makes that follow NCCL's in turn.
         return _queue(self._exchanges, after, lambda: issue().wait())
+
+    def _compute_stream(self) -> torch.cuda.Stream:
+        """Compute is one queue, so a stream that takes over must follow the last."""
+        stream = torch.cuda.current_stream(self.torch_device)
+        if stream != self._last_compute:
+            stream.wait_stream(self._last_compute)
+            self._last_compute = stream
+        return stream
 
 
 def _queue(stream: torch.cuda.Stream, after: Sequence[Any], work: Callable[[], object]) -> Event:

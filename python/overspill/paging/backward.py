@@ -39,6 +39,7 @@ def with_gradient_hooks(run_backward: Callable[..., Any]) -> Callable[..., Any]:
                     if accumulates:
                         stack.enter_context(rank_gradients.averaging(ranks))
                         rank_gradients.begin_if_needed(ranks, _receivers(to_leaves, args))
+                        rank_gradients.follow(ranks, to_leaves, stack)
             return run_backward(roots, *args, **kwargs)
 
     return run

@@ -166,13 +166,14 @@ def _cast(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _to_host(tensor: PagedTensor, kwargs: Kwargs) -> Any:
     """Saving moves every weight to the CPU before it writes any, so the copies are on disk."""
-    storage, view = tensor._paged_storage, View.of(tensor)
-    unchanged = kwargs.get("dtype") in (None, view.dtype) and not kwargs.get("pin_memory")
-    if unchanged and storage.size_bytes >= _LEAST_MAPPED_BYTES and storage.is_filled_by(view):
-        memory_format = kwargs.get("memory_format")
-        if memory_format in (None, torch.preserve_format) and not storage.origin:
-            return view.over(storage.copy_on_disk())
-    return NotImplemented
+    if (
+        tensor.nbytes < _LEAST_MAPPED_BYTES
+        or kwargs.get("dtype") not in (None, tensor.dtype)
+        or kwargs.get("memory_format") not in (None, torch.preserve_format)
+        or kwargs.get("pin_memory")
+    ):
+        return NotImplemented
+    return tensor._paged_storage.read_to_disk(View.of(tensor))
 
 
 def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -10,6 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def name_in_model(parameter: torch.Tensor) -> str | None:
 
 class _Pass:
     def __init__(self, ranks: Exchange) -> None:
-        self.ready: dict[int, None] = {}
+        self._ready: dict[int, PagedTensor] = {}
         self.fresh_bytes = 0
         self._ranks = ranks
         self._totals: dict[int, PagedTensor] = {}
@@ -83,17 +84,29 @@ class _Pass:
                     )
                     self._totals[member.number], parameter.grad = gradient, None
 
-    def add(self, parameter: PagedTensor) -> None:
-        if (member := member_of(parameter)) is not None and parameter.grad is not None:
-            self.ready[member.number] = None
-            self.fresh_bytes += parameter.numel() * parameter.grad.itemsize
+    def withdraw(self, member: Member, *_: Any) -> None:
+        """Before autograd adds to a gradient, and the user's hooks see it."""
+        self._ready.pop(member.number, None)
+
+    def offer(self, member: Member, *_: Any) -> None:
+        parameter = member.parameter()
+        if parameter is not None and parameter.grad is not None:
+            if member.number not in self._ready:
+                self.fresh_bytes += parameter.numel() * parameter.grad.itemsize
+            self._ready[member.number] = parameter
+
+    def ready(self) -> list[int]:
+        return [number for number, weight in self._ready.items() if not _is_in_use(weight.grad)]
+
+    def remaining(self) -> list[int]:
+        return list(self._ready)
 
     def hand_over(self, weight: int) -> Summand:
         member = _members[weight]
         parameter = member.parameter()
         if parameter is None:
             raise _core.Error(f"another rank has a gradient for {member.name}, which is gone here")
-        self.ready.pop(weight, None)
+        self._ready.pop(weight, None)
         gradient, parameter.grad = _own_part(parameter), None
         storage = gradient._paged_storage
         part = storage.stored
@@ -122,6 +135,14 @@ class _Pass:
         for number, gradient in self._totals.items():
             if (parameter := _members[number].parameter()) is not None:
                 parameter.grad = gradient
+
+
+def _is_in_use(gradient: Any) -> bool:
+    """By the very operator for whose other operands this rank has come to a round."""
+    if not isinstance(gradient, PagedTensor) or gradient._paged_storage.origin is not None:
+        return False
+    buffer = gradient._paged_storage.stored.buffer
+    return buffer is not None and buffer.is_held
 
 
 def _fits(gradient: Any, parameter: PagedTensor) -> bool:
@@ -175,8 +196,24 @@ def begin_if_needed(ranks: Exchange, leaves: Iterable[torch.Tensor]) -> None:
     for leaf in leaves:
         if member_of(leaf) is not None:
             begin(ranks)
-        elif isinstance(leaf, torch.nn.Parameter) and (name := name_in_model(leaf)):
+        elif not isinstance(leaf, torch.nn.Parameter):
+            continue
+        elif name := name_in_model(leaf):
             raise _core.Error(
                 f"{name} was added to the model after it was paged, so each rank would train a "
                 "copy of its own. Call overspill.spill(model) again, on every rank."
             )
+        elif isinstance(leaf, PagedTensor):
+            raise _core.Error(
+                "A copy of a paged model is about to get gradients, which would not be averaged "
+                "over the ranks. Call overspill.spill(copy) on every rank, or freeze it."
+            )
+
+
+def follow(ranks: Exchange, accumulators: Iterable[Any], stack: contextlib.ExitStack) -> None:
+    """Hooks the nodes of the graph that set `.grad`, until the stack is closed."""
+    if isinstance(current := ranks.gradients, _Pass):
+        for node in accumulators:
+            if (member := member_of(node.variable)) is not None:
+                stack.enter_context(node.register_prehook(partial(current.withdraw, member)))
+                stack.enter_context(node.register_hook(partial(current.offer, member)))

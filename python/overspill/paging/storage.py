@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import traceback
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -14,6 +13,7 @@ import torch
 from overspill import _core
 from overspill.paging.view import View
 from overspill.runtime import Runtime
+from overspill.stage.room import tensor_over
 from overspill.stage.stage import StageLease
 
 _NATIVE_TYPES = {
@@ -85,7 +85,7 @@ class _Loan(NamedTuple):
 
 
 _MOST_LOANS = 16
-_lenders: deque[weakref.ref[Storage]] = deque()
+_lenders: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()  # oldest first
 
 
 class Storage:
@@ -115,7 +115,9 @@ class Storage:
         self._copies: weakref.WeakSet[Storage] | None = None
         self._mirror: _core.Mirror | None = None
         self._mirror_memory: torch.UntypedStorage | None = None
-        self._mirror_generation: int | None = None  # of a staged tensor, when it was copied
+        self._mirrored_state: tuple[int, float] | None = (
+            None  # of a staged tensor, when it was copied
+        )
         self._lent = False
         self._loan: _Loan | None = None
 
@@ -243,7 +245,7 @@ class Storage:
         self.before_change()
         self._create(self._create_gradient)
         self.factor = 1.0
-        self._mirror = self._mirror_memory = self._mirror_generation = None
+        self._mirror = self._mirror_memory = self._mirrored_state = None
 
     def sum_of_squares(self) -> float:
         self.before_read()
@@ -268,32 +270,31 @@ class Storage:
 
     def mirrored(self, *, writable: bool) -> torch.UntypedStorage:
         """The current values, at a fixed address. Writes, if allowed, are taken at the next use."""
-        if self.factor != 1 or self.refusal:
+        engine, is_staged = self.runtime.engine, self.runtime.stage is not None
+        if self.refusal or (self.factor != 1 and not is_staged):
             self.before_write()
         if self._mirror is None or self._loan is not None:
             self.before_read()
-        engine = self.runtime.engine
-        if self.runtime.stage is None:
+        if not is_staged:
             self._mirror = self._mirror or _core.Mirror(engine, self.stored)
             self._mirror.fill()
         else:
             self._mirror = self._mirror or _core.Mirror(engine, self.size_bytes)
-            if self._mirror_generation != self.stored.generation:
-                self._fill_from_stage(self._mirror)
-                self._mirror_generation = self.stored.generation
+            if self._mirrored_state != (self.stored.generation, self.factor):
+                self._mirror.fill(self._bits().cpu())
+                self._mirrored_state = (self.stored.generation, self.factor)
         self._lent |= writable
         # Sharing with another process moves a storage elsewhere.
         if self._mirror_memory is None or self._mirror_memory.data_ptr() != self._mirror.address:
             self._mirror_memory = memory_of(self._mirror)
         return self._mirror_memory
 
-    def copy_on_disk(self) -> torch.UntypedStorage:
-        """A staged tensor's current values, in host memory that the kernel may page out."""
-        if not self.is_settled:
-            self.before_write()
-        mirror = _core.Mirror(self.runtime.engine, self.size_bytes)
-        self._fill_from_stage(mirror)
-        return memory_of(mirror)
+    def read_to_disk(self, view: View) -> torch.Tensor:
+        """As `read`, but on the host, in memory that the kernel may page out."""
+        values = tensor_over(self.read(view).untyped_storage()).cpu()
+        mirror = _core.Mirror(self.runtime.engine, len(values))
+        mirror.fill(values)
+        return view.packed().over(memory_of(mirror))
 
     def address(self) -> int:
         """Of the current values, in the memory of the device."""
@@ -302,13 +303,12 @@ class Storage:
         # Autograd's functions do not write their inputs, and looking for changes holds up the host.
         writable = torch._C._is_fwd_grad_enabled() and torch._C._current_graph_task_id() < 0
         if self._loan is None or (writable and not self._loan.writable):
-            if self.factor != 1:
-                self.before_write()
-            self._loan = _Loan(self.read(self.whole), writable)
-            _lenders.append(weakref.ref(self))
-            if len(_lenders) > _MOST_LOANS and (oldest := _lenders.popleft()()) not in (None, self):
-                assert oldest is not None
-                oldest._take_back_mirror()
+            self.before_read()
+            self._loan = _Loan(self._bits(), writable)
+        _lenders.pop(id(self), None)
+        _lenders[id(self)] = self
+        if len(_lenders) > _MOST_LOANS:
+            next(_lenders.values())._take_back_mirror()
         return self._loan.values.data_ptr()
 
     def identity(self) -> int:
@@ -320,15 +320,20 @@ class Storage:
         stage = self.runtime.stage
         return self.stored if stage is None else stage.stored(self.stored)
 
-    @takes_leases
-    def _fill_from_stage(self, mirror: _core.Mirror) -> None:
-        bits = View.flat(torch.uint8, self.size_bytes)
-        mirror.fill(bits.over(memory_of(self._lease(_core.AccessMode.READ, bits))).cpu())
+    def _bits(self) -> torch.Tensor:
+        """A copy of the current values. A factor stays one, as it must on every rank alike."""
+        lent, self._lent = self._lent, False
+        try:
+            return tensor_over(self.read(self.whole).untyped_storage())
+        finally:
+            self._lent = lent
 
     def _take_back_mirror(self) -> None:
         loan, self._loan = self._loan, None
-        if loan is not None and loan.writable:
-            self._store_changes(loan.values.untyped_storage())
+        if loan is not None:
+            del _lenders[id(self)]
+            if loan.writable:
+                self._store_changes(loan.values.untyped_storage())
         if not self._lent or self._mirror is None:
             return
         self._lent = False
@@ -343,9 +348,9 @@ class Storage:
     def _store_changes(self, memory: torch.UntypedStorage) -> None:
         bits = View.flat(torch.uint8, self.size_bytes)
         new = bits.over(memory).to(self.device)
-        changed = (self.read(bits) != new).view(self.count, self.dtype.itemsize).any(dim=1)
+        changed = (self._bits() != new).view(self.count, self.dtype.itemsize).any(dim=1)
         if changed.any():
-            self.before_change()
+            self.before_write()
             self.clear_remainder(self.whole, changed)
             self.fill(bits, new)
 

@@ -263,9 +263,6 @@ def sink_gradient(parameter: Any) -> None:
     # One that is sparse, or part of a graph, must stay as it is.
     if type(gradient) is torch.Tensor and not gradient.requires_grad and not gradient.is_sparse:
         parameter.grad = page_gradient(parameter, gradient, gradient.dtype)
-    ranks = parameter._paged_storage.runtime.ranks
-    if ranks is not None and ranks.gradients is not None:
-        ranks.gradients.add(parameter)
 
 
 def matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:

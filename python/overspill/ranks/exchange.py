@@ -34,10 +34,13 @@ _LEAST_BUCKET_BYTES = 256 << 10
 class Gradients(Protocol):
     """The backward pass that is under way."""
 
-    ready: dict[int, None]  # the weights, by number, whose gradients wait to be averaged
-    fresh_bytes: int  # of those that the referee has not heard of
+    fresh_bytes: int  # of the ready gradients that the referee has not heard of
 
-    def add(self, parameter: Any) -> None: ...
+    def ready(self) -> list[int]:
+        """The weights, by number, whose gradients can be averaged now."""
+
+    def remaining(self) -> list[int]:
+        """The same once the pass has ended."""
 
     def hand_over(self, weight: int) -> Summand: ...
 
@@ -86,9 +89,17 @@ class Exchange:
             if len(pending) > 1 and sum(each.size_bytes for each in pending) > self._bucket_bytes():
                 self._share_built()
         for tensor, _, _ in accesses:
+            self.check_readable(tensor)
             if tensor.share is not None:  # weights are numbered much as the forward pass uses them
                 backward = self.gradients is not None
                 self._position = _BACKWARD_POSITION - tensor.share if backward else tensor.share
+
+    def check_readable(self, tensor: Staged) -> None:
+        if self.gradients is not None and tensor.role is Role.GRADIENT and tensor.share is not None:
+            raise _core.Error(
+                "A gradient was used while the ranks are averaging it. Use it in its own "
+                "parameter's hook, or after backward()."
+            )
 
     def after_write(self, tensor: Staged) -> None:
         if tensor.share is not None:
@@ -173,12 +184,13 @@ class Exchange:
 
     def _arrive(self, purpose: _core.Purpose, **details: Any) -> Verdict:
         if self.gradients is not None:
-            details["ready"] = list(self.gradients.ready)
+            has_ended = details.get("ends_backward")
+            details["ready"] = self.gradients.remaining() if has_ended else self.gradients.ready()
             self.gradients.fresh_bytes = 0
         return self.group.arrive(purpose, **details)
 
     def _carry_out(self, gather: list[Staged], reduce: list[int]) -> None:
-        with self.group.together():
+        with self.group.together(), self.group.issuing, self.alone():  # no round within a round
             self._rounds += 1
             if gather:
                 self._gather(gather)

@@ -18,6 +18,8 @@ from overspill.ranks.link import Link, Message
 from overspill.ranks.watch import Watch
 
 Outcome, Purpose = _core.Outcome, _core.Purpose
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+_DEFAULT_SILENCE_SECONDS = 60.0
 _RESTART = "Restart the job from its last checkpoint."
 
 
@@ -35,14 +37,15 @@ class Group:
     """Every wait here ends, with RankError if need be. The first failure sticks."""
 
     def __init__(
-        self, gloo: Any, timeout_seconds: float, users_collectives: Callable[[], int]
+        self, gloo: Any, timeout_seconds: float | None, users_collectives: Callable[[], int]
     ) -> None:
         self.gloo = gloo
         self.rank: int = gloo.rank()
         self.size: int = gloo.size()
-        self.timeout_seconds = timeout_seconds
+        self.silence_seconds = timeout_seconds or _DEFAULT_SILENCE_SECONDS
         self.users_collectives = users_collectives
         self.thread = threading.get_ident()  # the only one that may issue collectives
+        self.issuing = threading.Lock()  # held around our own calls of torch.distributed
         self.failure: str | None = None
         self.wait_seconds = 0.0
         self.checks: list[Callable[[], None]] = []  # each raises if this rank cannot go on
@@ -55,7 +58,7 @@ class Group:
         self._mail: dict[tuple[str, int], deque[Any]] = defaultdict(deque)
         self._arrived = self._leaving = False
         self._ended: set[int] = set()  # the peers that only serve now
-        self._referee = _core.Referee(self.size, timeout_seconds)  # only rank 0 asks it
+        self._referee = _core.Referee(self.size, timeout_seconds or DEFAULT_TIMEOUT_SECONDS)
         self._referee_lock = threading.RLock()
         self.link = Link(gloo, self._deliver, self._lose)
         self.link.start()
@@ -194,6 +197,8 @@ class Group:
             elif "fetch" in message:
                 if self.rank == 0:
                     self.link.send_to_peers(message)
+                    with self._referee_lock:
+                        self._referee.note_progress(time.monotonic())
                 self.on_fetch(message)
             elif message.get("last"):
                 self.fail(message["last"])

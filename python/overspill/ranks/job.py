@@ -19,9 +19,7 @@ from overspill import _core
 from overspill.device import Device
 from overspill.messages import first_line
 from overspill.ranks.exchange import Exchange
-from overspill.ranks.group import Group
-
-DEFAULT_TIMEOUT_SECONDS = 1800.0
+from overspill.ranks.group import DEFAULT_TIMEOUT_SECONDS, Group
 
 _joined: list[Exchange] = []
 _neighbours: list[int] = []
@@ -63,7 +61,7 @@ def local_ranks() -> list[int]:
 def join(device: Device, timeout_seconds: float | None = None) -> Exchange | None:
     """Every rank must call it. None for a job of one rank. The first call sets the timeout."""
     if not _joined and world_size() > 1:
-        _joined.append(_connect(device, timeout_seconds or DEFAULT_TIMEOUT_SECONDS))
+        _joined.append(_connect(device, timeout_seconds))
         atexit.register(_leave)
         multiprocessing.util.Finalize(None, _leave, exitpriority=0)  # its children skip atexit
     if _joined and _joined[0].device is not device:
@@ -74,8 +72,8 @@ def join(device: Device, timeout_seconds: float | None = None) -> Exchange | Non
     return joined()
 
 
-def _connect(device: Device, timeout_seconds: float) -> Exchange:
-    timeout = datetime.timedelta(seconds=max(timeout_seconds, 60))
+def _connect(device: Device, timeout_seconds: float | None) -> Exchange:
+    timeout = datetime.timedelta(seconds=max(timeout_seconds or DEFAULT_TIMEOUT_SECONDS, 60))
     try:
         if not dist.is_initialized():
             start_default_group(device, timeout)

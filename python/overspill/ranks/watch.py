@@ -15,17 +15,15 @@ from overspill import _core
 if TYPE_CHECKING:
     from overspill.ranks.group import Group
 
-SILENCE_SECONDS = 60
 _TICKS_A_PULSE = 5
 _THEIRS = os.path.dirname(dist.__file__) + os.sep
-_OURS = os.path.dirname(__file__) + os.sep
 
 
 class Watch:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._tick_seconds = max(0.1, group.size / 500)  # rank 0 hears from all
-        self._silence_seconds = min(SILENCE_SECONDS, group.timeout_seconds)
+        self._silence_seconds = group.silence_seconds
         self._call: FrameType | None = None
         self._calls = 0
         self._stopping = threading.Event()
@@ -58,7 +56,7 @@ class Watch:
             if frame.f_code.co_name != "wrapper":
                 call = frame
             frame = frame.f_back
-        if frame is not None and frame.f_code.co_filename.startswith(_OURS):
+        if self._group.issuing.locked():
             call = None
         self._calls += call is not self._call
         self._call = call
@@ -71,7 +69,8 @@ class Watch:
             if peer.silent_ticks * self._tick_seconds > self._silence_seconds:
                 self._group.fail(
                     f"Rank {rank} has been silent for {self._silence_seconds:g} s: it is frozen, "
-                    "or the network to it is down. Restart the job from its last checkpoint."
+                    "or the network to it is down. Restart the job from its last checkpoint. If "
+                    "one call there holds Python's lock for that long, raise `rank_timeout`."
                 )
 
     def _check_stores(self) -> None:

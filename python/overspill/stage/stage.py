@@ -138,7 +138,8 @@ class Stage:
                 self.note_change(tensor)
 
     def sum_of_squares(self, tensor: Staged) -> float:
-        if tensor.share is not None:
+        if self.ranks is not None and tensor.share is not None:
+            self.ranks.check_readable(tensor)
             return tensor.sum_of_squares
         return 0.0 if tensor.is_blank else self.engine.sum_of_squares(self.stored(tensor))
 

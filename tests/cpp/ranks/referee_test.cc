@@ -90,8 +90,10 @@ TEST(Referee, GivesUpOnlyWhenNothingMoves) {
   referee.arrive(1, at("step()"), 0);
   referee.arrive(0, {.wanted = {1}}, 90);
   EXPECT_TRUE(referee.hear(0, {}, 189).empty());
-  EXPECT_EQ(referee.hear(0, {}, 190).at(0).outcome, Outcome::kFailed);
-  referee.arrive(1, at("the end", Purpose::kLeaving), 200);
+  referee.note_progress(189);
+  EXPECT_TRUE(referee.hear(0, {}, 288).empty());
+  EXPECT_EQ(referee.hear(0, {}, 289).at(0).outcome, Outcome::kFailed);
+  referee.arrive(1, at("the end", Purpose::kLeaving), 300);
   EXPECT_TRUE(referee.hear(0, {}, 1e6).empty());
 }
 

@@ -54,7 +54,8 @@ def load_config(
         if text not in _reported:
             warnings.warn(text, stacklevel=2)
             _reported.add(text)
-    if config.needless_note and config.needless_note not in _reported:
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    if is_first_rank and config.needless_note and config.needless_note not in _reported:
         logging.getLogger("overspill").warning("%s", config.needless_note)
         _reported.add(config.needless_note)
     return config

@@ -18,12 +18,12 @@ from overspill.paging import PagedTensor, Storage, View, page_gradient, rank_gra
 from overspill.paging.storage import moment_dtype
 from overspill.paging.tensor import matches, require_pageable
 from overspill.ranks import job, settling
+from overspill.ranks.exchange import Exchange
 from overspill.runtime import newest_runtime
 
 Group = dict[str, Any]
 
 _RULE_NUMBERS = ("lr", "weight_decay", "eps", "momentum", "dampening", "lr_decay")
-_AGREED = ("lr", "weight_decay", "eps", "momentum", "beta1", "beta2")  # by all ranks
 _RULE_FLAGS = ("maximize", "amsgrad", "bias_correction", "nesterov")
 # They choose among torch.optim's own kernels.
 _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
@@ -87,8 +87,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         self.page_parameters([p for _, p in self._with_gradients()])
         work = [(group, p, _gradient_storage(p)) for group, p in self._with_gradients()]
         if (ranks := job.joined()) is not None:
-            claims = [self._gradient_claim(*each) for each in work]
-            settling.settle(ranks, "step()", claims)
+            _share_gradients(ranks, [(parameter, gradient) for _, parameter, gradient in work])
         if not all(math.isfinite(gradient.sum_of_squares()) for _, _, gradient in work):
             self.steps_taken += 1
             warn_of_skipped_step()
@@ -222,14 +221,6 @@ class PagedOptimizer(torch.optim.Optimizer):
         assert runtime.ranks is not None
         sharing.share_parameters(runtime.ranks, zip(names, new, strict=True))
 
-    def _gradient_claim(
-        self, group: Group, parameter: PagedTensor, gradient: Storage
-    ) -> settling.Claim:
-        rule = self._rule(group)
-        settings = ", ".join(f"{key} {getattr(rule, key)}" for key in _AGREED)
-        terms = f"scaled by {gradient.factor}, {settings}"
-        return sharing.claim(f"the gradient of {_name_of(parameter)}", gradient, terms)
-
     def _prepare(self, group: Group, parameter: PagedTensor, gradient: Storage) -> _Update:
         """Changes no value."""
         self._adopt_loaded_master(parameter)
@@ -271,7 +262,10 @@ class PagedOptimizer(torch.optim.Optimizer):
             name = _name_of(parameter)
             if target is not parameter:  # each rank updates all of its own copy
                 return []
-            found = [sharing.claim(name, weight, f"at step {rule.step}")]
+            keys = [*(key for key in _RULE_NUMBERS if key in self.defaults), "beta1", "beta2"]
+            used = keys if "betas" in self.defaults else keys[:-2]
+            terms = ", ".join(f"{key} {getattr(rule, key)}" for key in used)
+            found = [sharing.claim(name, weight, f"step {rule.step}, {terms}")]
             if weight.remainder is not None:  # a write that was undone leaves zeros here
                 master = f"the master of {name}"
                 found.append(sharing.claim(master, weight.remainder, may_differ=True))
@@ -314,6 +308,19 @@ class PagedOptimizer(torch.optim.Optimizer):
 def _name_of(parameter: torch.Tensor) -> str:
     member = rank_gradients.member_of(parameter)
     return "a parameter" if member is None else member.name
+
+
+def _share_gradients(ranks: Exchange, gradients: list[tuple[PagedTensor, Storage]]) -> None:
+    if ranks.gradients is not None:
+        raise _core.Error(
+            "step() was called during a backward pass, before the ranks have averaged their "
+            "gradients. Call it after backward()."
+        )
+    claims = [
+        sharing.claim(f"the gradient of {_name_of(p)}", each, f"clipped or scaled by {each.factor}")
+        for p, each in gradients
+    ]
+    settling.settle(ranks, "step()", claims)
 
 
 def warn_of_skipped_step(detail: str = "") -> None:

@@ -115,11 +115,15 @@ void Referee::decide_meeting() {
   if (const auto optional = waiting_for(Purpose::kOptional); !optional.empty()) {
     return tell(optional, {.outcome = Outcome::kAlone});
   }
-  tell_all({.outcome = Outcome::kFailed,
-            .error = fmt::format("The ranks have parted ways: {}. Every rank must build the model, "
-                                 "call backward() and step(), and load checkpoints in one order. "
-                                 "Give each the same number of batches.",
-                                 describe())});
+  const char* hint =
+      waiting_for(Purpose::kLeaving).empty()
+          ? "A backward() counts only if its loss depends on the model."
+          : "If one has ended early, see its log, or give each the same number of batches.";
+  tell_all(
+      {.outcome = Outcome::kFailed,
+       .error = fmt::format("The ranks have parted ways: {}. All must page models, call backward() "
+                            "and step(), and load checkpoints equally often and in one order. {}",
+                            describe(), hint)});
 }
 
 void Referee::decide_without(std::span<const size_t> missing, double now) {

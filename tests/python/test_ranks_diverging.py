@@ -162,6 +162,11 @@ def part_ways(folder, how):
             model[2].weight.data[0, 0] += 1
         case "another rate" if not first:
             optimizer.param_groups[0]["lr"] = 0.2
+        case "clipping on one":
+            mlp_loss(model, 0).backward()
+            if first:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-4)
+            optimizer.step()
         case "one more backward" if not first:
             mlp_loss(model, 0).backward()
         case "gradients cleared on one":
@@ -184,6 +189,7 @@ def part_ways(folder, how):
         ("an edit", r"2\.weight has other values on ranks 1 and 2 than on rank 0"),
         ("another model", r"rank 0 has .*16384 bytes.* ranks 1 and 2 .*4096 bytes"),
         ("another rate", r"0\.weight .*lr 0\.1.* ranks 1 and 2 .*lr 0\.2"),
+        ("clipping on one", r"0\.weight .*clipped or scaled by 0\.0.* ranks 1 and 2 .* by 1\.0"),
         ("one more backward", r"ranks 1 and 2 are at backward\(\); rank 0 is at step\(\)"),
         ("gradients cleared on one", r"ranks 1 and 2 gradient \d+ of 4\.weight"),
         (
@@ -203,6 +209,8 @@ def test_what_cannot_be_right_is_an_error_on_every_rank(how, message, tmp_path):
 
 def add_a_layer_late(folder):
     model = overspill.spill(mlp(), ranks.config(folder))
+    with pytest.warns(UserWarning, match="does not average its gradient"):
+        (mlp_loss(model, 0) * torch.nn.Parameter(torch.ones(()))).backward()
     model.append(torch.nn.Linear(64, 64))
     with pytest.raises(overspill.Error, match=r"8\.(weight|bias) was added.*spill\(model\) again"):
         mlp_loss(model, 0).backward()
@@ -310,3 +318,15 @@ def keep_things_on_rank_0(folder):
 
 def test_what_one_rank_has_read_stays_as_it_was(tmp_path):
     on_ranks(2, keep_things_on_rank_0, tmp_path)
+
+
+def load_on_rank_0_first(folder):
+    dist.init_process_group("gloo")
+    if ranks.rank() == 0:
+        with pytest.raises(overspill.RankError, match="waited 1 s for rank 1.*behind a barrier"):
+            overspill.spill(mlp(), ranks.config(folder, rank_timeout=1))
+    dist.barrier()
+
+
+def test_loading_on_one_rank_first_is_no_hang(tmp_path):
+    on_ranks(2, load_on_rank_0_first, tmp_path)

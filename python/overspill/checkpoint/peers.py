@@ -27,7 +27,9 @@ class Peers:
             return self._group.gather(text, self._topic)
 
 
-def joining(ranks: Exchange | None, call: str, common: object) -> Exchange | None:
+def joining(
+    ranks: Exchange | None, call: str, common: object, if_alone: str | None = None
+) -> Exchange | None:
     """The ranks, if all of them make this call with the same `common`. Otherwise each that does
     saves everything by itself."""
     outcome = ranks and ranks.group.try_to_meet(call, common)
@@ -37,6 +39,8 @@ def joining(ranks: Exchange | None, call: str, common: object) -> Exchange | Non
             "by itself. Give them all the same.",
             stacklevel=5,
         )
+    elif outcome is _core.Outcome.ALONE and if_alone:
+        warnings.warn(if_alone, stacklevel=5)
     return ranks if outcome is _core.Outcome.MET else None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,10 @@ from overspill.ranks.exchange import Exchange
 
 Folder = str | os.PathLike[str]
 _MOST_PIECES = 500_000  # that its manifest is sure to have room for
+_ALONE = (
+    "This rank saves alone. The checkpoint is whole, but lacks the other ranks' random state, and "
+    "all of it passes through this one. Call save_checkpoint on every rank."
+)
 RANKS_OWN = ("random", "loader", "client_state")  # of the state; the rest is rank 0's
 
 
@@ -55,13 +58,7 @@ def save(
     runtime = run.runtime
     ranks = runtime.ranks if runtime else None
     common = (root, tag, bool(exclude_frozen_parameters), run.optimizer is None)
-    joint = peers.joining(ranks, "save_checkpoint()", common)
-    if ranks is not joint:
-        warnings.warn(
-            "This rank saves alone. The checkpoint is whole, but lacks the other ranks' random "
-            "state, and all of it passes through this one. Call save_checkpoint on every rank.",
-            stacklevel=4,
-        )
+    joint = peers.joining(ranks, "save_checkpoint()", common, if_alone=_ALONE)
     # A rank that saves alone reads the others' slices, which stay as they are until it is back.
     blocks = wait or failure is not None or ranks is not joint
 

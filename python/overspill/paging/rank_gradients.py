@@ -7,6 +7,7 @@ has finished without, and then it is averaged into the shared gradient, which ta
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -193,6 +194,7 @@ def begin(ranks: Exchange) -> None:
 
 def begin_if_needed(ranks: Exchange, leaves: Iterable[torch.Tensor]) -> None:
     """`leaves` are the tensors that will get a gradient."""
+    strangers = []
     for leaf in leaves:
         if member_of(leaf) is not None:
             begin(ranks)
@@ -208,6 +210,15 @@ def begin_if_needed(ranks: Exchange, leaves: Iterable[torch.Tensor]) -> None:
                 "A copy of a paged model is about to get gradients, which would not be averaged "
                 "over the ranks. Call overspill.spill(copy) on every rank, or freeze it."
             )
+        else:
+            strangers.append(leaf)
+    if strangers and ranks.gradients is not None:
+        warnings.warn(
+            f"A parameter of shape {tuple(strangers[0].shape)} is in no paged model, so Overspill "
+            "does not average its gradient over the ranks. Page its module too, or give it to one "
+            "of Overspill's optimizers.",
+            stacklevel=2,
+        )
 
 
 def follow(ranks: Exchange, accumulators: Iterable[Any], stack: contextlib.ExitStack) -> None:

@@ -21,6 +21,10 @@ Outcome, Purpose = _core.Outcome, _core.Purpose
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 _DEFAULT_SILENCE_SECONDS = 60.0
 _RESTART = "Restart the job from its last checkpoint."
+_INTERRUPTED = (
+    f"{_RESTART} To save on a signal, set a flag in its handler, all_reduce the flag after each "
+    "step, and save then."
+)
 
 
 class Verdict(NamedTuple):
@@ -155,7 +159,8 @@ class Group:
     def fail_with(self, error: BaseException) -> None:
         kind = type(error).__name__
         cause = kind if first_line(error) == kind else f"{kind}: {first_line(error)}"
-        self.fail(f"Rank {self.rank} failed with {cause}. {_RESTART}")
+        advice = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else _RESTART
+        self.fail(f"Rank {self.rank} failed with {cause}. {advice}")
 
     def refuse(self, reason: str) -> NoReturn:
         self.fail(reason)

@@ -6,10 +6,13 @@ import atexit
 import contextlib
 import ctypes
 import datetime
+import logging
 import multiprocessing.util
 import os
 import secrets
 import sys
+import threading
+import time
 from typing import Any
 
 import torch
@@ -20,6 +23,11 @@ from overspill.device import Device
 from overspill.messages import first_line
 from overspill.ranks.exchange import Exchange
 from overspill.ranks.group import DEFAULT_TIMEOUT_SECONDS, Group
+
+_QUIET_SECONDS = 15
+_ALL_AT_ONCE = "Load the model on all ranks at once, and not on one first, behind a barrier."
+_STILL_WAITING = f"Rank %d is waiting for the other ranks to page a model too. {_ALL_AT_ONCE}"
+_log = logging.getLogger("overspill")
 
 _joined: list[Exchange] = []
 _neighbours: list[int] = []
@@ -74,24 +82,32 @@ def join(device: Device, timeout_seconds: float | None = None) -> Exchange | Non
 
 def _connect(device: Device, timeout_seconds: float | None) -> Exchange:
     timeout = datetime.timedelta(seconds=max(timeout_seconds or DEFAULT_TIMEOUT_SECONDS, 60))
+    reminder = threading.Timer(_QUIET_SECONDS, _log.warning, [_STILL_WAITING, rank()])
+    reminder.daemon = True
+    reminder.start()
     try:
         if not dist.is_initialized():
             start_default_group(device, timeout)
+        store = dist.distributed_c10d._get_default_store()
+        _call_the_roll(store, timeout_seconds or DEFAULT_TIMEOUT_SECONDS)
         process_group = dist.new_group(backend=device.backend, timeout=timeout)
         # A store can outlive a restart, with the addresses of processes that are gone.
         nonce = torch.tensor([secrets.randbits(62)], device=device.torch_device)
         dist.broadcast(nonce, 0, group=process_group)
-        store = dist.distributed_c10d._get_default_store()
         # Not one of PyTorch's groups, so that it outlasts destroy_process_group().
         gloo = dist.ProcessGroupGloo(
             dist.PrefixStore(f"overspill/{nonce.item()}", store), rank(), world_size(), timeout
         )
+    except _core.RankError:
+        raise
     except (ValueError, RuntimeError) as error:
         raise _core.ConfigError(
             f"Cannot join the other ranks (WORLD_SIZE is {world_size()}): {first_line(error)}. "
             "Start the script with torchrun or `overspill launch`, and page the model on every "
             "rank. Between hosts, GLOO_SOCKET_IFNAME may have to name the network interface."
         ) from error
+    finally:
+        reminder.cancel()
     for each in (gloo, process_group):  # their destructors would wait for a rank that is frozen
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
 
@@ -103,6 +119,21 @@ def _connect(device: Device, timeout_seconds: float | None) -> Exchange:
         machines = group.decide(_machine())
     _neighbours[:] = [rank for rank, name in enumerate(machines) if name == machines[group.rank]]
     return exchange
+
+
+def _call_the_roll(store: Any, timeout_seconds: float) -> None:
+    """PyTorch's own wait would name no rank, and hear no Ctrl-C."""
+    keys = [f"overspill/present/{number}" for number in range(world_size())]
+    store.set(keys[rank()], "")
+    deadline, pause_seconds = time.monotonic() + timeout_seconds, 0.005
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            missing = [number for number, key in enumerate(keys) if not store.check([key])]
+            raise _core.RankError(
+                f"Rank {rank()} has waited {timeout_seconds:g} s for {_core.name_ranks(missing)} "
+                f"to page a model too. {_ALL_AT_ONCE}"
+            )
+        time.sleep(pause_seconds := min(2 * pause_seconds, 0.5))
 
 
 def start_default_group(device: Device, timeout: datetime.timedelta) -> None:

@@ -100,7 +100,7 @@ class Link:
             with peer.lock:
                 peer.received += 1
                 peer.silent_ticks = 0
-                while len(peer.sending) > peer.sent - confirmed:
+                while len(peer.sending) > max(peer.sent - confirmed, 0):
                     peer.sending.popleft()
             text += frame[_HEADER.size : _HEADER.size + size_bytes]
             if not more:

@@ -1,7 +1,11 @@
 find_package(GTest REQUIRED)
 
 # One program for each folder of src/ that has tests.
-foreach(folder base io store optim config ranks engine checkpoint bench launch)
+set(folders base io store optim engine checkpoint bench)
+if(NOT OVERSPILL_SANITIZE STREQUAL "thread")
+  list(APPEND folders config ranks launch) # these start no thread
+endif()
+foreach(folder ${folders})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   if(NOT sources)
     continue()

@@ -141,8 +141,11 @@ def test_two_hosts_train_and_resume(hosts, tmp_path):
             scratch.mkdir()
             variables = {
                 **os.environ,
-                "RANK": str(number), "GROUP_RANK": str(number), "WORLD_SIZE": "2",
-                "MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500",
+                "RANK": str(number),
+                "GROUP_RANK": str(number),
+                "WORLD_SIZE": "2",
+                "MASTER_ADDR": "192.0.2.1",
+                "MASTER_PORT": "29500",
                 "GLOO_SOCKET_IFNAME": "net0",
             }
             command = ["ip", "netns", "exec", host, sys.executable, JOB, tmp_path, scratch]

@@ -13,6 +13,7 @@ from support import assert_identical, mlp, mlp_loss, roomy, run_engine, tight, t
 
 import overspill
 from overspill.paging import View
+from overspill.paging.addresses import read_to_disk
 from overspill.stage import copies, room
 
 ADAMW = {"lr": 1e-3, "weight_decay": 0.1}
@@ -247,4 +248,4 @@ def test_copies_for_the_host_are_of_any_view(tmp_path):
         paged = overspill.spill(mlp(), roomy(tmp_path))[0].weight.detach()
         for pick in (lambda w: w, lambda w: w[3:9].t(), lambda w: w[:, ::2].contiguous()):
             part = pick(paged)
-            assert_identical(part._paged_storage.read_to_disk(View.of(part)), pick(plain))
+            assert_identical(read_to_disk(part._paged_storage, View.of(part)), pick(plain))

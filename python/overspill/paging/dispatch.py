@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from overspill import _core
+from overspill.paging.addresses import read_to_disk
 from overspill.paging.execute import execute, execute_reading, map_tensors
 from overspill.paging.products import PRODUCTS, count_product
 from overspill.paging.shared_gradients import add_in_store
@@ -173,7 +174,7 @@ def _to_host(tensor: PagedTensor, kwargs: Kwargs) -> Any:
         or kwargs.get("pin_memory")
     ):
         return NotImplemented
-    return tensor._paged_storage.read_to_disk(View.of(tensor))
+    return read_to_disk(tensor._paged_storage, View.of(tensor))
 
 
 def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:

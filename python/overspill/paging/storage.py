@@ -6,15 +6,17 @@ import functools
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
 from overspill import _core
 from overspill.paging.view import View
 from overspill.runtime import Runtime
-from overspill.stage.room import tensor_over
 from overspill.stage.stage import StageLease
+
+if TYPE_CHECKING:
+    from overspill.paging.addresses import Addresses
 
 _NATIVE_TYPES = {
     torch.bfloat16: _core.DType.BFLOAT16,
@@ -77,17 +79,6 @@ class Origin(NamedTuple):
         return view.over(self.source.read(self.source_view, self.layout).untyped_storage())
 
 
-class _Loan(NamedTuple):
-    """An ordinary copy on the GPU, whose address a kernel has been given."""
-
-    values: torch.Tensor
-    writable: bool
-
-
-_MOST_LOANS = 16
-_lenders: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()  # oldest first
-
-
 class Storage:
     """A tensor in the store, with the things that are owed to it but not yet done.
 
@@ -113,13 +104,7 @@ class Storage:
         # Why it may not be used, if a checkpoint was loaded only in part.
         self.refusal: str | None = None
         self._copies: weakref.WeakSet[Storage] | None = None
-        self._mirror: _core.Mirror | None = None
-        self._mirror_memory: torch.UntypedStorage | None = None
-        self._mirrored_state: tuple[int, float] | None = (
-            None  # of a staged tensor, when it was copied
-        )
-        self._lent = False
-        self._loan: _Loan | None = None
+        self.addresses: Addresses | None = None  # that it has handed out
 
     @staticmethod
     def weight(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
@@ -156,7 +141,7 @@ class Storage:
 
     def lazy_copy(self, view: View, layout: View) -> Storage:
         """A copy that takes no room until it, or this storage, is changed."""
-        self._take_back_mirror()
+        self.take_back()
         copy = Storage(self.runtime, layout.dtype, layout.numel)
         copy.origin = Origin(self, view, layout)
         if self._copies is None:
@@ -201,11 +186,8 @@ class Storage:
     @property
     def is_settled(self) -> bool:
         """Whether `stored` alone has the current values."""
-        return (
-            self.origin is None
-            and self.factor == 1
-            and not (self._lent or self._loan or self.refusal)
-        )
+        is_lent = self.addresses is not None and self.addresses.are_lent
+        return self.origin is None and self.factor == 1 and not (is_lent or self.refusal)
 
     def before_read(self) -> None:
         """Makes `stored` times `factor` the current values."""
@@ -215,7 +197,7 @@ class Storage:
             values = self.origin.evaluate(self.whole)
             self._create(self.runtime.store.create_state).fill(self.whole, values)
             self.origin = None
-        self._take_back_mirror()
+        self.take_back()
 
     def before_change(self) -> None:
         """Call before the values change in any way."""
@@ -245,7 +227,7 @@ class Storage:
         self.before_change()
         self._create(self._create_gradient)
         self.factor = 1.0
-        self._mirror = self._mirror_memory = self._mirrored_state = None
+        self.addresses = None
 
     def sum_of_squares(self) -> float:
         self.before_read()
@@ -268,91 +250,15 @@ class Storage:
             values.masked_fill_(where, 0)
         lease.commit()
 
-    def mirrored(self, *, writable: bool) -> torch.UntypedStorage:
-        """The current values, at a fixed address. Writes, if allowed, are taken at the next use."""
-        engine, is_staged = self.runtime.engine, self.runtime.stage is not None
-        if self.refusal or (self.factor != 1 and not is_staged):
-            self.before_write()
-        if self._mirror is None or self._loan is not None:
-            self.before_read()
-        if not is_staged:
-            self._mirror = self._mirror or _core.Mirror(engine, self.stored)
-            self._mirror.fill()
-        else:
-            self._mirror = self._mirror or _core.Mirror(engine, self.size_bytes)
-            if self._mirrored_state != (self.stored.generation, self.factor):
-                self._mirror.fill(self._bits().cpu())
-                self._mirrored_state = (self.stored.generation, self.factor)
-        self._lent |= writable
-        # Sharing with another process moves a storage elsewhere.
-        if self._mirror_memory is None or self._mirror_memory.data_ptr() != self._mirror.address:
-            self._mirror_memory = memory_of(self._mirror)
-        return self._mirror_memory
-
-    def read_to_disk(self, view: View) -> torch.Tensor:
-        """As `read`, but on the host, in memory that the kernel may page out."""
-        values = tensor_over(self.read(view).untyped_storage()).cpu()
-        mirror = _core.Mirror(self.runtime.engine, len(values))
-        mirror.fill(values)
-        return view.packed().over(memory_of(mirror))
-
-    def address(self) -> int:
-        """Of the current values, in the memory of the device."""
-        if self.runtime.device.is_host:
-            return self.mirrored(writable=True).data_ptr()
-        # Autograd's functions do not write their inputs, and looking for changes holds up the host.
-        writable = torch._C._is_fwd_grad_enabled() and torch._C._current_graph_task_id() < 0
-        if self._loan is None or (writable and not self._loan.writable):
-            self.before_read()
-            self._loan = _Loan(self._bits(), writable)
-        _lenders.pop(id(self), None)
-        _lenders[id(self)] = self
-        if len(_lenders) > _MOST_LOANS:
-            next(_lenders.values())._take_back_mirror()
-        return self._loan.values.data_ptr()
-
-    def identity(self) -> int:
-        """A number that only this storage has. On a GPU no address lasts long enough for that."""
-        return self.address() if self.runtime.device.is_host else id(self)
+    def take_back(self) -> None:
+        """Stores what has been written through raw pointers, which are then no longer good."""
+        if self.addresses is not None:
+            self.addresses.take_back(self)
 
     def in_engine(self) -> _core.Tensor:
         """The engine's own tensor, up to date. Of a shared one that is this rank's slice."""
         stage = self.runtime.stage
         return self.stored if stage is None else stage.stored(self.stored)
-
-    def _bits(self) -> torch.Tensor:
-        """A copy of the current values. A factor stays one, as it must on every rank alike."""
-        lent, self._lent = self._lent, False
-        try:
-            return tensor_over(self.read(self.whole).untyped_storage())
-        finally:
-            self._lent = lent
-
-    def _take_back_mirror(self) -> None:
-        loan, self._loan = self._loan, None
-        if loan is not None:
-            del _lenders[id(self)]
-            if loan.writable:
-                self._store_changes(loan.values.untyped_storage())
-        if not self._lent or self._mirror is None:
-            return
-        self._lent = False
-        try:
-            if self._mirror.changed():
-                self._store_changes(memory_of(self._mirror))
-        except BaseException:
-            self._lent = True
-            raise
-
-    @takes_leases
-    def _store_changes(self, memory: torch.UntypedStorage) -> None:
-        bits = View.flat(torch.uint8, self.size_bytes)
-        new = bits.over(memory).to(self.device)
-        changed = (self._bits() != new).view(self.count, self.dtype.itemsize).any(dim=1)
-        if changed.any():
-            self.before_write()
-            self.clear_remainder(self.whole, changed)
-            self.fill(bits, new)
 
     def _create(self, create: Create) -> Storage:
         native = native_type(self.dtype)
@@ -366,32 +272,3 @@ class Storage:
 
     def _lease(self, mode: _core.AccessMode, view: View) -> _core.Lease | StageLease:
         return self.runtime.store.acquire([(self.stored, mode, [view.byte_range])])[0]
-
-
-class StorageStandIn:
-    """What `untyped_storage()` gives: enough for libraries to size tensors and to find ties."""
-
-    def __init__(self, storage: Storage, element_bytes: int = 1) -> None:
-        self.device = storage.device
-        self._storage = storage
-        self._element_bytes = element_bytes
-
-    def data_ptr(self) -> int:
-        return self._storage.identity()
-
-    def nbytes(self) -> int:
-        return self._storage.size_bytes
-
-    def size(self) -> int:
-        return self.nbytes() // self._element_bytes
-
-    __len__ = size
-
-    def is_shared(self) -> bool:
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"A paged tensor has no storage in memory, so it has no storage attribute {name!r}. "
-            "Use tensor.clone() for an ordinary copy."
-        )

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import torch
 
 from overspill import _core, paging
-from overspill.paging.storage import Storage, StorageStandIn
+from overspill.paging.addresses import StorageStandIn, address, mirrored
+from overspill.paging.storage import Storage
 from overspill.paging.view import View
 
 PLAIN_DATA: Any = torch._C.TensorBase.data
@@ -129,7 +130,7 @@ class PagedTensor(torch.Tensor):
 
     def data_ptr(self) -> int:
         """Good for reading and writing until the tensor is next used; then ask again."""
-        return self._paged_storage.address() + View.of(self).byte_range[0] if self.numel() else 0
+        return address(self._paged_storage) + View.of(self).byte_range[0] if self.numel() else 0
 
     const_data_ptr = data_ptr
 
@@ -149,7 +150,7 @@ class PagedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as an ordinary tensor, so the file opens without Overspill."""
-        plain = View.of(self).over(self._paged_storage.mirrored(writable=False))
+        plain = View.of(self).over(mirrored(self._paged_storage, writable=False))
         attributes = self._user_attributes()
         if not self._is_param:
             plain.__dict__.update(attributes)

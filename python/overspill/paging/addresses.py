@@ -1,0 +1,156 @@
+"""Raw pointers to paged values: a mirror on the host, or a copy that is lent on a GPU."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from overspill import _core
+from overspill.paging.storage import Storage, memory_of, takes_leases
+from overspill.paging.view import View
+from overspill.stage.room import tensor_over
+
+_MOST_LOANS = 16
+_lenders: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()  # oldest first
+
+
+class _Loan(NamedTuple):
+    values: torch.Tensor
+    writable: bool
+
+
+class Addresses:
+    """What one storage has handed out. It is given that storage, so that the two make no cycle."""
+
+    def __init__(self) -> None:
+        self._mirror: _core.Mirror | None = None
+        self._memory: torch.UntypedStorage | None = None
+        self._mirrored: tuple[int, float] | None = None  # a staged tensor's generation and factor
+        self._is_mirror_lent = False
+        self._loan: _Loan | None = None
+
+    @property
+    def are_lent(self) -> bool:
+        return self._is_mirror_lent or self._loan is not None
+
+    def mirror(self, storage: Storage, *, writable: bool) -> torch.UntypedStorage:
+        engine, is_staged = storage.runtime.engine, storage.runtime.stage is not None
+        if storage.refusal or (storage.factor != 1 and not is_staged):
+            storage.before_write()
+        if self._mirror is None or self._loan is not None:
+            storage.before_read()
+        if not is_staged:
+            self._mirror = self._mirror or _core.Mirror(engine, storage.stored)
+            self._mirror.fill()
+        else:  # a factor stays one, as it must on every rank alike
+            self._mirror = self._mirror or _core.Mirror(engine, storage.size_bytes)
+            if self._mirrored != (storage.stored.generation, storage.factor):
+                self._mirror.fill(_bits(storage, storage.whole).cpu())
+                self._mirrored = (storage.stored.generation, storage.factor)
+        self._is_mirror_lent |= writable
+        # Sharing with another process moves a storage elsewhere.
+        if self._memory is None or self._memory.data_ptr() != self._mirror.address:
+            self._memory = memory_of(self._mirror)
+        return self._memory
+
+    def lend(self, storage: Storage) -> int:
+        # Autograd's functions do not write their inputs, and looking for changes holds up the host.
+        writable = torch._C._is_fwd_grad_enabled() and torch._C._current_graph_task_id() < 0
+        if self._loan is None or (writable and not self._loan.writable):
+            self._loan = _Loan(_bits(storage, storage.whole), writable)
+        _lenders.pop(id(storage), None)
+        _lenders[id(storage)] = storage
+        if len(_lenders) > _MOST_LOANS:
+            next(_lenders.values()).take_back()
+        return self._loan.values.data_ptr()
+
+    def take_back(self, storage: Storage) -> None:
+        """Stores what has been written through them."""
+        loan, self._loan = self._loan, None
+        if loan is not None:
+            del _lenders[id(storage)]
+            if loan.writable:
+                _store_changes(storage, loan.values.untyped_storage())
+        if not self._is_mirror_lent or self._mirror is None:
+            return
+        self._is_mirror_lent = False
+        try:
+            if self._mirror.changed():
+                _store_changes(storage, memory_of(self._mirror))
+        except BaseException:
+            self._is_mirror_lent = True
+            raise
+
+
+def mirrored(storage: Storage, *, writable: bool) -> torch.UntypedStorage:
+    """The current values, at a fixed address. Writes, if allowed, are taken at the next use."""
+    return _addresses_of(storage).mirror(storage, writable=writable)
+
+
+def address(storage: Storage) -> int:
+    """Of the current values, in the memory of the device."""
+    if storage.runtime.device.is_host:
+        return mirrored(storage, writable=True).data_ptr()
+    return _addresses_of(storage).lend(storage)
+
+
+def read_to_disk(storage: Storage, view: View) -> torch.Tensor:
+    """An ordinary tensor on the host, in memory that the kernel may page out."""
+    values = _bits(storage, view).cpu()
+    mirror = _core.Mirror(storage.runtime.engine, len(values))
+    mirror.fill(values)
+    return view.packed().over(memory_of(mirror))
+
+
+def _addresses_of(storage: Storage) -> Addresses:
+    storage.addresses = storage.addresses or Addresses()
+    return storage.addresses
+
+
+def _bits(storage: Storage, view: View) -> torch.Tensor:
+    return tensor_over(storage.read(view).untyped_storage())
+
+
+@takes_leases
+def _store_changes(storage: Storage, memory: torch.UntypedStorage) -> None:
+    bits = View.flat(torch.uint8, storage.size_bytes)
+    new = bits.over(memory).to(storage.device)
+    differs = _bits(storage, storage.whole) != new
+    changed = differs.view(storage.count, storage.dtype.itemsize).any(dim=1)
+    if changed.any():
+        storage.before_write()
+        storage.clear_remainder(storage.whole, changed)
+        storage.fill(bits, new)
+
+
+class StorageStandIn:
+    """What `untyped_storage()` gives: enough for libraries to size tensors and to find ties."""
+
+    def __init__(self, storage: Storage, element_bytes: int = 1) -> None:
+        self.device = storage.device
+        self._storage = storage
+        self._element_bytes = element_bytes
+
+    def data_ptr(self) -> int:
+        """On a GPU no address lasts long enough to tell storages apart, so it is only a number."""
+        storage = self._storage
+        return address(storage) if storage.runtime.device.is_host else id(storage)
+
+    def nbytes(self) -> int:
+        return self._storage.size_bytes
+
+    def size(self) -> int:
+        return self.nbytes() // self._element_bytes
+
+    __len__ = size
+
+    def is_shared(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A paged tensor has no storage in memory, so it has no storage attribute {name!r}. "
+            "Use tensor.clone() for an ordinary copy."
+        )

@@ -16,6 +16,7 @@ from simulated_device import simulated
 from support import assert_identical, mlp, tiny, train, weights
 
 import overspill
+from overspill.ranks import job
 
 WIDTH = 256  # so that the stage holds only a few layers
 
@@ -154,7 +155,8 @@ def test_evaluating_editing_and_saving_on_rank_0_alone(others, tmp_path):
 def part_ways(folder, how):
     first = ranks.rank() == 0
     model = mlp(width=32 if how == "another model" and not first else 64)
-    overspill.spill(model, ranks.config(folder, rank_timeout=2))
+    timeout = 4 if how in ("a barrier on one", "busy for ever") else None
+    overspill.spill(model, ranks.config(folder, rank_timeout=timeout))
     optimizer = overspill.SGD(model.parameters(), lr=0.1)
     train(model, optimizer, mlp_loss, steps=1)
     match how:
@@ -179,7 +181,7 @@ def part_ways(folder, how):
             with contextlib.suppress(RuntimeError):
                 dist.barrier()
         case "busy for ever" if not first:
-            time.sleep(5)
+            job.joined().group.wait_until(lambda: False, seconds=30)
     train(model, optimizer, mlp_loss, steps=1)
 
 
@@ -197,7 +199,7 @@ def part_ways(folder, how):
             r"rank 0 is at backward\(\); ranks 1 and 2 are at the end of the program",
         ),
         ("a barrier on one", r"backward\(\); ranks 1 and 2 are in torch.distributed.barrier\(\)"),
-        ("busy for ever", r"for 2 s: rank 0 is at backward\(\); ranks 1 and 2 are elsewhere"),
+        ("busy for ever", r"for 4 s: rank 0 is at backward\(\); ranks 1 and 2 are elsewhere"),
     ],
 )
 def test_what_cannot_be_right_is_an_error_on_every_rank(how, message, tmp_path):

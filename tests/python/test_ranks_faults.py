@@ -22,7 +22,8 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def meet_a_fault(folder, fault, victim, moment):
-    model = overspill.spill(mlp(width=256, depth=12), ranks.config(folder, rank_timeout=3))
+    config = ranks.config(folder, rank_timeout=4 if fault == "frozen" else None)
+    model = overspill.spill(mlp(width=256, depth=12), config)
     optimizer = overspill.AdamW(model.parameters())
     train(model, optimizer, mlp_loss, steps=1)
 
@@ -52,8 +53,8 @@ def meet_a_fault(folder, fault, victim, moment):
     [
         ("killed", 0, "forward", "Rank 0 has died"),
         ("killed", 2, "backward", "Rank 2 has died"),
-        ("frozen", 0, "backward", "Rank 0 has been silent for 3 s"),
-        ("frozen", 1, "forward", "Rank 1 has been silent for 3 s"),
+        ("frozen", 0, "backward", "Rank 0 has been silent for 4 s"),
+        ("frozen", 1, "forward", "Rank 1 has been silent for 4 s"),
         ("a bug", 1, "forward", "Rank 1 failed with ZeroDivisionError: the user's own"),
         ("a bug", 0, "backward", "Rank 0 failed with ZeroDivisionError: the user's own"),
         ("its disk", 2, "forward", "Rank 2 failed with StorageError"),

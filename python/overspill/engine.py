@@ -332,7 +332,9 @@ def initialize(
     block = parsed.optimizer if optimizer is None else None
     page_model(model, parsed, _core.moment_count(block.rule) if block else None)
     # Paging has joined the ranks, on the model's device.
-    loader = None if training_data is None else _make_loader(training_data, collate_fn, parsed)
+    loader = (
+        None if training_data is None else _make_loader(training_data, collate_fn, parsed, sizes)
+    )
     parameters = model.parameters() if model_parameters is None else model_parameters
     if block is not None:
         optimizer = optim.from_rule(parameters, block.rule)
@@ -358,8 +360,7 @@ def _config_source(args: Any, *sources: ConfigSource) -> ConfigSource:
     return given[0] if given else None
 
 
-def _make_loader(data: Any, collate_fn: Any, config: _core.Config) -> Any:
-    sizes = config.batch_sizes(job.world_size())
+def _make_loader(data: Any, collate_fn: Any, config: _core.Config, sizes: _core.BatchSizes) -> Any:
     assert sizes.micro is not None
     return TrainingLoader(
         data,

@@ -217,7 +217,8 @@ class PagedOptimizer(torch.optim.Optimizer):
         runtime = placement.runtime_of(self._parameters()) or newest_runtime()
         with sharing.building(runtime):
             self.page_parameters(new)
-        names = [rank_gradients.name_in_model(p) or f"parameter {i}" for i, p in enumerate(new)]
+        known = rank_gradients.names_in_models()
+        names = [known.get(id(p), f"parameter {i}") for i, p in enumerate(new)]
         assert runtime.ranks is not None
         sharing.share_parameters(runtime.ranks, zip(names, new, strict=True))
 
@@ -262,8 +263,8 @@ class PagedOptimizer(torch.optim.Optimizer):
             name = _name_of(parameter)
             if target is not parameter:  # each rank updates all of its own copy
                 return []
-            keys = [*(key for key in _RULE_NUMBERS if key in self.defaults), "beta1", "beta2"]
-            used = keys if "betas" in self.defaults else keys[:-2]
+            used = [key for key in _RULE_NUMBERS if key in self.defaults]
+            used += ["beta1", "beta2"] if "betas" in self.defaults else []
             terms = ", ".join(f"{key} {getattr(rule, key)}" for key in used)
             found = [sharing.claim(name, weight, f"step {rule.step}, {terms}")]
             if weight.remainder is not None:  # a write that was undone leaves zeros here

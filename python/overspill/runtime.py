@@ -158,7 +158,7 @@ class Runtime:
                 _notes_logged.add(note)
                 logging.getLogger("overspill").warning(note)
         if self.ranks is not None:
-            self.ranks.group.checks = [_check_engines]
+            self.ranks.group.check_stores = _check_engines
         return engine
 
 

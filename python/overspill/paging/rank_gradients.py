@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -60,9 +60,10 @@ def watch(model: torch.nn.Module) -> None:
     _models.add(model)
 
 
-def name_in_model(parameter: torch.Tensor) -> str | None:
-    named = (pair for model in _models for pair in model.named_parameters())
-    return next((name for name, other in named if other is parameter), None)
+def names_in_models() -> dict[int, str]:
+    """The first name of each parameter, by its id."""
+    named = [pair for model in _models for pair in model.named_parameters()]
+    return {id(parameter): name for name, parameter in reversed(named)}
 
 
 class _Pass:
@@ -195,12 +196,13 @@ def begin(ranks: Exchange) -> None:
 def begin_if_needed(ranks: Exchange, leaves: Iterable[torch.Tensor]) -> None:
     """`leaves` are the tensors that will get a gradient."""
     strangers = []
+    names = cache(names_in_models)  # most passes need none
     for leaf in leaves:
         if member_of(leaf) is not None:
             begin(ranks)
         elif not isinstance(leaf, torch.nn.Parameter):
             continue
-        elif name := name_in_model(leaf):
+        elif name := names().get(id(leaf)):
             raise _core.Error(
                 f"{name} was added to the model after it was paged, so each rank would train a "
                 "copy of its own. Call overspill.spill(model) again, on every rank."

@@ -13,6 +13,7 @@ import torch
 from overspill import _core
 from overspill.paging.view import View
 from overspill.runtime import Runtime
+from overspill.stage.copies import bytes_of
 from overspill.stage.stage import StageLease
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def memory_of(holder: _core.Lease | StageLease | _core.Mirror) -> torch.UntypedS
     """The holder's bytes. They stay held, however they are aliased."""
     if isinstance(holder, StageLease):
         return holder.memory
-    return torch._C._from_dlpack(holder.bytes()).untyped_storage()
+    return bytes_of(holder).untyped_storage()
 
 
 def takes_leases(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

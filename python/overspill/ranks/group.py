@@ -52,7 +52,7 @@ class Group:
         self.issuing = threading.Lock()  # held around our own calls of torch.distributed
         self.failure: str | None = None
         self.wait_seconds = 0.0
-        self.checks: list[Callable[[], None]] = []  # each raises if this rank cannot go on
+        self.check_stores: Callable[[], None] = lambda: None  # raises if this rank cannot go on
         self.dropped: deque[int] = deque()  # tensors, to be told to the referee
         self.on_release: Callable[[list[int]], None] = lambda _: None
         self.on_failure: Callable[[], None] = lambda: None  # it may block

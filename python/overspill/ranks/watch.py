@@ -74,8 +74,7 @@ class Watch:
                 )
 
     def _check_stores(self) -> None:
-        for check in self._group.checks:
-            try:
-                check()
-            except _core.Error as error:
-                self._group.fail_with(error)
+        try:
+            self._group.check_stores()
+        except _core.Error as error:
+            self._group.fail_with(error)

@@ -172,8 +172,9 @@ class Stage:
         weight = self._by_key.get(tensor.key & ~_GRADIENT_BIT)
         if tensor.role is Role.GRADIENT and weight is not None and weight.stored is not None:
             return self.engine.create_gradient(weight.stored, tensor.type, count)
-        create = self.engine.create_weight if tensor.role is Role.WEIGHT else None
-        return (create or self.engine.create_state)(tensor.type, count)
+        if tensor.role is Role.WEIGHT:
+            return self.engine.create_weight(tensor.type, count)
+        return self.engine.create_state(tensor.type, count)
 
     def provide_for(self, largest_bytes: int = 0, operand_bytes: int = 0) -> None:
         if largest_bytes <= self._largest_bytes and operand_bytes <= self.cache.window.size_bytes:

@@ -5,7 +5,7 @@ import time
 import measure  # noqa: F401
 
 from overspill.ranks.group import Purpose
-from overspill.runtime import Settings
+from overspill.store import Settings
 
 _ROUNDS = 2000
 _BUCKET = list(range(1000, 1009))  # a transformer block's tensors

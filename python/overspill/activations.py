@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from overspill import _core
 from overspill.paging import View
-from overspill.runtime import Runtime
+from overspill.store import Runtime
 
 LEAST_BYTES = 16 * 1024  # a smaller tensor stays in RAM
 # PyTorch aligns memory to this, and a product's rounding can depend on the alignment.

@@ -14,7 +14,7 @@ from overspill.config import ConfigSource, load_config
 from overspill.paging import PagedTensor
 from overspill.paging.tensor import require_pageable
 from overspill.placement import DTYPES, kept_bytes, stored_bytes, stored_dtype
-from overspill.runtime import Runtime, Settings
+from overspill.store import Runtime, Settings
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 

@@ -8,7 +8,7 @@ import time
 import torch
 
 from overspill.device import Device
-from overspill.runtime import Runtime
+from overspill.store import Runtime
 
 _log = logging.getLogger("overspill")
 _ROWS, _WIDTH = 512, 1024

@@ -19,7 +19,7 @@ from overspill.paging.storage import moment_dtype
 from overspill.paging.tensor import matches, require_pageable
 from overspill.ranks import job, settling
 from overspill.ranks.exchange import Exchange
-from overspill.runtime import newest_runtime
+from overspill.store import newest_runtime
 
 Group = dict[str, Any]
 

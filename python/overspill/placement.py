@@ -12,7 +12,7 @@ from overspill import _core
 from overspill.paging import PagedTensor, Storage, View
 from overspill.paging.storage import moment_dtype, remainder_dtype
 from overspill.paging.tensor import become_paged
-from overspill.runtime import Runtime
+from overspill.store import Runtime
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PAGE_BYTES = 4096

@@ -13,7 +13,7 @@ from overspill.ranks import settling
 from overspill.ranks.collectives import GlooTransfer
 from overspill.ranks.exchange import Exchange
 from overspill.ranks.settling import Claim
-from overspill.runtime import Runtime
+from overspill.store import Runtime
 
 _MEETING = "the paging of a model"
 

@@ -19,7 +19,7 @@ from overspill import _core, placement, sharing
 from overspill.config import ConfigSource, load_config
 from overspill.model import page_model, place_activations, start_timeline
 from overspill.paging.tensor import swap_contents
-from overspill.runtime import Runtime, Settings
+from overspill.store import Runtime, Settings
 
 
 class Init:

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from overspill import _core, runtime
+from overspill import _core, store
 from overspill.device import Device
 from overspill.stage.room import Room
 from overspill.stage.stage import Stage
@@ -207,7 +207,7 @@ def simulated(seed=0, slowness=ERRATIC):
         give_back(room, buffer)
 
     with (
-        mock.patch.object(runtime, "choose_device", return_value=device),
+        mock.patch.object(store, "choose_device", return_value=device),
         mock.patch.object(Stage, "acquire", acquire_and_compute),
         mock.patch.object(Room, "give_back", poison_and_give_back),
     ):

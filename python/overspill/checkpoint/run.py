@@ -11,7 +11,7 @@ import torch
 from overspill import _core, placement
 from overspill.paged_optimizer import PagedOptimizer
 from overspill.ranks.exchange import Exchange
-from overspill.runtime import Runtime
+from overspill.store import Runtime
 
 if TYPE_CHECKING:
     from overspill.engine import Engine

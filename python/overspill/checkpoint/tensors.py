@@ -11,7 +11,7 @@ import torch
 
 from overspill import _core, masters
 from overspill.paging import PagedTensor, Storage, View
-from overspill.runtime import Runtime
+from overspill.store import Runtime
 
 _NAMES = {
     torch.bool: "BOOL",

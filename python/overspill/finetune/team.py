@@ -50,7 +50,7 @@ def join(config: Config) -> None:
     if not _is_several():
         return
     from overspill.device import choose_device
-    from overspill.runtime import Settings
+    from overspill.store import Settings
 
     with agreed():
         choose_device(config.device)

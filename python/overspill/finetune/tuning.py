@@ -27,7 +27,7 @@ from overspill.finetune.preparation import prepare_data
 from overspill.finetune.report import Report
 from overspill.finetune.settings import choose_dtype, with_dtype
 from overspill.finetune.training import Training
-from overspill.runtime import Settings
+from overspill.store import Settings
 
 _SHARD_SIZE = "2GB"
 # For the tokenizer and the other small files.

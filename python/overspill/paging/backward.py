@@ -16,7 +16,7 @@ from overspill.paging.direct_gradients import Scratch, redirect, unmark
 from overspill.paging.shared_gradients import page_first
 from overspill.paging.tensor import PagedTensor
 from overspill.ranks import job
-from overspill.runtime import Runtime, any_runtime
+from overspill.store import Runtime, any_runtime
 
 Edge = tuple[Any, int]  # a node of the graph, and which of its results
 Edges = dict[Any, list[Edge]]

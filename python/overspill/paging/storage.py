@@ -12,9 +12,9 @@ import torch
 
 from overspill import _core
 from overspill.paging.view import View
-from overspill.runtime import Runtime
 from overspill.stage.copies import bytes_of
 from overspill.stage.stage import StageLease
+from overspill.store import Runtime
 
 if TYPE_CHECKING:
     from overspill.paging.addresses import Addresses

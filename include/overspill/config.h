@@ -19,6 +19,7 @@
 namespace overspill {
 
 struct ConfigDocument;
+struct ConfigValue;
 
 // total = micro * accumulation * ranks. The first two are unknown if the config gives neither.
 struct BatchSizes {
@@ -61,6 +62,7 @@ struct Config {
   std::optional<DType> autocast_dtype;
   std::optional<DType> communication_dtype;  // fp32 or the weights' type
 
+  int zero_stage = 0;  // only to answer scripts that ask: every stage runs on the same engine
   BatchConfig batch;
   double gradient_clipping = 1;  // 0 is off
   bool managed_gradient_accumulation = true;
@@ -71,20 +73,41 @@ struct Config {
 
   // For the caller to show: the reader prints nothing.
   std::vector<std::string> warnings;
-  std::string needless_note;  // one line with the keys that have no effect; may be empty
+  std::string needless_note;       // one line with the keys that have no effect; may be empty
+  std::vector<std::string> notes;  // further lines for the log
 
   // What it was read from. Each document overrides those before it.
   std::vector<std::shared_ptr<const ConfigDocument>> documents;
+  std::shared_ptr<const ConfigValue> effective;
+
+  // The value at a path such as "bf16.enabled" as JSON, however it was spelt. Nothing if absent.
+  [[nodiscard]] std::optional<std::string> written(std::string_view path) const;
+  // All of them as one plain DeepSpeed config, which means the same when it is read again.
+  [[nodiscard]] std::string to_json() const;
+  [[nodiscard]] std::string name() const;  // in messages: usually the file's
+};
+
+// A value that the caller has too, such as a trainer's learning rate.
+struct ConfigArgument {
+  std::string key;  // a path such as "optimizer.params.lr"
+  std::string json;
+  std::string name;        // the caller's, for messages
+  bool must_match = true;  // a different value in the config is an error; else that value wins
+  bool supplies = false;   // an absent key takes the value too
 };
 
 // Reads JSON, Hjson or YAML.
 Config read_config(const std::filesystem::path& file);
 
 // For JSON that a program wrote: messages give no line numbers.
-Config config_from_json(std::string_view json);
+Config config_from_json(std::string_view json, std::string name = "config");
 
 // Lays the keys of `json` over those that `base` was read from. A null or "auto" changes nothing.
 Config with_overrides(const Config& base, std::string_view json);
+
+// Fills each "auto" that an argument stands for, anew if it was filled before. One ConfigError
+// lists all the mismatches, a line for each. An argument that is null changes nothing.
+Config with_arguments(const Config& base, const std::vector<ConfigArgument>& arguments);
 
 // Half of what the machine and every enclosing cgroup have left, counting file cache as free.
 // `root` is the folder that holds proc/ and sys/.

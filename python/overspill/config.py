@@ -6,13 +6,22 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from overspill import _core
 from overspill._core import Config, ConfigError, default_memory_bytes, default_path
 
-__all__ = ["Config", "ConfigSource", "default_memory_bytes", "default_path", "load_config"]
+__all__ = [
+    "Argument",
+    "Config",
+    "ConfigSource",
+    "default_memory_bytes",
+    "default_path",
+    "load_config",
+    "with_arguments",
+]
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -21,6 +30,25 @@ _MAX_DEPTH = 64
 
 # The same config is often given twice: once to build the model and once to train it.
 _reported: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A value that the caller has too, such as a trainer's learning rate.
+
+    Attributes:
+        key: The config's key, as a path such as ``"optimizer.params.lr"``.
+        value: A number, a boolean or a list. None changes nothing.
+        name: The caller's name for it, for messages.
+        must_match: Whether a different value in the config is an error. If not, that value wins.
+        supplies: Whether a key that is absent takes the value too.
+    """
+
+    key: str
+    value: object
+    name: str
+    must_match: bool = True
+    supplies: bool = False
 
 
 def load_config(
@@ -55,13 +83,31 @@ def load_config(
             warnings.warn(text, stacklevel=2)
             _reported.add(text)
     is_first_rank = os.environ.get("RANK", "0") == "0"
-    if is_first_rank and config.needless_note and config.needless_note not in _reported:
-        logging.getLogger("overspill").warning("%s", config.needless_note)
-        _reported.add(config.needless_note)
+    for text in (*config.notes, config.needless_note):
+        if is_first_rank and text and text not in _reported:
+            logging.getLogger("overspill").warning("%s", text)
+            _reported.add(text)
     return config
 
 
-def _to_json(mapping: Mapping[str, Any], name: str) -> str:
+def with_arguments(config: Config, arguments: Iterable[Argument]) -> Config:
+    """Returns ``config`` with each ``"auto"`` filled from its argument, anew if it was before.
+
+    Raises:
+        ConfigError: With one line for each value in the config that differs from its argument.
+    """
+    return _core.with_arguments(
+        config,
+        [
+            _core.ConfigArgument(
+                each.key, _to_json(each.value, each.name), each.name, each.must_match, each.supplies
+            )
+            for each in arguments
+        ],
+    )
+
+
+def _to_json(root: object, name: str) -> str:
     def plain(value: object, keys: tuple[str, ...]) -> object:
         if len(keys) > _MAX_DEPTH:
             raise ConfigError(f"{name}: {keys[0]} is nested without end. Remove the cycle.")
@@ -82,8 +128,8 @@ def _to_json(mapping: Mapping[str, Any], name: str) -> str:
         if hasattr(value, "tolist") and not isinstance(value, type):
             return plain(value.tolist(), (*keys, "0"))
         raise ConfigError(
-            f"{name}: {'.'.join(keys)} is of type {type(value).__name__}. "
+            f"{name}: {'.'.join(keys) or 'the value'} is of type {type(value).__name__}. "
             "Give a number, a string, a list or a dict."
         )
 
-    return json.dumps(plain(mapping, ()))
+    return json.dumps(plain(root, ()))

@@ -56,6 +56,9 @@ void bind_parts(nb::module_& module) {
       .def_ro("total", &BatchSizes::total)
       .def_ro("micro", &BatchSizes::micro)
       .def_ro("accumulation", &BatchSizes::accumulation);
+  nb::class_<ConfigArgument>(module, "ConfigArgument")
+      .def(nb::init<std::string, std::string, std::string, bool, bool>(), "key"_a, "json"_a,
+           "name"_a, "must_match"_a, "supplies"_a);
   // The rule is copied, so that a caller's edits never reach the config.
   nb::class_<OptimizerConfig>(module, "OptimizerConfig")
       .def_prop_ro("rule", [](const OptimizerConfig& config) { return config.rule; })
@@ -83,6 +86,7 @@ void bind_config(nb::module_& module) {
       .def_prop_ro("buffer_dtype", named(&Config::buffer_dtype))
       .def_prop_ro("autocast_dtype", named(&Config::autocast_dtype))
       .def_prop_ro("communication_dtype", named(&Config::communication_dtype))
+      .def_ro("zero_stage", &Config::zero_stage)
       .def_ro("gradient_clipping", &Config::gradient_clipping)
       .def_ro("managed_gradient_accumulation", &Config::managed_gradient_accumulation)
       .def_ro("dataloader_drop_last", &Config::dataloader_drop_last)
@@ -91,12 +95,25 @@ void bind_config(nb::module_& module) {
       .def_ro("schedule", &Config::schedule)
       .def_ro("warnings", &Config::warnings)
       .def_ro("needless_note", &Config::needless_note)
+      .def_ro("notes", &Config::notes)
+      .def("written", &Config::written, "path"_a)
+      .def("to_json", &Config::to_json)
+      .def(
+          "__deepcopy__", [](const Config& config, const nb::dict& /*memo*/) { return config; },
+          "memo"_a)
+      .def("__getstate__",
+           [](const Config& config) { return std::pair(config.to_json(), config.name()); })
+      .def("__setstate__",
+           [](Config& config, const std::pair<std::string, std::string>& state) {
+             new (&config) Config(config_from_json(state.first, state.second));
+           })
       .def(
           "batch_sizes",
           [](const Config& config, int64_t world_size) { return config.batch.resolve(world_size); },
           "world_size"_a);
   module.def("read_config", &read_config, "file"_a);
-  module.def("config_from_json", &config_from_json, "json"_a);
+  module.def("config_from_json", &config_from_json, "json"_a, "name"_a = "config");
+  module.def("with_arguments", &with_arguments, "base"_a, "arguments"_a);
   module.def("with_overrides", &with_overrides, "base"_a, "json"_a);
   module.def("default_memory_bytes", &default_memory_bytes, "root"_a = "/");
   module.def("default_path", [] { return default_path().string(); });

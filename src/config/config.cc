@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "config/build.h"
 #include "config/readers.h"
 
 namespace overspill {
@@ -36,16 +37,28 @@ std::optional<double> read_rank_timeout(Settings& settings) {
   return seconds;
 }
 
-Config build(std::vector<std::shared_ptr<const ConfigDocument>> documents, ConfigDocument last) {
+int read_zero_stage(Settings& settings) {
+  constexpr int kLastStage = 3;
+  const Setting stage = settings.take("zero_optimization.stage");
+  return stage.is_auto() ? kLastStage : static_cast<int>(stage.integer(0, kLastStage).value_or(0));
+}
+
+Config build_from(ConfigDocument document) {
+  return build_config({std::make_shared<const ConfigDocument>(std::move(document))});
+}
+
+}  // namespace
+
+Config build_config(ConfigDocuments documents) {
   Config config;
   config.documents = std::move(documents);
-  config.documents.push_back(std::make_shared<const ConfigDocument>(std::move(last)));
   Settings settings;
   for (const auto& document : config.documents) settings.add(*document);
 
   read_storage(settings, config);
   config.rank_timeout_seconds = read_rank_timeout(settings);
   read_precision(settings, config);
+  config.zero_stage = read_zero_stage(settings);
   config.batch = read_batch(settings);
   config.gradient_clipping = read_clipping(settings);
   config.managed_gradient_accumulation =
@@ -58,19 +71,31 @@ Config build(std::vector<std::shared_ptr<const ConfigDocument>> documents, Confi
 
   config.warnings = settings.warnings();
   config.needless_note = settings.needless_note();
+  config.effective = std::make_shared<const ConfigValue>(settings.effective());
   return config;
 }
 
-}  // namespace
+std::optional<std::string> Config::written(std::string_view path) const {
+  const ConfigValue* value = effective ? find_path(*effective, path) : nullptr;
+  return value == nullptr ? std::nullopt : std::optional(json_text(*value));
+}
 
-Config read_config(const std::filesystem::path& file) { return build({}, read_document(file)); }
+std::string Config::to_json() const { return written("").value_or("{}"); }
 
-Config config_from_json(std::string_view json) {
-  return build({}, parse_document(json, "config", /*has_lines=*/false));
+std::string Config::name() const { return documents.empty() ? "config" : documents.front()->name; }
+
+Config read_config(const std::filesystem::path& file) { return build_from(read_document(file)); }
+
+Config config_from_json(std::string_view json, std::string name) {
+  return build_from(parse_json_document(json, std::move(name)));
 }
 
 Config with_overrides(const Config& base, std::string_view json) {
-  return build(base.documents, parse_document(json, "overrides", /*has_lines=*/false));
+  ConfigDocument overrides = parse_json_document(json, "overrides");
+  overrides.role = ConfigDocument::Role::kOverrides;
+  ConfigDocuments documents = base.documents;
+  documents.push_back(std::make_shared<const ConfigDocument>(std::move(overrides)));
+  return build_config(std::move(documents));
 }
 
 }  // namespace overspill

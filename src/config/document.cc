@@ -27,7 +27,33 @@ bool is_yaml(std::string_view name, std::string_view text) {
   return !text.starts_with('{') && !text.starts_with('/');
 }
 
+ConfigDocument parse(std::string_view bytes, std::string name, bool from_program) {
+  ConfigDocument document;
+  document.name = std::move(name);
+  document.has_lines = !from_program;
+  if (bytes.size() > kMaxConfigBytes) {
+    document.fail(0, fmt::format("it is larger than {}. Check that this is a config.",
+                                 format_size(kMaxConfigBytes)));
+  }
+  const std::string text = decode(bytes);
+  if (text.find('\0') != std::string::npos) {
+    document.fail(0, "this is not text. Give a JSON or YAML file, saved as UTF-8.");
+  }
+  const bool yaml = !from_program && is_yaml(document.name, text);
+  document.root = yaml ? parse_yaml(text, document) : parse_hjson(text, document);
+  if (!document.root.is_block()) {
+    document.fail(document.root.line,
+                  fmt::format("the config is {}. Write keys and values, or {{}} for the defaults.",
+                              document.root.describe()));
+  }
+  return document;
+}
+
 }  // namespace
+
+bool ConfigValue::is_comment() const {
+  return key.find_first_of("_#/$") == 0 || folded(key).starts_with("comment");
+}
 
 bool ConfigValue::is_auto() const { return folded(text) == "auto"; }
 
@@ -55,8 +81,9 @@ std::optional<bool> ConfigValue::flag() const {
 }
 
 bool ConfigValue::means_same_as(const ConfigValue& other) const {
-  if (number()) return number() == other.number();
+  if (number() && other.number()) return number() == other.number();
   if (flag()) return flag() == other.flag();
+  if (is_auto()) return other.is_auto();
   return kind == other.kind && text == other.text &&
          std::ranges::equal(children, other.children, [](const auto& left, const auto& right) {
            return left.key == right.key && left.means_same_as(right);
@@ -89,24 +116,12 @@ void ConfigDocument::check_limits(int line, size_t depth, size_t values) const {
   }
 }
 
-ConfigDocument parse_document(std::string_view bytes, std::string name, bool has_lines) {
-  ConfigDocument document{.name = std::move(name), .has_lines = has_lines, .root = {}};
-  if (bytes.size() > kMaxConfigBytes) {
-    document.fail(0, fmt::format("it is larger than {}. Check that this is a config.",
-                                 format_size(kMaxConfigBytes)));
-  }
-  const std::string text = decode(bytes);
-  if (text.find('\0') != std::string::npos) {
-    document.fail(0, "this is not text. Give a JSON or YAML file, saved as UTF-8.");
-  }
-  document.root =
-      is_yaml(document.name, text) ? parse_yaml(text, document) : parse_hjson(text, document);
-  if (!document.root.is_block()) {
-    document.fail(document.root.line,
-                  fmt::format("the config is {}. Write keys and values, or {{}} for the defaults.",
-                              document.root.describe()));
-  }
-  return document;
+ConfigDocument parse_document(std::string_view bytes, std::string name) {
+  return parse(bytes, std::move(name), /*from_program=*/false);
+}
+
+ConfigDocument parse_json_document(std::string_view json, std::string name) {
+  return parse(json, std::move(name), /*from_program=*/true);
 }
 
 ConfigDocument read_document(const std::filesystem::path& file) {

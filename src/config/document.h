@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,12 +21,15 @@ struct ConfigValue {
   enum class Kind : uint8_t { kNull, kScalar, kList, kBlock };
 
   Kind kind = Kind::kNull;
+  bool quoted = false;
   int line = 0;     // of its key, if it has one
   std::string key;  // in a block; duplicates are kept
   std::string text;
+  std::string label;  // for messages: the path that it was written under, if it has been moved
   std::vector<ConfigValue> children;
 
   [[nodiscard]] bool is_block() const { return kind == Kind::kBlock; }
+  [[nodiscard]] bool is_comment() const;  // by its key
   [[nodiscard]] bool is_auto() const;
   [[nodiscard]] bool is_unset() const;                 // null, "none" or "auto"
   [[nodiscard]] std::optional<double> number() const;  // may be infinite, but not NaN
@@ -35,9 +39,16 @@ struct ConfigValue {
 };
 
 struct ConfigDocument {
+  enum class Role : uint8_t { kConfig, kOverrides, kArgument };
+
   std::string name;
   bool has_lines = true;
+  Role role = Role::kConfig;
   ConfigValue root;
+
+  // Left by the code that takes a config out of another tool's file.
+  std::vector<std::string> warnings;
+  std::vector<std::string> notes;
 
   [[nodiscard]] std::string where(int line) const;  // "ds.json, line 3"
   [[noreturn]] void fail(int line, std::string_view problem) const;
@@ -46,12 +57,16 @@ struct ConfigDocument {
   void check_limits(int line, size_t depth, size_t values) const;
 };
 
+using ConfigDocuments = std::vector<std::shared_ptr<const ConfigDocument>>;
+
 // Both take UTF-8 with "\n" line ends, and `document` for its name.
 ConfigValue parse_hjson(std::string_view text, const ConfigDocument& document);
 ConfigValue parse_yaml(std::string_view text, const ConfigDocument& document);
 
 // `bytes` are in any encoding that decode() knows. The name's extension picks the format.
-ConfigDocument parse_document(std::string_view bytes, std::string name, bool has_lines = true);
+ConfigDocument parse_document(std::string_view bytes, std::string name);
+// For JSON that a program wrote, whatever its name: messages give no line numbers.
+ConfigDocument parse_json_document(std::string_view json, std::string name);
 ConfigDocument read_document(const std::filesystem::path& file);
 
 }  // namespace overspill

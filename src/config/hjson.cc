@@ -83,10 +83,11 @@ class Parser {
     ConfigValue result;
     result.kind = Kind::kScalar;
     result.line = line_;
+    result.quoted = next() == '"' || next() == '\'';
     if (rest_.starts_with("'''")) {
       result.text = trimmed(take_between("'''", "'''"));
     } else {
-      result.text = next() == '"' || next() == '\'' ? quoted() : unquoted();
+      result.text = result.quoted ? quoted() : unquoted();
     }
     return result;
   }

@@ -274,6 +274,13 @@ const Key* find_key(std::string_view block, std::string_view name) {
   return nullptr;
 }
 
+const Key* find_key(std::string_view path) {
+  const size_t start = path.rfind('.') + 1;
+  return find_key(path.substr(0, start), path.substr(start));
+}
+
+bool is_block(const Key& key) { return key.kind == kBlock || key.kind == kStrictBlock; }
+
 const Key& nearest_key(std::string_view block, std::string_view name) {
   const Key* nearest = &kKeys.front();
   size_t least = std::numeric_limits<size_t>::max();

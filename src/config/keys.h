@@ -35,6 +35,10 @@ std::span<const Key> all_keys();
 // `block` is empty or ends with a dot, and `name` is folded. Null if there is no such key.
 const Key* find_key(std::string_view block, std::string_view name);
 
+const Key* find_key(std::string_view path);
+
+bool is_block(const Key& key);
+
 // The key that an unknown one most likely stands for: the same name in another block, else the
 // closest spelling in this one.
 const Key& nearest_key(std::string_view block, std::string_view name);

@@ -65,11 +65,13 @@ std::optional<Algorithm> read_algorithm(Settings& settings, const Setting& type)
   }
   const std::vector<Setting> params = settings.untaken(kParams);
   for (const Setting& setting : params) {
-    if (!settings.is_override(setting)) {
+    if (!setting.is_override()) {
       setting.fail(R"(is for no optimizer. Add optimizer.type, such as "AdamW".)");
     }
   }
-  return params.empty() ? std::nullopt : std::optional(Algorithm::kAdamW);
+  if (params.empty()) return std::nullopt;
+  settings.imply("optimizer.type", "AdamW", params.front());
+  return Algorithm::kAdamW;
 }
 
 }  // namespace

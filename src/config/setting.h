@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "config/document.h"
@@ -17,7 +18,9 @@ class Setting {
  public:
   Setting() = default;
   Setting(const ConfigDocument& document, const ConfigValue& value, std::string path)
-      : document_(&document), value_(&value), path_(std::move(path)) {}
+      : document_(&document),
+        value_(&value),
+        path_(value.label.empty() ? std::move(path) : value.label) {}
 
   // A key that is written as null or "auto" is not set.
   [[nodiscard]] bool written() const { return value_ != nullptr; }
@@ -35,6 +38,10 @@ class Setting {
   // These need a key that is written.
   [[nodiscard]] const ConfigValue& value() const { return *value_; }
   [[nodiscard]] const ConfigDocument& document() const { return *document_; }
+  [[nodiscard]] bool is_override() const {
+    return document_->role == ConfigDocument::Role::kOverrides;
+  }
+  [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] std::string where() const { return document_->where(value_->line); }
   // "FILE, line N: KEY " and then `rest`.
   [[nodiscard]] std::string message(std::string_view rest) const;

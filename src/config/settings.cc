@@ -15,15 +15,16 @@ namespace {
 // More unknown keys than this are no slips of the finger.
 constexpr size_t kMostWarnings = 100;
 
-bool is_comment(const ConfigValue& member) {
-  return member.key.find_first_of("_#/$") == 0 || folded(member.key).starts_with("comment");
+// A path such as "007" must not become a number.
+bool names_file(const Key& key) {
+  return key.path.ends_with("nvme_path") || key.path == "overspill.paths" ||
+         key.path == "overspill.timeline";
 }
 
-const ConfigValue* find_member(const ConfigValue& block, std::string_view name) {
-  for (const ConfigValue& member : block.children) {
-    if (folded(member.key) == name) return &member;
-  }
-  return nullptr;
+void set_quoted(ConfigValue& value, bool quoted) {
+  value.quoted = quoted && !value.is_unset();
+  if (value.is_block()) return;
+  for (ConfigValue& item : value.children) set_quoted(item, quoted);
 }
 
 // What cannot be read as false counts as true: a feature is never dropped on a guess.
@@ -83,7 +84,7 @@ void refuse_other_files(const ConfigDocument& document) {
           "DeepSpeed keys in a file of their own.",
           key->detail));
     }
-    if (key != nullptr || is_comment(member)) continue;
+    if (key != nullptr || member.is_comment()) continue;
     if (find_member(member, "zero_optimization") != nullptr) {
       setting.fail("holds a DeepSpeed config. Move its keys to the top level.");
     }
@@ -100,13 +101,43 @@ void Settings::add(const ConfigDocument& document) {
   if (first_ == nullptr) first_ = &document;
   refuse_other_files(document);
   add_members(Setting(document, document.root, ""), "", false);
+  resolve_old_spellings();
+}
+
+void Settings::resolve_old_spellings() {
+  const std::string zero = "zero_optimization.";
+  for (const auto& [name, block] : {std::pair("cpu_offload", "offload_optimizer"),
+                                    std::pair("cpu_offload_param", "offload_param"),
+                                    std::pair("cpu_offload_params", "offload_param")}) {
+    const Setting old = take(zero + name);
+    if (old.is_set() && old.value().flag() == true) imply(zero + block + ".device", "cpu", old);
+  }
+  const Setting gather = take(zero + "stage3_gather_fp16_weights_on_model_save");
+  if (gather.is_set() || gather.is_auto()) {
+    imply(zero + "stage3_gather_16bit_weights_on_model_save", gather.value().text, gather);
+  }
+}
+
+void Settings::record(const Key& key, const Setting& setting) {
+  entries_[std::string(key.path)] = {.setting = setting,
+                                     .awaits_reader = key.kind == KeyKind::kHonoured};
+  ConfigValue value = setting.value();
+  set_quoted(value, names_file(key));
+  put_path(effective_, key.path, std::move(value));
+}
+
+void Settings::imply(std::string_view path, std::string_view text, const Setting& cause) {
+  const auto found = entries_.find(path);
+  if (found != entries_.end() && found->second.setting.is_set()) return;
+  const ConfigValue& value = implied_.emplace_back(make_scalar(text, cause.value().line));
+  record(*find_key(path), {cause.document(), value, cause.path()});
 }
 
 void Settings::add_members(const Setting& block, const std::string& prefix, bool strict) {
   std::map<const Key*, const ConfigValue*> seen;
   for (const ConfigValue& member : block.value().children) {
     const std::string name = folded(member.key);
-    if (is_comment(member)) continue;
+    if (member.is_comment()) continue;
     const Setting setting(block.document(), member, prefix + excerpt(member.key));
     const Key* key = find_key(prefix, name);
     if (key == nullptr) {
@@ -124,20 +155,22 @@ void Settings::add_members(const Setting& block, const std::string& prefix, bool
 
 void Settings::add_known(const Setting& setting, const Key& key, const ConfigValue& parent) {
   const bool names_backend = key.path == "overspill.io" && setting.is_auto();
-  if (is_override(setting) && !setting.is_set() && !names_backend) return;
+  if (setting.is_override() && !setting.is_set() && !names_backend) return;
   switch (key.kind) {
     case KeyKind::kHonoured:
-      entries_[std::string(key.path)].setting = setting;
+      record(key, setting);
       break;
     case KeyKind::kTuning:
       for (const ConfigValue& member : setting.value().children) {
         refuse_misplaced(
             {setting.document(), member, fmt::format("{}.{}", key.path, excerpt(member.key))});
       }
-      add_needless(key.path);
+      if (setting.document().role != ConfigDocument::Role::kArgument) add_needless(key.path);
+      record(key, setting);
       break;
     case KeyKind::kMissing:
       if (is_switched_on(setting.value(), key.detail)) refuse_feature(setting, key.detail);
+      record(key, setting);
       break;
     case KeyKind::kBlock:
     case KeyKind::kStrictBlock:
@@ -156,18 +189,20 @@ void Settings::add_known(const Setting& setting, const Key& key, const ConfigVal
 }
 
 void Settings::add_block(const Setting& setting, const Key& key) {
-  if (!setting.is_set()) return;
   const std::string prefix = fmt::format("{}.", key.path);
   if (setting.value().is_block()) {
+    block_at(effective_, key.path);
     add_members(setting, prefix, key.kind == KeyKind::kStrictBlock);
     return;
   }
   const std::optional<bool> flag = setting.value().flag();
-  if (flag && find_key(prefix, "enabled") != nullptr) {
-    entries_[prefix + "enabled"].setting = setting;
+  const Key* enabled = find_key(prefix, "enabled");
+  if (enabled != nullptr && (flag || setting.is_auto())) {
+    record(*enabled, setting);
   } else if (flag == false || (flag && key.path == "zero_optimization")) {
     add_needless(key.path);
-  } else {
+    if (*flag) imply(prefix + "stage", "1", setting);
+  } else if (setting.is_set()) {
     setting.expected("a block of keys and values");
   }
 }
@@ -176,6 +211,8 @@ void Settings::add_unknown(const Setting& setting, const std::string& prefix, bo
   if (!prefix.empty()) refuse_misplaced(setting);
   const std::string_view nearest = nearest_key(prefix, folded(setting.value().key)).path;
   if (!strict) {
+    // Scripts keep settings of their own in the config, and read them back from the engine.
+    put_member(block_at(effective_, prefix), setting.value());
     warn(setting.message(
         fmt::format("is not a known key, and is ignored. The nearest is {}.", nearest)));
   } else if (unknown_key_error_.empty()) {
@@ -195,14 +232,16 @@ void Settings::add_needless(std::string_view path) {
 Setting Settings::take(std::string_view path) {
   const auto found = entries_.find(path);
   if (found == entries_.end()) return {};
-  found->second.taken = true;
+  found->second.awaits_reader = false;
   return found->second.setting;
 }
 
 std::vector<Setting> Settings::untaken(std::string_view prefix) const {
   std::vector<Setting> result;
   for (const auto& [path, entry] : entries_) {
-    if (path.starts_with(prefix) && !entry.taken && entry.setting.is_set()) {
+    // An "auto" that is of no use does no harm, and so neither does the argument that fills it.
+    if (path.starts_with(prefix) && entry.awaits_reader && entry.setting.is_set() &&
+        entry.setting.document().role != ConfigDocument::Role::kArgument) {
       result.push_back(entry.setting);
     }
   }

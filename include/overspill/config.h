@@ -96,7 +96,8 @@ struct ConfigArgument {
   bool supplies = false;   // an absent key takes the value too
 };
 
-// Reads JSON, Hjson or YAML.
+// Reads JSON, Hjson or YAML: a DeepSpeed config, or a larger file that holds one. If there is no
+// such file, the name may be the JSON itself, plain or in base64.
 Config read_config(const std::filesystem::path& file);
 
 // For JSON that a program wrote: messages give no line numbers.
@@ -108,6 +109,9 @@ Config with_overrides(const Config& base, std::string_view json);
 // Fills each "auto" that an argument stands for, anew if it was filled before. One ConfigError
 // lists all the mismatches, a line for each. An argument that is null changes nothing.
 Config with_arguments(const Config& base, const std::vector<ConfigArgument>& arguments);
+
+// Every key with its default and its meaning, in Markdown.
+std::string config_keys_page();
 
 // Half of what the machine and every enclosing cgroup have left, counting file cache as free.
 // `root` is the folder that holds proc/ and sys/.

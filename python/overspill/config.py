@@ -57,8 +57,8 @@ def load_config(
     """Returns the checked config, or raises ``ConfigError``.
 
     Args:
-        source: A mapping, the path of a JSON, Hjson or YAML file, a ``Config``, or None for the
-            defaults.
+        source: A mapping, the path of a JSON, Hjson or YAML file, JSON text (plain or in base64),
+            a ``Config``, or None for the defaults.
         overrides: Nested keys that replace those of ``source``. A None among them changes nothing.
     """
     if isinstance(source, Config):

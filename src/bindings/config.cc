@@ -115,6 +115,7 @@ void bind_config(nb::module_& module) {
   module.def("config_from_json", &config_from_json, "json"_a, "name"_a = "config");
   module.def("with_arguments", &with_arguments, "base"_a, "arguments"_a);
   module.def("with_overrides", &with_overrides, "base"_a, "json"_a);
+  module.def("config_keys_page", &config_keys_page);
   module.def("default_memory_bytes", &default_memory_bytes, "root"_a = "/");
   module.def("default_path", [] { return default_path().string(); });
 }

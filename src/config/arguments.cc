@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "config/build.h"
+#include "config/embedded.h"
 #include "config/settings.h"
 #include "config/text.h"
 #include "config/tree.h"
@@ -57,7 +58,7 @@ std::shared_ptr<const ConfigDocument> as_document(const ConfigArgument& argument
 
 void check_key(const ConfigArgument& argument) {
   const Key* key = find_key(argument.key);
-  if (key == nullptr || key->path != argument.key || is_block(*key)) {
+  if (key == nullptr || key->path != argument.key || is_block(*key) || is_other_tools(*key)) {
     throw ConfigError(fmt::format(R"({} is given for "{}". Give the path of a single config key.)",
                                   argument.name, excerpt(argument.key)));
   }
@@ -79,6 +80,8 @@ Config with_arguments(const Config& base, const std::vector<ConfigArgument>& arg
     const Setting written = settings.take(argument.key);
     const bool absent = !written.is_set() && !written.is_auto();
     if (given.is_unset() || (absent && !argument.supplies)) continue;
+    // As in transformers, a trainer whose own flags are off follows the launcher.
+    if (!absent && is_launcher_precision(written) && given.flag() == false) continue;
 
     ConfigValue value = absent ? given : filled(written.value(), given);
     if (argument.must_match && !agrees(value, given)) {

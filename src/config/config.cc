@@ -1,16 +1,34 @@
 #include "overspill/config.h"
 
+#include <fmt/format.h>
+
 #include <cmath>
 #include <utility>
 
 #include "config/build.h"
+#include "config/embedded.h"
+#include "config/inline.h"
 #include "config/readers.h"
 
 namespace overspill {
 namespace {
 
+// Where it stands alone, it has become gradient_clipping already.
+void check_old_clipping(Settings& settings, const Setting& limit) {
+  constexpr std::string_view kPath = "optimizer.params.max_grad_norm";
+  const Setting old = settings.take(kPath);
+  if (old.amount().value_or(0) == 0) return;
+  const bool overridden = limit.is_override() && !old.is_override();
+  if (!overridden && !old.value().means_same_as(limit.value())) {
+    old.fail(fmt::format("is {}, but gradient_clipping is {} in {}. Keep only gradient_clipping.",
+                         old.value().describe(), limit.value().describe(), limit.where()));
+  }
+  settings.leave_out(kPath);
+}
+
 double read_clipping(Settings& settings) {
   const Setting limit = settings.take("gradient_clipping");
+  check_old_clipping(settings, limit);
   if (!limit.written() || limit.is_auto()) return Config().gradient_clipping;
   // Unlike other keys, it may not be null: that could mean off, or the default, which is on.
   const std::optional<double> number = limit.value().number();
@@ -40,11 +58,13 @@ std::optional<double> read_rank_timeout(Settings& settings) {
 int read_zero_stage(Settings& settings) {
   constexpr int kLastStage = 3;
   const Setting stage = settings.take("zero_optimization.stage");
-  return stage.is_auto() ? kLastStage : static_cast<int>(stage.integer(0, kLastStage).value_or(0));
-}
-
-Config build_from(ConfigDocument document) {
-  return build_config({std::make_shared<const ConfigDocument>(std::move(document))});
+  if (!stage.is_set()) return stage.is_auto() ? kLastStage : 0;
+  for (int number = 0; number <= kLastStage; ++number) {
+    if (stage.value().number() == number) return number;
+  }
+  settings.warn(stage.message(
+      fmt::format("is {}, which is taken as 3. Write 0, 1, 2 or 3.", stage.value().describe())));
+  return kLastStage;
 }
 
 }  // namespace
@@ -68,8 +88,12 @@ Config build_config(ConfigDocuments documents) {
   config.optimizer = read_optimizer(settings);
   config.schedule = read_schedule(settings);
   settings.refuse_unknown_keys();
+  // In the JSON they would count as written, and be errors when it is read again.
+  settings.leave_out_unused_arguments("optimizer.params.");
+  settings.leave_out_unused_arguments("scheduler.params.");
 
   config.warnings = settings.warnings();
+  config.notes = settings.notes();
   config.needless_note = settings.needless_note();
   config.effective = std::make_shared<const ConfigValue>(settings.effective());
   return config;
@@ -84,14 +108,22 @@ std::string Config::to_json() const { return written("").value_or("{}"); }
 
 std::string Config::name() const { return documents.empty() ? "config" : documents.front()->name; }
 
-Config read_config(const std::filesystem::path& file) { return build_from(read_document(file)); }
+Config read_config(const std::filesystem::path& file) {
+  std::error_code unreadable;
+  if (!std::filesystem::exists(file, unreadable)) {
+    if (auto text = parse_inline(file.native())) return build_config(unwrap(std::move(*text), {}));
+  }
+  return build_config(
+      unwrap(read_document(file), file.has_parent_path() ? file.parent_path() : "."));
+}
 
 Config config_from_json(std::string_view json, std::string name) {
-  return build_from(parse_json_document(json, std::move(name)));
+  return build_config(unwrap(parse_json_document(json, std::move(name)), {}));
 }
 
 Config with_overrides(const Config& base, std::string_view json) {
   ConfigDocument overrides = parse_json_document(json, "overrides");
+  refuse_other_files(overrides);
   overrides.role = ConfigDocument::Role::kOverrides;
   ConfigDocuments documents = base.documents;
   documents.push_back(std::make_shared<const ConfigDocument>(std::move(overrides)));

@@ -65,7 +65,9 @@ std::optional<double> ConfigValue::number() const {
   std::string digits(trimmed(text));
   std::erase(digits, '_');
   if (digits.starts_with('+')) digits.erase(0, 1);
-  if (folded(digits) == ".inf") digits = "inf";
+  // Infinity, as YAML and json_text() write it.
+  const size_t sign = digits.starts_with('-') ? 1 : 0;
+  if (has_word(".inf 1e999", folded(digits.substr(sign)))) digits = digits.substr(0, sign) + "inf";
   double value = 0;
   const char* last = digits.data() + digits.size();
   const auto [end, error] = std::from_chars(digits.data(), last, value);
@@ -129,10 +131,12 @@ ConfigDocument read_document(const std::filesystem::path& file) {
   std::ifstream stream(file, std::ios::binary);
   stream.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
   if (!stream.is_open() || stream.bad()) {
-    const std::string cause = std::generic_category().message(errno);
-    throw ConfigError(
-        fmt::format("Cannot read the config \"{}\": {}. Give the path of a JSON or YAML file.",
-                    valid_utf8(file.string()), cause));
+    const int error = errno;
+    const std::string cause = std::generic_category().message(error);
+    const std::string name =
+        error == ENAMETOOLONG ? excerpt(file.string()) : valid_utf8(file.string());
+    throw ConfigError(fmt::format(
+        "Cannot read the config \"{}\": {}. Give the path of a JSON or YAML file.", name, cause));
   }
   bytes.resize(static_cast<size_t>(stream.gcount()));
   return parse_document(bytes, valid_utf8(file.string()));

@@ -1,9 +1,8 @@
 // The `optimizer` block, with DeepSpeed's names and defaults.
 #include <fmt/format.h>
 
-#include <array>
-
 #include "config/readers.h"
+#include "config/text.h"
 
 namespace overspill {
 namespace {
@@ -31,7 +30,11 @@ void read_betas(Settings& settings, UpdateRule& rule) {
 
 void read_adam(Settings& settings, UpdateRule& rule) {
   // "Adam" is decoupled too unless this flag says otherwise, and "AdamW" ignores the flag.
-  if (param(settings, "adam_w_mode").flag().value_or(true)) rule.algorithm = Algorithm::kAdamW;
+  const Setting mode = param(settings, "adam_w_mode");
+  const Setting cpu_mode = param(settings, "adamw_mode");
+  const bool decoupled = mode.flag().value_or(cpu_mode.flag().value_or(true));
+  if (cpu_mode.flag() == !decoupled) cpu_mode.fail("contradicts adam_w_mode. Keep one.");
+  if (decoupled) rule.algorithm = Algorithm::kAdamW;
   const bool torch = param(settings, "torch_adam").flag().value_or(false);
   if (torch && rule.algorithm == Algorithm::kAdamW) rule.weight_decay = kTorchAdamWDecay;
   read_betas(settings, rule);
@@ -56,13 +59,27 @@ void read_adagrad(Settings& settings, UpdateRule& rule) {
   rule.lr_decay = param(settings, "lr_decay").amount().value_or(0);
 }
 
+// The names of DeepSpeed's classes say where the update runs, which changes nothing here.
+Algorithm named_algorithm(const Setting& type) {
+  std::string name = folded(type.value().text);
+  std::erase(name, '_');
+  for (const std::string_view prefix : {"deepspeed", "cpu", "fused"}) {
+    if (name.starts_with(prefix)) name.erase(0, prefix.size());
+  }
+  if (name == "adam") return Algorithm::kAdam;
+  if (name == "adamw") return Algorithm::kAdamW;
+  if (name == "sgd") return Algorithm::kSgd;
+  if (name == "lion") return Algorithm::kLion;
+  if (name == "adagrad") return Algorithm::kAdagrad;
+  type.fail(fmt::format(
+      "is {}, which Overspill does not have. Use one of: Adam, AdamW, SGD, Lion, Adagrad. Or "
+      "remove the optimizer block, and pass your own to initialize as optimizer=.",
+      type.value().describe()));
+}
+
 // Overrides alone, such as a learning rate from the command line, imply AdamW.
 std::optional<Algorithm> read_algorithm(Settings& settings, const Setting& type) {
-  constexpr std::array kAlgorithms{Algorithm::kAdam, Algorithm::kAdamW, Algorithm::kSgd,
-                                   Algorithm::kLion, Algorithm::kAdagrad};
-  if (const auto index = type.choice({"Adam", "AdamW", "SGD", "Lion", "Adagrad"})) {
-    return kAlgorithms.at(*index);
-  }
+  if (type.is_set()) return named_algorithm(type);
   const std::vector<Setting> params = settings.untaken(kParams);
   for (const Setting& setting : params) {
     if (!setting.is_override()) {
@@ -100,12 +117,9 @@ std::optional<OptimizerConfig> read_optimizer(Settings& settings) {
   rule.lr = lr.value_or(rule.lr);
   rule.weight_decay = param(settings, "weight_decay").amount().value_or(rule.weight_decay);
   rule.maximize = param(settings, "maximize").flag().value_or(false);
-  if (const Setting limit = param(settings, "max_grad_norm"); limit.amount() > 0.0) {
-    limit.fail("is not read here. Give the limit as gradient_clipping, at the top level.");
-  }
   if (const std::vector<Setting> others = settings.untaken(kParams); !others.empty()) {
     others.front().fail(fmt::format("is not a parameter of {}. Remove it.",
-                                    type.is_set() ? type.value().text : "AdamW"));
+                                    type.is_set() ? excerpt(type.value().text) : "AdamW"));
   }
   return OptimizerConfig{.rule = rule, .lr_given = lr.has_value()};
 }

@@ -67,13 +67,19 @@ void read_data_types(Settings& settings, Config& config) {
     parameters.expected(
         fmt::format("{}, to agree with bf16.enabled and fp16.enabled", dtype_name(weights)));
   }
-  // Any other type would round the gradients on their way between ranks.
-  const Setting communication = settings.take("communication_data_type");
-  config.communication_dtype = read_dtype(communication);
-  const DType wire = config.communication_dtype.value_or(weights);
-  if (wire != weights && wire != DType::kFloat32) {
-    communication.expected("fp32 or the enabled precision, or remove it");
+}
+
+std::optional<DType> read_communication(Settings& settings, DType weights) {
+  if (const Setting old = settings.take("fp32_allreduce"); old.flag() == true) {
+    settings.imply("communication_data_type", "fp32", old);
   }
+  const Setting setting = settings.take("communication_data_type");
+  const std::optional<DType> wire = read_dtype(setting);
+  if (!wire || wire == weights || wire == DType::kFloat32) return wire;
+  settings.warn(setting.message(
+      fmt::format("is {}, which would only round the gradients. They travel as {}. Remove it.",
+                  setting.value().describe(), dtype_name(weights))));
+  return std::nullopt;
 }
 
 }  // namespace
@@ -92,6 +98,8 @@ void read_precision(Settings& settings, Config& config) {
     config.loss_scale = kAutocastScale;
   }
   read_data_types(settings, config);
+  config.communication_dtype =
+      read_communication(settings, config.precision.value_or(DType::kFloat32));
 }
 
 }  // namespace overspill

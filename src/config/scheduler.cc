@@ -86,8 +86,9 @@ std::optional<ScheduleConfig> read_schedule(Settings& settings) {
   using enum ScheduleType;
   constexpr std::array kTypes{kWarmup, kWarmupDecay, kWarmupCosine, kRangeTest, kOneCycle};
   const Setting type = settings.take("scheduler.type");
-  const std::optional<size_t> index =
-      type.choice({"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"});
+  const std::optional<size_t> index = type.choice(
+      {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"},
+      " Or remove the scheduler block, and pass your own to initialize as lr_scheduler=.");
   if (!index) {
     if (const std::vector<Setting> params = settings.untaken(kParams); !params.empty()) {
       params.front().fail(R"(is for no schedule. Add scheduler.type, such as "WarmupLR".)");

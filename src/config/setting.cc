@@ -34,12 +34,13 @@ std::optional<double> Setting::amount() const {
   return number;
 }
 
-std::optional<size_t> Setting::choice(std::initializer_list<std::string_view> names) const {
+std::optional<size_t> Setting::choice(std::initializer_list<std::string_view> names,
+                                      std::string_view other_cure) const {
   if (!is_set()) return std::nullopt;
   const auto* const found = std::ranges::find(names, folded(value_->text), folded);
   if (found == names.end()) {
-    fail(fmt::format("is {}, which Overspill does not have. Use one of: {}.", value_->describe(),
-                     fmt::join(names, ", ")));
+    fail(fmt::format("is {}, which Overspill does not have. Use one of: {}.{}", value_->describe(),
+                     fmt::join(names, ", "), other_cure));
   }
   return found - names.begin();
 }
@@ -63,6 +64,25 @@ void Setting::fail(std::string_view rest) const { throw ConfigError(message(rest
 
 void Setting::expected(std::string_view what) const {
   fail(fmt::format("is {}. Write {}.", value_->describe(), what));
+}
+
+std::string unknown_key_warning(const Setting& setting, std::string_view nearest) {
+  return setting.message(
+      fmt::format("is not a known key, and is ignored. The nearest is {}.", nearest));
+}
+
+void check_unknown_count(const Setting& latest, size_t count) {
+  // More than this are no slips of the finger.
+  constexpr size_t kMost = 100;
+  if (count > kMost) {
+    latest.fail(fmt::format(
+        "is one of over {} unknown keys. Check that this is a DeepSpeed config.", kMost));
+  }
+}
+
+void refuse_duplicate(const Setting& setting, const ConfigValue& first) {
+  setting.fail(fmt::format("is given twice, with different values (first in {}). Keep one.",
+                           setting.document().where(first.line)));
 }
 
 }  // namespace overspill

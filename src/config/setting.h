@@ -31,7 +31,8 @@ class Setting {
   [[nodiscard]] std::optional<int64_t> integer(int64_t least, int64_t most = kLargestInteger) const;
   [[nodiscard]] std::optional<double> amount() const;  // finite, and 0 or more
   // The index in `names`, which are compared folded.
-  [[nodiscard]] std::optional<size_t> choice(std::initializer_list<std::string_view> names) const;
+  [[nodiscard]] std::optional<size_t> choice(std::initializer_list<std::string_view> names,
+                                             std::string_view other_cure = "") const;
   // A single value counts as a list of one.
   [[nodiscard]] std::vector<Setting> items() const;
 
@@ -40,6 +41,10 @@ class Setting {
   [[nodiscard]] const ConfigDocument& document() const { return *document_; }
   [[nodiscard]] bool is_override() const {
     return document_->role == ConfigDocument::Role::kOverrides;
+  }
+  // Not by the user under this name, but from an argument or from another tool's key.
+  [[nodiscard]] bool is_derived() const {
+    return document_->role == ConfigDocument::Role::kArgument || !value_->label.empty();
   }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] std::string where() const { return document_->where(value_->line); }
@@ -55,5 +60,10 @@ class Setting {
   const ConfigValue* value_ = nullptr;
   std::string path_;
 };
+
+// What is said about a key in any tool's file.
+std::string unknown_key_warning(const Setting& setting, std::string_view nearest);
+void check_unknown_count(const Setting& latest, size_t count);
+[[noreturn]] void refuse_duplicate(const Setting& setting, const ConfigValue& first);
 
 }  // namespace overspill

@@ -6,14 +6,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "config/features.h"
 #include "config/text.h"
 #include "overspill/error.h"
 
 namespace overspill {
 namespace {
-
-// More unknown keys than this are no slips of the finger.
-constexpr size_t kMostWarnings = 100;
 
 // A path such as "007" must not become a number.
 bool names_file(const Key& key) {
@@ -27,71 +25,14 @@ void set_quoted(ConfigValue& value, bool quoted) {
   for (ConfigValue& item : value.children) set_quoted(item, quoted);
 }
 
-// What cannot be read as false counts as true: a feature is never dropped on a guess.
-bool is_true(const ConfigValue& value) { return !value.is_unset() && value.flag() != false; }
-
-bool is_enabled(const ConfigValue& block) {
-  if (const ConfigValue* flag = find_member(block, "deepcompile")) return is_true(*flag);
-  if (const ConfigValue* flag = find_member(block, "enabled")) return is_true(*flag);
-  return std::ranges::any_of(block.children, is_enabled);
-}
-
-bool is_switched_on(const ConfigValue& value, std::string_view off) {
-  if (value.is_unset()) return false;
-  if (value.kind != ConfigValue::Kind::kScalar) {
-    const bool has_switch = off == kOffUnlessEnabled || find_member(value, "enabled") != nullptr;
-    return has_switch ? is_enabled(value) : !value.children.empty();
-  }
-  if (off.empty() || off == kOffUnlessEnabled) return is_true(value);
-  if (off == "true") return value.flag() != true;
-  const std::optional<double> number = value.number();
-  return !has_word(off, number ? fmt::format("{}", *number) : folded(value.text));
-}
-
-[[noreturn]] void refuse_feature(const Setting& setting, std::string_view off) {
-  if (setting.value().is_block()) {
-    setting.fail("switches on a feature that Overspill does not have. Remove the block.");
-  }
-  const bool flag = off.empty() || off == kOffUnlessEnabled;
-  setting.fail(fmt::format("is {}, which Overspill does not support yet. Remove it, or write {}.",
-                           setting.value().describe(),
-                           flag ? "false" : off.substr(0, off.find(' '))));
-}
-
 // A lost brace or a wrong indent puts a key into the block above, where it would be ignored.
 void refuse_misplaced(const Setting& setting) {
-  const std::string name = folded(setting.value().key);
-  const Key* key = find_key("", name);
+  const Key* key = find_key("", folded(setting.value().key));
   const bool matters =
-      key != nullptr && key->kind != KeyKind::kTuning &&
-      !has_word("checkpoint pipeline steps_per_print", name) &&
-      (key->kind != KeyKind::kMissing || is_switched_on(setting.value(), key->detail));
+      key != nullptr && (shapes_run(*key) ||
+                         (key->kind == KeyKind::kMissing && is_switched_on(setting.value(), *key)));
   if (matters && !setting.value().is_unset()) {
     setting.fail("is in the wrong block. Move it to the top level.");
-  }
-}
-
-// Before any other complaint, which would only mislead.
-void refuse_other_files(const ConfigDocument& document) {
-  size_t unknown = 0;
-  for (const ConfigValue& member : document.root.children) {
-    const Setting setting(document, member, excerpt(member.key));
-    const std::string name = folded(member.key);
-    const Key* key = find_key("", name);
-    if (key != nullptr && key->kind == KeyKind::kForeign) {
-      setting.fail(fmt::format(
-          "shows that this file is for {}, whose settings Overspill does not read yet. Put the "
-          "DeepSpeed keys in a file of their own.",
-          key->detail));
-    }
-    if (key != nullptr || member.is_comment()) continue;
-    if (find_member(member, "zero_optimization") != nullptr) {
-      setting.fail("holds a DeepSpeed config. Move its keys to the top level.");
-    }
-    ++unknown;
-  }
-  if (unknown > 2 && unknown == document.root.children.size()) {
-    document.fail(0, "none of its keys is known. Check that this is a DeepSpeed config.");
   }
 }
 
@@ -99,7 +40,8 @@ void refuse_other_files(const ConfigDocument& document) {
 
 void Settings::add(const ConfigDocument& document) {
   if (first_ == nullptr) first_ = &document;
-  refuse_other_files(document);
+  warnings_.insert(warnings_.end(), document.warnings.begin(), document.warnings.end());
+  notes_.insert(notes_.end(), document.notes.begin(), document.notes.end());
   add_members(Setting(document, document.root, ""), "", false);
   resolve_old_spellings();
 }
@@ -116,6 +58,8 @@ void Settings::resolve_old_spellings() {
   if (gather.is_set() || gather.is_auto()) {
     imply(zero + "stage3_gather_16bit_weights_on_model_save", gather.value().text, gather);
   }
+  const Setting norm = take("optimizer.params.max_grad_norm");
+  if (norm.amount() > 0.0) imply("gradient_clipping", norm.value().text, norm);
 }
 
 void Settings::record(const Key& key, const Setting& setting) {
@@ -133,6 +77,19 @@ void Settings::imply(std::string_view path, std::string_view text, const Setting
   record(*find_key(path), {cause.document(), value, cause.path()});
 }
 
+void Settings::leave_out(std::string_view path) {
+  const size_t start = path.rfind('.') + 1;
+  std::erase_if(block_at(effective_, path.substr(0, start)).children,
+                [&](const ConfigValue& member) { return member.key == path.substr(start); });
+}
+
+void Settings::leave_out_unused_arguments(std::string_view prefix) {
+  for (const auto& [path, entry] : entries_) {
+    if (path.starts_with(prefix) && entry.awaits_reader && entry.setting.is_derived())
+      leave_out(path);
+  }
+}
+
 void Settings::add_members(const Setting& block, const std::string& prefix, bool strict) {
   std::map<const Key*, const ConfigValue*> seen;
   for (const ConfigValue& member : block.value().children) {
@@ -146,8 +103,7 @@ void Settings::add_members(const Setting& block, const std::string& prefix, bool
     }
     const ConfigValue& earlier = *seen.emplace(key, &member).first->second;
     if (key->kind != KeyKind::kTuning && !earlier.means_same_as(member)) {
-      setting.fail(fmt::format("is given twice, with different values (first in {}). Keep one.",
-                               block.document().where(earlier.line)));
+      refuse_duplicate(setting, earlier);
     }
     add_known(setting, *key, block.value());
   }
@@ -165,11 +121,20 @@ void Settings::add_known(const Setting& setting, const Key& key, const ConfigVal
         refuse_misplaced(
             {setting.document(), member, fmt::format("{}.{}", key.path, excerpt(member.key))});
       }
-      if (setting.document().role != ConfigDocument::Role::kArgument) add_needless(key.path);
+      if (!setting.is_derived()) add_needless(key.path);
+      record(key, setting);
+      break;
+    case KeyKind::kLossy:
+      if (is_switched_on(setting.value(), key)) {
+        warn(
+            setting.message(fmt::format("is {}, but Overspill keeps masters and moments in fp32, "
+                                        "which is more exact. Remove it.",
+                                        setting.value().describe())));
+      }
       record(key, setting);
       break;
     case KeyKind::kMissing:
-      if (is_switched_on(setting.value(), key.detail)) refuse_feature(setting, key.detail);
+      refuse_if_switched_on(setting, key);
       record(key, setting);
       break;
     case KeyKind::kBlock:
@@ -184,6 +149,10 @@ void Settings::add_known(const Setting& setting, const Key& key, const ConfigVal
       }
       break;
     case KeyKind::kForeign:
+    case KeyKind::kTranslated:
+      if (setting.is_set()) {
+        setting.fail(fmt::format("is for {}, and means nothing here. Remove it.", key.detail));
+      }
       break;
   }
 }
@@ -213,16 +182,12 @@ void Settings::add_unknown(const Setting& setting, const std::string& prefix, bo
   if (!strict) {
     // Scripts keep settings of their own in the config, and read them back from the engine.
     put_member(block_at(effective_, prefix), setting.value());
-    warn(setting.message(
-        fmt::format("is not a known key, and is ignored. The nearest is {}.", nearest)));
+    warn(unknown_key_warning(setting, nearest));
   } else if (unknown_key_error_.empty()) {
     unknown_key_error_ = setting.message(
         fmt::format("is not a known key. Correct or remove it; the nearest is {}.", nearest));
   }
-  if (warnings_.size() > kMostWarnings) {
-    setting.fail(fmt::format(
-        "is one of over {} unknown keys. Check that this is a DeepSpeed config.", kMostWarnings));
-  }
+  check_unknown_count(setting, warnings_.size());
 }
 
 void Settings::add_needless(std::string_view path) {
@@ -241,7 +206,7 @@ std::vector<Setting> Settings::untaken(std::string_view prefix) const {
   for (const auto& [path, entry] : entries_) {
     // An "auto" that is of no use does no harm, and so neither does the argument that fills it.
     if (path.starts_with(prefix) && entry.awaits_reader && entry.setting.is_set() &&
-        entry.setting.document().role != ConfigDocument::Role::kArgument) {
+        !entry.setting.is_derived()) {
       result.push_back(entry.setting);
     }
   }
@@ -251,6 +216,8 @@ std::vector<Setting> Settings::untaken(std::string_view prefix) const {
 void Settings::refuse_unknown_keys() const {
   if (!unknown_key_error_.empty()) throw ConfigError(unknown_key_error_);
 }
+
+void Settings::note(std::string text) { notes_.push_back(std::move(text)); }
 
 void Settings::warn(std::string text) { warnings_.push_back(std::move(text)); }
 

@@ -27,6 +27,12 @@ class Settings {
   // Gives `path` the value that `cause` stands for, unless it is set already.
   void imply(std::string_view path, std::string_view text, const Setting& cause);
 
+  // For an old spelling that must not be read again beside its new one.
+  void leave_out(std::string_view path);
+
+  // The same for each argument that filled a key which no reader took.
+  void leave_out_unused_arguments(std::string_view prefix);
+
   // All that was written, under the table's names.
   [[nodiscard]] const ConfigValue& effective() const { return effective_; }
 
@@ -38,8 +44,10 @@ class Settings {
   void refuse_unknown_keys() const;
 
   void warn(std::string text);
+  void note(std::string text);
   void add_needless(std::string_view path);  // `path` must outlive this object
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
   [[nodiscard]] std::string needless_note() const;
 
  private:
@@ -62,6 +70,7 @@ class Settings {
   std::deque<ConfigValue> implied_;
   std::vector<std::string_view> needless_;
   std::vector<std::string> warnings_;
+  std::vector<std::string> notes_;
   std::string unknown_key_error_;
 };
 

@@ -53,6 +53,15 @@ void add_path(const Setting& setting, std::vector<std::string>& paths) {
   if (std::ranges::find(paths, normal(path), normal) == paths.end()) paths.push_back(path);
 }
 
+std::string describe_default_path() {
+  try {
+    return valid_utf8(default_path().string());
+  } catch (const ConfigError&) {
+    // Overrides may yet name a folder. If they do not, opening the store raises this again.
+    return "one in the user's cache";
+  }
+}
+
 std::vector<std::string> read_paths(Settings& settings) {
   constexpr size_t kMostPaths = 256;
   const Setting list = settings.take("overspill.paths");
@@ -61,11 +70,20 @@ std::vector<std::string> read_paths(Settings& settings) {
   std::vector<std::string> paths;
   for (const Setting& item : items) add_path(item, paths);
 
+  Setting on_nvme;
   for (const std::string_view block : {"offload_param", "offload_optimizer"}) {
     const std::string prefix = fmt::format("zero_optimization.{}.", block);
-    const bool nvme = settings.take(prefix + "device").choice({"nvme", "cpu", "none"}) == 0;
+    const Setting device = settings.take(prefix + "device");
+    const bool nvme = device.choice({"nvme", "cpu", "none"}) == 0;
+    if (nvme) on_nvme = device;
     const Setting path = settings.take(prefix + "nvme_path");
     if (items.empty() && nvme && path.is_set()) add_path(path, paths);
+  }
+  if (on_nvme.written() && paths.empty()) {
+    settings.note(on_nvme.message(fmt::format(
+        "is nvme, but no folder is named, so the default is {}. Choose one with {}nvme_path.",
+        describe_default_path(),
+        on_nvme.path().substr(0, on_nvme.path().size() - std::string_view("device").size()))));
   }
   return paths;
 }

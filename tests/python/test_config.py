@@ -1,7 +1,11 @@
 """The config reader as Python sees it. The meaning of each key is tested in C++."""
 
+import base64
+import copy
+import json
 import logging
 import math
+import pickle
 import warnings
 from pathlib import Path
 from types import MappingProxyType
@@ -13,7 +17,13 @@ import torch
 
 from overspill import _core
 from overspill._core import ConfigError
-from overspill.config import default_memory_bytes, default_path, load_config
+from overspill.config import (
+    Argument,
+    default_memory_bytes,
+    default_path,
+    load_config,
+    with_arguments,
+)
 
 
 def test_no_config_gives_the_defaults() -> None:
@@ -141,3 +151,73 @@ def test_the_keys_for_devices_and_ranks() -> None:
     assert config.device == "cpu"
     assert config.device_memory_bytes == 2**30
     assert config.rank_timeout_seconds == 2.5
+
+
+def test_the_reference_page_is_current() -> None:
+    page = Path(__file__).parents[2] / "docs/config-keys.md"
+    assert page.read_text(encoding="utf-8") == _core.config_keys_page(), (
+        "The page is stale. Rebuild, then run: python -c 'from overspill import _core; "
+        'print(_core.config_keys_page(), end="")\' > docs/config-keys.md'
+    )
+
+
+def test_text_stands_in_for_a_file() -> None:
+    text = json.dumps({"train_batch_size": 8, "_comment": "é" * 300}, ensure_ascii=False)
+    for source in (text, base64.urlsafe_b64encode(text.encode()).decode()):
+        assert load_config(source).to_json() == '{"train_batch_size": 8}'
+
+
+def test_a_config_survives_json_pickle_and_copies(tmp_path: Path) -> None:
+    file = tmp_path / "ds.yaml"
+    file.write_text(
+        "bfloat16: {enabled: 'true'}  # old\nsteps_per_print: .inf\ntrain_batch_size: '8'\n"
+        "gradient_clipping: AUTO\nzero_optimization: true\n"
+    )
+    config = load_config(file, overrides={"overspill": {"paths": ["1e3"]}})
+    expected = {
+        "bf16": {"enabled": True},
+        "steps_per_print": math.inf,
+        "train_batch_size": 8,
+        "gradient_clipping": "auto",
+        "zero_optimization": {"stage": 1},
+        "overspill": {"paths": ["1e3"]},
+    }
+    pickled = pickle.loads(pickle.dumps(config))
+    for each in (config, pickled, copy.deepcopy(config), copy.copy(config), load_config(expected)):
+        assert json.loads(each.to_json()) == expected
+        assert (each.precision, each.zero_stage, each.paths) == ("bf16", 1, ["1e3"])
+        assert (each.written("gradient_clipping"), each.written("fp16")) == ('"auto"', None)
+    with pytest.raises(ConfigError, match=r"ds\.yaml: train_batch_size is 8"):
+        pickled.batch_sizes(3)
+
+
+def test_arguments_are_plain_python_values() -> None:
+    params = {"lr": 1e-4, "betas": ["auto", "auto"]}
+    config = load_config({"optimizer": {"type": "AdamW", "params": params}})
+    filled = with_arguments(
+        config,
+        [
+            Argument("optimizer.params.lr", np.float64(0.0001), "learning_rate"),
+            Argument("optimizer.params.betas", (0.5, 0.25), "betas"),
+            Argument("bf16.enabled", True, "bf16", supplies=True),
+        ],
+    )
+    assert (filled.written("optimizer.params.betas"), filled.precision) == ("[0.5, 0.25]", "bf16")
+    other = Argument("optimizer.params.lr", 1, "learning_rate", must_match=False)
+    assert with_arguments(config, [other]).to_json() == config.to_json()
+    with pytest.raises(ConfigError, match=r"lr is 0\.0001, but learning_rate is 1\."):
+        with_arguments(config, [Argument("optimizer.params.lr", 1, "learning_rate")])
+    with pytest.raises(ConfigError, match="learning_rate: the value is of type object"):
+        with_arguments(config, [Argument("optimizer.params.lr", object(), "learning_rate")])
+
+
+def test_the_default_folder_is_stated_once(
+    tmp_path: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    file = tmp_path / "accelerate.yaml"
+    file.write_text(
+        "deepspeed_config:\n  offload_param_device: nvme\n  offload_optimizer_device: nvme\n"
+    )
+    load_config(load_config(file))
+    (message,) = caplog.messages
+    assert default_path() in message

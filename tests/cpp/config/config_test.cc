@@ -1,6 +1,7 @@
 // What the keys mean.
 #include <algorithm>
 #include <array>
+#include <sstream>
 
 #include "config/keys.h"
 #include "config/support.h"
@@ -43,7 +44,7 @@ TEST(Keys, Defaults) {
 
 TEST(Keys, EveryKeyTakesAuto) {
   for (const Key& key : all_keys()) {
-    if (key.kind == KeyKind::kForeign) continue;
+    if (is_other_tools(key)) continue;
     EXPECT_EQ(config_from_json(nested(key.path, "'AUTO'")).warnings, Strings{}) << key.path;
   }
 }
@@ -69,7 +70,7 @@ TEST(Keys, EveryHonouredKeyIsRead) {
 
 TEST(Keys, MissingFeaturesAreRefusedByName) {
   for (const Key& key : all_keys()) {
-    if (key.kind != KeyKind::kMissing) continue;
+    if (key.kind != KeyKind::kMissing || is_other_tools(key)) continue;
     EXPECT_TRUE(mentions(refusal(nested(key.path, "7")), {"line 1", key.path}));
     EXPECT_TRUE(mentions(refusal(nested(key.path, "{enabled: true}")), {key.path}));
   }
@@ -79,7 +80,7 @@ TEST(Keys, MissingFeaturesAreRefusedByName) {
                                          {"sparse_attention", "{mode: fixed}"},
                                          {"compile", "{deepcompile: true}"},
                                          {"compression_training", "{a: {b: {enabled: true}}}"},
-                                         {"optimizer.params.fp32_optimizer_states", "false"}}) {
+                                         {"data_types.keep_in_fp32_modules", "[norm]"}}) {
     EXPECT_TRUE(mentions(refusal(nested(path, value)), {path}));
   }
 }
@@ -90,12 +91,106 @@ TEST(Keys, FeaturesThatAreOffAreAccepted) {
                                          {"elasticity", "{max_gpus: 4}"},
                                          {"data_efficiency", "{enabled: false, a: {enabled: 1}}"},
                                          {"sparse_gradients", "'false'"},
+                                         {"zero_optimization.zenflow", "{_comment: later}"},
+                                         {"data_types.keep_in_fp32_modules", "[]"},
                                          {"pipeline", "{stages: 1, seed_layers: true}"},
                                          {"zero_optimization.mics_shard_size", "-1.0"},
                                          {"scheduler.params.last_batch_iteration", "-1"},
                                          {"optimizer.params.fp32_optimizer_states", "true"}}) {
     EXPECT_EQ(from_file(nested(path, value)).warnings, Strings{}) << path;
   }
+}
+
+// The names in DeepSpeed's documentation, kept apart from the table so that a lost row shows.
+TEST(Keys, EveryKeyOfDeepSpeedIsHonouredNeedlessOrRefused) {
+  const std::string offload = "device nvme_path buffer_count pin_memory ";
+  for (const auto& [block, names] : std::initializer_list<std::pair<std::string, std::string>>{
+           {"",
+            "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps "
+            "managed_gradient_accumulation gradient_clipping optimizer scheduler bfloat16 "
+            "communication_data_type prescale_gradients gradient_predivide_factor allgather_size "
+            "gradient_allreduce_op zero_allow_untested_optimizer zero_force_ds_cpu_optimizer "
+            "dataloader_drop_last steps_per_print wall_clock_breakdown memory_breakdown dump_state "
+            "tensorboard csv_monitor wandb comet flops_profiler aio activation_checkpointing "
+            "pipeline tensor_parallel expert_parallel sequence_parallel_size hybrid_engine compile "
+            "compression_training quantize_training weight_quantization sparse_attention amp "
+            "sparse_gradients progressive_layer_drop curriculum_learning data_efficiency "
+            "elasticity autotuning nebula datastates_ckpt"},
+           {"fp16.",
+            "enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis "
+            "consecutive_hysteresis min_loss_scale fp16_master_weights_and_grads"},
+           {"bf16.",
+            "enabled bf16_master_weights_and_grads bf16_optimizer_states check_grad_overflow "
+            "immediate_grad_update"},
+           {"torch_autocast.", "enabled dtype lower_precision_safe_modules"},
+           {"data_types.", "grad_accum_dtype param_dtype buffer_dtype"},
+           {"checkpoint.",
+            "tag_validation use_node_local_storage checkpoint_serialization writer parallel_write "
+            "load_universal"},
+           {"zero_optimization.",
+            "stage overlap_comm contiguous_gradients reduce_scatter allgather_partitions zenflow "
+            "use_multi_rank_bucket_allreduce reduce_bucket_size allgather_bucket_size leaf_module "
+            "sub_group_size prefetch_bucket_size param_persistence_threshold max_live_parameters "
+            "model_persistence_threshold max_reuse_distance gather_16bit_weights_on_model_save "
+            "stage3_gather_fp16_weights_on_model_save module_granularity_threshold legacy_stage1 "
+            "use_all_reduce_for_fetch_params allgather_sequential round_robin_gradients "
+            "pipeline_loading_checkpoint log_trace_cache_warnings enable_sanity_checks cpu_offload "
+            "save_muon_momentum_buffer_in_memory ignore_unused_parameters memory_efficient_linear "
+            "override_module_apply load_from_fp32_weights elastic_checkpoint cpu_offload_param "
+            "zero_hpz_partition_size zero_quantized_weights zero_quantized_nontrainable_weights "
+            "zero_quantized_gradients zeropp_loco_param mics_shard_size "
+            "mics_hierarchical_params_gather cpu_offload_use_pin_memory"},
+           {"zero_optimization.offload_param.", offload + "buffer_size max_in_cpu"},
+           {"zero_optimization.offload_optimizer.",
+            offload +
+                "pipeline_read pipeline_write fast_init ratio super_offload cpuadam_cores_perc"},
+           {"optimizer.params.",
+            "lr betas eps weight_decay bias_correction adam_w_mode torch_adam amsgrad "
+            "fp32_optimizer_states max_grad_norm"}}) {
+    std::istringstream words(names);
+    for (std::string name; words >> name;)
+      EXPECT_NE(find_key(block, name), nullptr) << block << name;
+  }
+}
+
+TEST(Keys, EveryNeedlessKeyIsListed) {
+  for (const Key& key : all_keys()) {
+    if (key.kind != KeyKind::kTuning || is_other_tools(key)) continue;
+    EXPECT_TRUE(mentions(config_from_json(nested(key.path, "1")).needless_note, {name_of(key)}));
+  }
+}
+
+TEST(Keys, WhatOnlyLowersPrecisionIsOverruledWithAWarning) {
+  for (const auto& [path, value] : Cases{{"fp16.fp16_master_weights_and_grads", "true"},
+                                         {"bf16.bf16_master_weights_and_grads", "true"},
+                                         {"bf16.bf16_optimizer_states", "true"},
+                                         {"optimizer.params.fp32_optimizer_states", "false"},
+                                         {"communication_data_type", "fp16"}}) {
+    const Config config = from_file(nested(path, value));
+    ASSERT_EQ(config.warnings.size(), 1) << path;
+    EXPECT_TRUE(mentions(config.warnings.front(), {"line 1", path, "fp32"}));
+    EXPECT_FALSE(config.communication_dtype);
+  }
+  EXPECT_EQ(from_file("{bf16: true, fp32_allreduce: true}").communication_dtype, DType::kFloat32);
+}
+
+TEST(Keys, ZeroStage) {
+  for (const auto& [block, stage] :
+       {std::pair("{}", 0), std::pair("{stage: '2'}", 2), std::pair("{stage: AUTO}", 3),
+        std::pair("true", 1), std::pair("false", 0)}) {
+    EXPECT_EQ(from_file(nested("zero_optimization", block)).zero_stage, stage) << block;
+  }
+  const Config odd = from_file("{zero_optimization: {stage: 4}}");
+  EXPECT_EQ(odd.zero_stage, 3);
+  EXPECT_TRUE(mentions(odd.warnings.at(0), {"stage is 4"}));
+}
+
+TEST(Keys, TheOldSpellingOfClipping) {
+  const std::string old = "optimizer: {type: Adam, params: {max_grad_norm: 0.5}}";
+  EXPECT_EQ(from_file(old).gradient_clipping, 0.5);
+  const Config both = from_file(old + "\ngradient_clipping: 5e-1");
+  const Config config = with_overrides(both, "{gradient_clipping: 2}");
+  EXPECT_EQ(config_from_json(config.to_json()).gradient_clipping, 2);
 }
 
 TEST(Keys, TuningKeysTakeAnyValueAndAreListedOnce) {
@@ -141,7 +236,9 @@ TEST(Keys, WhatWouldSpoilARunIsAnError) {
            {"optimizer: {type: Adam, lr: 1}", "nearest is optimizer.params.lr"},
            {"optimizer: {type: OneBitAdam, params: {freeze_step: 1}}", "OneBitAdam"},
            {"optimizer: {type: Adam, params: {momentum: 1}}", "not a parameter of Adam"},
-           {"optimizer: {type: Adam, params: {max_grad_norm: 1}}", "gradient_clipping"},
+           {"gradient_clipping: 2, optimizer: {type: Adam, params: {max_grad_norm: 1}}",
+            "Keep only gradient_clipping"},
+           {"optimizer: {type: Adam, params: {adam_w_mode: 1, adamw_mode: 0}}", "contradicts"},
            {"optimizer: {type: Adam, params: {betas: [0.9]}}", "two numbers"},
            {"optimizer: {type: Adam, params: {betas: [0.9, 1]}}", "betas[1]"},
            {"optimizer: {type: Adam, params: {lr: -1}}", "optimizer.params.lr is -1"},
@@ -159,7 +256,7 @@ TEST(Keys, WhatWouldSpoilARunIsAnError) {
            {"bf16: true, fp16: true", "both"},
            {"bf16: {enabled: maybe}", "true or false"},
            {"bf16: true, data_types: {param_dtype: fp16}", "Write bf16"},
-           {"communication_data_type: fp16", "communication_data_type"},
+           {"communication_data_type: int8", "communication_data_type"},
            {"torch_autocast: {enabled: true}", "torch_autocast.dtype"},
            {"train_batch_size: 1.5", "whole number"},
            {"train_batch_size: 1e30", "or less"},
@@ -170,9 +267,6 @@ TEST(Keys, WhatWouldSpoilARunIsAnError) {
            {"overspill: {paths: ['/a', '']}", "paths[1]"},
            {"overspill: {paths: '/a,/b'}", "a list"},
            {"overspill: {paths: /a # fast\n}", "in quotes"},
-           {"deepspeed_config: {zero_stage: 3}", "accelerate"},
-           {"pipe-parallel-size: 1, fp16: true", "GPT-NeoX"},
-           {"ds: {zero_optimization: {stage: 3}}", "top level"},
        }) {
     EXPECT_TRUE(mentions(refusal("{\n" + std::string(text) + "}"), {"ds.json, line 2:", part}));
   }
@@ -245,6 +339,25 @@ TEST(Optimizer, AdamIsDecoupledByDefault) {
   EXPECT_EQ(decay("{type: Adam, params: {torch_adam: true}}"), std::pair(kAdamW, 0.01));
   EXPECT_EQ(decay("{type: Adam, params: {torch_adam: 1, weight_decay: 0}}"), std::pair(kAdamW, 0.));
   EXPECT_EQ(decay("{type: Adam, params: {torch_adam: 1, adam_w_mode: 0}}"), std::pair(kAdam, 0.0));
+}
+
+TEST(Optimizer, TheNamesOfDeepSpeedsClasses) {
+  using enum Algorithm;
+  for (const auto& [name, algorithm] :
+       {std::pair("FusedAdam", kAdamW), std::pair("DeepSpeedCPUAdam", kAdamW),
+        std::pair("cpu_adam", kAdamW), std::pair("FusedLion", kLion),
+        std::pair("DeepSpeedCPUAdagrad", kAdagrad)}) {
+    EXPECT_EQ(rule_of(nested("type", name)).algorithm, algorithm) << name;
+  }
+  EXPECT_EQ(rule_of("{type: CPUAdam, params: {adamw_mode: false}}").algorithm, kAdam);
+}
+
+TEST(Optimizer, OtherNamesAreRefusedWithTheCure) {
+  for (const char* name : {"Lamb", "FusedLamb", "Muon", "MuAdam", "OneBitAdam", "ZeroOneAdam",
+                           "RMSprop", "Adamax", "NAdam", "cpu_torch_adam"}) {
+    EXPECT_TRUE(mentions(refusal(nested("optimizer.type", name)), {"line 1", name, "optimizer="}));
+  }
+  EXPECT_TRUE(mentions(refusal(nested("scheduler.type", "StepLR")), {"StepLR", "lr_scheduler="}));
 }
 
 TEST(Optimizer, ParametersAndDefaults) {

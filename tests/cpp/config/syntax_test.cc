@@ -184,33 +184,6 @@ TEST(Syntax, AliasesCannotOutgrowTheLimits) {
   EXPECT_TRUE(mentions(refusal(long_text + repeated("*a ,", 500) + "]", "a.yaml"), {"more than"}));
 }
 
-std::string mutated(std::string_view sample, std::mt19937& random) {
-  constexpr auto kPieces = std::to_array<std::string_view>(
-      {"{", "}",  "[",  "]",  ",",  ":",    "\"",      "'",  "'''", "\\",    "\\u",  "\n",
-       "#", "/*", "//", "  ", "- ", "auto", "*shared", "&a", "<<:", "1e999", "null", "-1"});
-  std::string text(sample);
-  for (size_t edits = 1 + (random() % 3); edits > 0; --edits) {
-    const size_t at = random() % (text.size() + 1);
-    switch (random() % 5) {
-      case 0:
-        text.erase(at, random() % 12);
-        break;
-      case 1:
-        text.insert(at, 1, static_cast<char>(random()));
-        break;
-      case 2:
-        text.insert(at, sample.substr(random() % sample.size(), random() % 40));
-        break;
-      case 3:
-        text.resize(at);
-        break;
-      default:
-        text.insert(at, kPieces.at(random() % kPieces.size()));
-    }
-  }
-  return text;
-}
-
 // Damaged input is read, or refused in words that Python can decode.
 TEST(Syntax, Fuzz) {
   constexpr unsigned kSeeds = 1200;
@@ -225,6 +198,7 @@ TEST(Syntax, Fuzz) {
       const Config config = from_file(text, sample == kYaml ? "a.yaml" : "a.json");
       for (const std::string& warning : config.warnings) messages += warning;
       for (const std::string& path : config.paths) messages += path;
+      ASSERT_TRUE(survives_json(config));
     } catch (const ConfigError& error) {
       messages = error.what();
       ++refused;

@@ -1,0 +1,130 @@
+#include "config/embedded.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "config/keys.h"
+#include "config/text.h"
+#include "config/translation.h"
+#include "config/tree.h"
+
+namespace overspill {
+namespace {
+
+const Key* top_level_key(const ConfigValue& member) { return find_key("", folded(member.key)); }
+
+bool is_deepspeed_key(const ConfigValue& member) {
+  const Key* key = top_level_key(member);
+  return key != nullptr && key->kind != KeyKind::kForeign;
+}
+
+bool changes_run(const ConfigValue& member) {
+  const Key* key = top_level_key(member);
+  return key != nullptr && shapes_run(*key) && key->path != "overspill";
+}
+
+bool marks_neox(const ConfigValue& member) {
+  const Key* key = top_level_key(member);
+  return key != nullptr && key->kind == KeyKind::kForeign && key->detail == "GPT-NeoX";
+}
+
+// No other tool has these keys.
+bool is_surely_config(const ConfigValue& block) {
+  return find_member(block, "zero_optimization") != nullptr ||
+         find_member(block, "train_micro_batch_size_per_gpu") != nullptr;
+}
+
+bool is_named_as_config(const ConfigValue& block) {
+  return has_word("deepspeed deepspeed_config ds_config", folded(block.key));
+}
+
+void find_configs(const ConfigValue& block, std::vector<const ConfigValue*>& found) {
+  for (const ConfigValue& member : block.children) {
+    if (!member.is_block() || member.is_comment() || is_deepspeed_key(member)) continue;
+    if (is_surely_config(member) ||
+        (is_named_as_config(member) && std::ranges::any_of(member.children, changes_run))) {
+      found.push_back(&member);
+    } else {
+      find_configs(member, found);
+    }
+  }
+}
+
+// The block that is plainly the config. Null if the file itself may be.
+const ConfigValue* find_nested(const ConfigDocument& document) {
+  const ConfigValue& root = document.root;
+  std::vector<const ConfigValue*> found;
+  if (!is_surely_config(root)) find_configs(root, found);
+  if (found.empty()) return nullptr;
+  const ConfigValue& first = *found.front();
+  const bool beyond_doubt = is_surely_config(first) && is_named_as_config(first);
+  if (!beyond_doubt && std::ranges::any_of(root.children, changes_run)) return nullptr;
+  if (found.size() > 1) {
+    document.fail(
+        found[1]->line,
+        fmt::format("{} holds a DeepSpeed config, and so does {} in {}. Keep one.",
+                    excerpt(found[1]->key), excerpt(first.key), document.where(first.line)));
+  }
+  return &first;
+}
+
+// What lies around `nested` is another program's, but for Overspill's own section.
+void ignore_around(const ConfigValue& block, const ConfigValue& nested, Translation& translation) {
+  const auto holds = [&](const ConfigValue& value, const auto& self) -> bool {
+    return &value == &nested || std::ranges::any_of(value.children, [&](const ConfigValue& child) {
+      return self(child, self);
+    });
+  };
+  for (const ConfigValue& member : block.children) {
+    if (&member == &nested) continue;
+    if (holds(member, holds)) {
+      ignore_around(member, nested, translation);
+    } else if (folded(member.key) == "overspill") {
+      translation.keep(member);
+    } else {
+      translation.ignore(member);
+    }
+  }
+}
+
+ConfigDocuments from_nested(const ConfigDocument& document, const ConfigValue& nested) {
+  Translation translation(document);
+  for (const ConfigValue& member : nested.children) translation.keep(member);
+  ignore_around(document.root, nested, translation);
+  const auto outside = std::ranges::find_if(document.root.children, changes_run);
+  if (outside != document.root.children.end()) {
+    translation.warn(fmt::format(
+        "{}: {} is not applied, nor is any other key outside {}. Move it there if it should be.",
+        document.where(outside->line), excerpt(outside->key), excerpt(nested.key)));
+  }
+  return std::move(translation).finish();
+}
+
+}  // namespace
+
+void refuse_other_files(const ConfigDocument& document) {
+  size_t unknown = 0;
+  for (const ConfigValue& member : document.root.children) {
+    if (member.is_comment() || is_deepspeed_key(member)) continue;
+    if (find_member(member, "zero_optimization") != nullptr) {
+      Setting(document, member, excerpt(member.key))
+          .fail("holds a DeepSpeed config. Move its keys to the top level.");
+    }
+    if (top_level_key(member) == nullptr) ++unknown;
+  }
+  if (unknown > 2 && unknown == document.root.children.size()) {
+    document.fail(0, "none of its keys is known. Check that this is a DeepSpeed config.");
+  }
+}
+
+ConfigDocuments unwrap(ConfigDocument document, const std::filesystem::path& folder) {
+  if (is_accelerate_file(document.root)) return from_accelerate(document, folder);
+  if (const ConfigValue* nested = find_nested(document)) return from_nested(document, *nested);
+  if (std::ranges::any_of(document.root.children, marks_neox)) return from_neox(document);
+  refuse_other_files(document);
+  return {std::make_shared<const ConfigDocument>(std::move(document))};
+}
+
+}  // namespace overspill

@@ -5,16 +5,19 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from overspill import unsupported
 from overspill._core import CheckpointError, ConfigError, Error, RankError, StorageError
 
 # The commands answer --help and check their input before they spend seconds on importing PyTorch.
 if TYPE_CHECKING or not os.path.basename([*sys.argv, ""][0]).startswith("overspill-"):
     from overspill import zero
     from overspill.checkpoint.functions import load_checkpoint, save_checkpoint
-    from overspill.engine import Engine, initialize
+    from overspill.engine import Engine
+    from overspill.initializing import add_config_arguments, initialize
     from overspill.loader import DataLoader
     from overspill.model import check_training, spill, stats
     from overspill.optim import SGD, Adagrad, Adam, AdamW, Lion
+    from overspill.ranks.starting import init_distributed
 if TYPE_CHECKING:
     from overspill.pretrained import from_pretrained
 
@@ -31,8 +34,10 @@ __all__ = [
     "Lion",
     "RankError",
     "StorageError",
+    "add_config_arguments",
     "check_training",
     "from_pretrained",
+    "init_distributed",
     "initialize",
     "load_checkpoint",
     "save_checkpoint",
@@ -43,24 +48,39 @@ __all__ = [
 
 for _error in (Error, ConfigError, StorageError, CheckpointError, RankError):
     _error.__module__ = __name__
+DeepSpeedConfigError = ConfigError
+unsupported.install()
 
 # Where the names that are not imported above come from, on first use.
 _HOMES = {
     **dict.fromkeys(("SGD", "Adagrad", "Adam", "AdamW", "Lion"), "optim"),
     **dict.fromkeys(("check_training", "spill", "stats"), "model"),
-    **dict.fromkeys(("Engine", "initialize"), "engine"),
+    **dict.fromkeys(("add_config_arguments", "initialize"), "initializing"),
+    **dict.fromkeys(("log_dist", "logger", "OnDevice"), "utils"),
     **dict.fromkeys(("load_checkpoint", "save_checkpoint"), "checkpoint.functions"),
     "DataLoader": "loader",
+    "DeepSpeedEngine": "runtime.engine",
+    "Engine": "engine",
     "from_pretrained": "pretrained",
+    "get_accelerator": "accelerator",
+    "init_distributed": "ranks.starting",
+}
+_MODULES = {
+    **{name: name for name in ("accelerator", "comm", "config", "hf", "ops", "runtime", "utils")},
+    "checkpointing": "runtime.activation_checkpointing.checkpointing",
+    "dist": "comm",
+    "zero": "zero",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("config", "zero"):
-        return importlib.import_module(f"{__name__}.{name}")
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return unsupported.attribute(__name__, name)
 
 
 def __dir__() -> list[str]:

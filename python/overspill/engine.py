@@ -1,4 +1,4 @@
-"""DeepSpeed's training loop: `initialize`, and the engine that it returns."""
+"""DeepSpeed's training loop: the engine that `initialize` returns."""
 
 from __future__ import annotations
 
@@ -6,33 +6,40 @@ import contextlib
 import functools
 import logging
 import math
+import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from overspill import _core, optim, placement
+from overspill import _core, placement
 from overspill.checkpoint import loading, saving
 from overspill.checkpoint.run import Run
-from overspill.checkpoint.weights_file import save_weights
-from overspill.config import ConfigSource, load_config
+from overspill.checkpoint.weights_file import copied_state, save_weights, state_of
 from overspill.device import choose_device
-from overspill.model import page_model
-from overspill.paged_optimizer import PagedOptimizer, warn_of_skipped_step
+from overspill.engine_settings import EngineSettings
+from overspill.optimizer_wrapper import show_loss_scale
+from overspill.paged_optimizer import warn_of_skipped_step
 from overspill.paging import rank_gradients
 from overspill.paging.dispatch import whole_gradient
 from overspill.paging.execute import map_tensors
 from overspill.placement import DTYPES
 from overspill.ranks import job
-from overspill.schedule import ConfigScheduler
-from overspill.training_loader import TrainingLoader
+from overspill.training_loader import make_loader
 
 _log = logging.getLogger("overspill")
 
 
-class Engine(torch.nn.Module):
+class _Norm(float):
+    """DeepSpeed gives a tensor at some stages, and scripts call `item` on it."""
+
+    def item(self) -> float:
+        return float(self)
+
+
+class Engine(EngineSettings):
     """Runs a model's forward pass, backward pass and updates. Other names reach the model."""
 
     def __init__(
@@ -42,29 +49,33 @@ class Engine(torch.nn.Module):
         optimizer: torch.optim.Optimizer | None,
         lr_scheduler: Any,
         training_dataloader: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(config, job.world_size())
         self.module = module
-        self.optimizer = optimizer
+        self.optimizer = self.basic_optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self.training_dataloader = training_dataloader
+        self.collate_fn = collate_fn
         self.training = module.training
         runtime = placement.runtime_of(module.parameters())
         self.device = (runtime.device if runtime else choose_device(config.device)).torch_device
-        self.global_rank, self.world_size = job.rank(), job.world_size()
+        self.global_rank = job.rank()
         self.local_rank = job.local_ranks().index(self.global_rank)
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
-        self._config = config
-        self._batch = config.batch_sizes(self.world_size)
         scales_loss = "fp16" in (config.precision, config.autocast_dtype)
         self._scaler = _core.LossScaler(config.loss_scale) if scales_loss else None
         self._grad_norm: float | None = None
         self._step_applied = False
         self._has_gradients = False  # from backward(), and not yet unscaled and clipped
+        self._awaits_step = False  # the latest micro-batch has had its backward pass
+        self._boundary: bool | None = None  # the script's word, which beats the count
+        self._is_destroyed = False
         # These stay set if a signal or an error cuts the call short, and a save must know of that.
         self._in_backward = self._stepping = False
         if optimizer is not None:
             optimizer.register_step_pre_hook(functools.partial(_check_step, weakref.ref(self)))
+        self._show_loss_scale()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -85,10 +96,11 @@ class Engine(torch.nn.Module):
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
         """Adds this micro-batch's share to the gradients, and returns its share of the loss."""
+        self._check_gradients_are_kept()
         if scale_wrt_gas and self._batch.accumulation > 1:
             loss = loss / self._batch.accumulation
         scaled = loss if self._scaler is None else loss.float() * self._scaler.scale
-        self._has_gradients = self._in_backward = True
+        self._has_gradients = self._awaits_step = self._in_backward = True
         with contextlib.ExitStack() as stack:
             if (ranks := job.joined()) is not None:  # even if this rank's loss reaches no weight
                 stack.enter_context(rank_gradients.averaging(ranks))
@@ -97,8 +109,50 @@ class Engine(torch.nn.Module):
         self._in_backward = False
         return loss
 
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the loss scale. Its `backward()` does what `engine.backward` does."""
+        self._check_gradients_are_kept()
+        scaled = loss.float() * self._scaler.scale if self._scaler else loss.clone()
+
+        def end() -> None:
+            self._in_backward = False
+
+        def begin(gradient: torch.Tensor) -> torch.Tensor:
+            self._has_gradients = self._awaits_step = self._in_backward = True
+            torch.autograd.Variable._execution_engine.queue_callback(end)
+            return gradient / self._batch.accumulation
+
+        scaled.register_hook(begin)
+        return scaled
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The ranks average every backward pass all the same, which gives the same sum."""
+        yield
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """At stages 2 and 3 it spares a batch that is under way, as DeepSpeed's does: scripts call
+        it before every micro-batch."""
+        if self._is_between_micro_batches() and self._config.zero_stage >= 2:
+            return
+        super().zero_grad(set_to_none)
+        self._has_gradients = self._awaits_step = False
+
+    def _is_between_micro_batches(self) -> bool:
+        return self._has_gradients and not self._awaits_step
+
+    def _check_gradients_are_kept(self) -> None:
+        self._check_alive()
+        if self._is_between_micro_batches() and all(p.grad is None for p in self.parameters()):
+            warnings.warn(
+                "The gradients of this batch's earlier micro-batches were cleared, so they will "
+                "not count. Remove the call of zero_grad(): engine.step() clears them.",
+                stacklevel=3,
+            )
+
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. On the last of a batch it clips, updates and clears."""
+        self._check_alive()
         if self.optimizer is None:
             raise _core.ConfigError(
                 "There is no optimizer to step. Add an `optimizer` block to the config, or pass "
@@ -108,7 +162,7 @@ class Engine(torch.nn.Module):
         if self.is_gradient_accumulation_boundary():
             self._update(self.optimizer, lr_kwargs or {})
         self.micro_steps += 1
-        self._stepping = False
+        self._stepping = self._awaits_step = False
 
     def _update(self, optimizer: torch.optim.Optimizer, lr_kwargs: dict[str, Any]) -> None:
         gradients = [
@@ -141,6 +195,7 @@ class Engine(torch.nn.Module):
         self.zero_grad()
         if self._scaler is not None:
             self._scaler.update(not self._step_applied)
+        self._show_loss_scale(overflow=not self._step_applied)
         if not self._step_applied:
             self.skipped_steps += 1
             scaling = f" The loss scale is now {self.loss_scale:g}." if self._scaler else ""
@@ -150,6 +205,10 @@ class Engine(torch.nn.Module):
                 "step %d: lr %s, gradient norm before clipping %.4g, %d steps skipped",
                 *(self.global_steps, self.get_lr(), norm, self.skipped_steps),
             )
+
+    def _show_loss_scale(self, *, overflow: bool = False) -> None:
+        if self.optimizer is not None:
+            show_loss_scale(self.optimizer, self.loss_scale, self.dynamic_loss_scale(), overflow)
 
     def save_checkpoint(
         self,
@@ -187,17 +246,13 @@ class Engine(torch.nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
-        custom_load_fn: None = None,
+        custom_load_fn: Callable[..., Any] | None = None,
     ) -> tuple[str | None, dict[Any, Any] | None]:
         """Returns (path, client_state), or warns and returns (None, None) if nothing was saved.
 
         Without a tag it takes the latest or, with a warning, the newest that is not damaged.
+        `custom_load_fn(src=state_dict, dst=module)` sets the weights and buffers in our place.
         """
-        if custom_load_fn is not None:
-            raise _core.CheckpointError(
-                "custom_load_fn is not supported, as the weights are never in RAM together. Load "
-                "with load_module_strict=False, and set the other weights afterwards."
-            )
         return loading.load(
             self._run(),
             load_dir,
@@ -206,6 +261,7 @@ class Engine(torch.nn.Module):
             load_optimizer_states=load_optimizer_states,
             load_lr_scheduler_states=load_lr_scheduler_states,
             load_module_only=load_module_only,
+            custom_load_fn=custom_load_fn,
         )
 
     def save_16bit_model(
@@ -221,6 +277,27 @@ class Engine(torch.nn.Module):
 
     save_fp16_model = save_16bit_model
 
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state = {} if destination is None else destination
+        for name, value in state_of(self.module, exclude_frozen_parameters).items():
+            is_detached = isinstance(value, torch.Tensor) and not keep_vars
+            state[prefix + name] = value.detach() if is_detached else value
+        return state
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Scripts call it despite its name. Rank 0 gets a copy on the host, and the others None."""
+        if self.global_rank != 0:
+            return None
+        return copied_state(self.module, exclude_frozen_parameters)
+
     def _run(
         self,
         optimizer: Any = None,
@@ -229,6 +306,7 @@ class Engine(torch.nn.Module):
         scaler: Any = None,
     ) -> Run:
         """What is given takes the place of the engine's own."""
+        self._check_alive()
         return Run(
             self.module,
             optimizer or self.optimizer,
@@ -240,40 +318,98 @@ class Engine(torch.nn.Module):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates."""
+        if self._boundary is not None:
+            return self._boundary
         managed = self._config.managed_gradient_accumulation
         return not managed or (self.micro_steps + 1) % self._batch.accumulation == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Says whether `step()` updates, until it is called again. None goes back to counting."""
+        self._boundary = None if is_boundary is None else bool(is_boundary)
+
+    def _set_accumulation(self, steps: int) -> None:
+        if steps == self._batch.accumulation:
+            return
+        if self._has_gradients:
+            raise _core.ConfigError(
+                "The accumulation steps cannot change in the middle of a batch, whose gradients "
+                "have been divided by the old number. Change them after the batch's last step()."
+            )
+        self.micro_steps = self.global_steps * steps  # so that the next batch is a whole one
+        super()._set_accumulation(steps)
 
     def was_step_applied(self) -> bool:
         return self._step_applied
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last applied step's gradients, before clipping."""
-        return self._grad_norm
+        return None if self._grad_norm is None else _Norm(self._grad_norm)
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_mom(self) -> list[Any]:
+        """Each group's betas, or else its momentum."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("betas", group.get("momentum", 0.0)) for group in groups]
 
     @property
     def loss_scale(self) -> float:
         return 1.0 if self._scaler is None else self._scaler.scale
 
-    def train_batch_size(self) -> int | None:
-        return self._batch.total
+    def dynamic_loss_scale(self) -> bool:
+        return self._scaler is not None and self._config.loss_scale.dynamic
 
-    def train_micro_batch_size_per_gpu(self) -> int | None:
-        return self._batch.micro
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> Any:
+        """Another loader like the one that `initialize` returns. All ranks must call it."""
+        return make_loader(
+            dataset,
+            self._batch.micro if batch_size is None else batch_size,
+            route=route,
+            sampler=data_sampler,
+            accumulation=self._batch.accumulation,
+            collate_fn=collate_fn or self.collate_fn,
+            drop_last=self._config.dataloader_drop_last,
+            num_workers=num_local_io_workers or 0,
+            pin_memory=pin_memory and self.device.type == "cuda",
+        )
 
-    def gradient_accumulation_steps(self) -> int:
-        return self._batch.accumulation
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: Any = None, **options: Any
+    ) -> None:
+        super().compile(backend=backend, **(compile_kwargs or {}), **options)
 
-    def gradient_clipping(self) -> float:
-        return self._config.gradient_clipping
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing moves: the budgets decide what is in memory."""
+        if self.device.type != "cpu":
+            warnings.warn(
+                "This call frees no GPU memory. To leave room for other work, set `device_memory`.",
+                stacklevel=2,
+            )
 
-    def fp16_enabled(self) -> bool:
-        return self._config.precision == "fp16"
+    empty_partition_cache = offload_states
 
-    def bfloat16_enabled(self) -> bool:
-        return self._config.precision == "bf16"
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Nothing has left."""
+
+    def destroy(self) -> None:
+        """Lets go of the gradients, the optimizer and the loader. The model stays usable."""
+        super().zero_grad()
+        self.optimizer = self.basic_optimizer = self.lr_scheduler = self.training_dataloader = None
+        self._has_gradients, self._is_destroyed = False, True
+
+    def _check_alive(self) -> None:
+        if self._is_destroyed:
+            raise _core.Error("This engine was destroyed. Call initialize for a new one.")
 
 
 def _check_step(reference: weakref.ref[Engine], *_: Any) -> None:
@@ -299,87 +435,3 @@ def _norm(gradient: torch.Tensor) -> float:
     dense = gradient.coalesce().values() if gradient.is_sparse else gradient.detach()
     wide = torch.complex128 if dense.is_complex() else torch.float64
     return float(torch.linalg.vector_norm(dense, dtype=wide))
-
-
-def initialize(
-    args: Any = None,
-    model: torch.nn.Module | None = None,
-    optimizer: torch.optim.Optimizer | Callable[[Any], torch.optim.Optimizer] | None = None,
-    model_parameters: Any = None,
-    training_data: torch.utils.data.Dataset[Any] | None = None,
-    lr_scheduler: Any = None,
-    *,
-    dist_init_required: bool | None = None,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
-    config: ConfigSource = None,
-    config_params: ConfigSource = None,
-    total_steps: int | None = None,
-) -> tuple[Engine, Any, Any, Any]:
-    """Pages the model, and returns (engine, optimizer, data loader, scheduler).
-
-    An `optimizer` or `lr_scheduler`, or a function that makes one, beats the config's block.
-    `total_steps` fills a schedule's `"total_num_steps": "auto"`.
-    """
-    if model is None:
-        raise _core.ConfigError("initialize needs a model. Call it as initialize(model=...).")
-    parsed = load_config(_config_source(args, config, config_params))
-    sizes = parsed.batch_sizes(job.world_size())  # refuses a mismatch before the model is touched
-    if training_data is not None and sizes.micro is None:
-        raise _core.ConfigError(
-            "`training_data` needs a batch size. Set `train_micro_batch_size_per_gpu`."
-        )
-
-    block = parsed.optimizer if optimizer is None else None
-    page_model(model, parsed, _core.moment_count(block.rule) if block else None)
-    # Paging has joined the ranks, on the model's device.
-    loader = (
-        None if training_data is None else _make_loader(training_data, collate_fn, parsed, sizes)
-    )
-    parameters = model.parameters() if model_parameters is None else model_parameters
-    if block is not None:
-        optimizer = optim.from_rule(parameters, block.rule)
-    elif optimizer is not None:
-        made = optimizer if isinstance(optimizer, torch.optim.Optimizer) else optimizer(parameters)
-        optimizer = _checked(optim.take_over(made))
-
-    if optimizer is not None:
-        if lr_scheduler is None and parsed.schedule is not None:
-            lr_scheduler = ConfigScheduler(optimizer, parsed.schedule, total_steps)
-        elif lr_scheduler is not None and not hasattr(lr_scheduler, "step"):
-            lr_scheduler = lr_scheduler(optimizer)
-    return Engine(model, parsed, optimizer, lr_scheduler, loader), optimizer, loader, lr_scheduler
-
-
-def _config_source(args: Any, *sources: ConfigSource) -> ConfigSource:
-    given = [s for s in (*sources, getattr(args, "deepspeed_config", None)) if s is not None]
-    if len(given) > 1:
-        raise _core.ConfigError(
-            "The config was given twice. Use one of `config`, `config_params` and "
-            "`args.deepspeed_config`."
-        )
-    return given[0] if given else None
-
-
-def _make_loader(data: Any, collate_fn: Any, config: _core.Config, sizes: _core.BatchSizes) -> Any:
-    assert sizes.micro is not None
-    return TrainingLoader(
-        data,
-        sizes.micro,
-        accumulation=sizes.accumulation,
-        collate_fn=collate_fn,
-        drop_last=config.dataloader_drop_last,
-        ranks=job.joined(),
-    )
-
-
-def _checked(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    if isinstance(optimizer, PagedOptimizer):
-        return optimizer
-    name = type(optimizer).__name__
-    if any(p.itemsize < 4 and p.requires_grad for g in optimizer.param_groups for p in g["params"]):
-        raise _core.ConfigError(
-            f"{name} would update 16-bit weights without fp32 masters. Use AdamW, Adam, SGD, Lion "
-            "or Adagrad, or train in fp32."
-        )
-    _log.warning("%s keeps its state in RAM, outside the memory budget.", name)
-    return optimizer

@@ -46,6 +46,25 @@ def remainder_of(weight: torch.Tensor, *, create: bool = False) -> PagedTensor |
     return PagedTensor.over(storage.remainder, view)
 
 
+def read(weight: torch.Tensor) -> torch.Tensor:
+    """An ordinary copy of the master, in fp32 unless the weight is wider."""
+    values, remainder = weight.detach().clone(), remainder_of(weight)
+    if remainder is None:
+        return values.to(torch.promote_types(values.dtype, torch.float32))
+    return join(values, remainder.clone())
+
+
+def write(weight: torch.Tensor, master: torch.Tensor) -> None:
+    """Sets the weight to its rounding, and keeps the rest if the weight has a place for that."""
+    if not isinstance(weight, PagedTensor) or weight.dtype not in REMAINDER_DTYPES:
+        weight.detach().copy_(master)
+        return
+    rounded, rest = split(master.detach().clone(), weight.dtype)
+    weight.detach().copy_(rounded)
+    if (remainder := remainder_of(weight, create=True)) is not None:
+        remainder.copy_(rest)
+
+
 def slices(*tensors: torch.Tensor) -> Iterator[tuple[int, list[torch.Tensor]]]:
     """Matching views of tensors of one shape, small if the layout allows, and where they begin."""
     if not all(tensor.is_contiguous() for tensor in tensors):

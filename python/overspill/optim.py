@@ -9,12 +9,55 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from overspill import _core
-from overspill.paged_optimizer import PagedOptimizer
+from overspill.paged_optimizer import Group, PagedOptimizer
+from overspill.paging import PagedTensor, rank_gradients
+from overspill.ranks import job
 
 Rate = float | torch.Tensor
 
+_newest_last: list[weakref.ref[torch.optim.Optimizer]] = []
 
-class Adam(PagedOptimizer):
+
+class _Listed(PagedOptimizer):
+    """`owner_of` finds it from any of its parameters."""
+
+    def __init__(self, params: ParamsT, defaults: Group, implementation: dict[str, Any]) -> None:
+        super().__init__(params, defaults, implementation)
+        _enlist(self)
+
+
+class MadeEarly(_Listed):
+    """Scripts make DeepSpeed's optimizers before `initialize` has read the config."""
+
+    def _share(self, parameters: list[Any]) -> None:
+        """Sharing pages them. A model that is not paged yet must wait for its config's folders."""
+        in_models = rank_gradients.names_in_models()
+        if any(isinstance(p, PagedTensor) or id(p) in in_models for p in self._parameters()):
+            super()._share(parameters)
+
+    def follow_paging(self) -> None:
+        """Does what had to wait for the model."""
+        if job.world_size() > 1:
+            super()._share(list(self._parameters()))
+        self._reserve()
+
+
+def _enlist(optimizer: torch.optim.Optimizer) -> None:
+    others = [each for each in _newest_last if each() is not None and each() is not optimizer]
+    _newest_last[:] = [*others, weakref.ref(optimizer)]
+
+
+def owner_of(parameter: torch.Tensor) -> torch.optim.Optimizer | None:
+    """The newest optimizer that has it, of ours and of those that `take_over` has seen."""
+    for optimizer in filter(None, (each() for each in reversed(_newest_last))):
+        if parameter in optimizer.state or any(
+            each is parameter for group in optimizer.param_groups for each in group["params"]
+        ):
+            return optimizer
+    return None
+
+
+class Adam(_Listed):
     def __init__(
         self,
         params: ParamsT,
@@ -66,7 +109,7 @@ class AdamW(Adam):
         return _core.Algorithm.ADAMW  # even with groups that were loaded from an Adam
 
 
-class SGD(PagedOptimizer):
+class SGD(_Listed):
     def __init__(
         self,
         params: ParamsT,
@@ -99,7 +142,7 @@ class SGD(PagedOptimizer):
         return (1 if state.get("momentum_buffer") is None else 2), {}
 
 
-class Lion(PagedOptimizer):
+class Lion(_Listed):
     """Sign of the interpolated momentum, with decoupled weight decay (Chen et al., 2023)."""
 
     def __init__(
@@ -121,7 +164,7 @@ class Lion(PagedOptimizer):
         return _core.Algorithm.LION
 
 
-class Adagrad(PagedOptimizer):
+class Adagrad(_Listed):
     def __init__(
         self,
         params: ParamsT,
@@ -196,8 +239,10 @@ def take_over(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """
     kind = _TWINS.get(type(optimizer))
     if kind is None:
+        _enlist(optimizer)
         return optimizer
     twin = kind(optimizer.param_groups)  # checks the groups, and adds our defaults to them
+    _enlist(optimizer)
     optimizer.defaults = {**twin.defaults, **optimizer.defaults}
     optimizer.__class__ = kind
     if "step" in vars(optimizer):  # a scheduler's wrapper of the old method, which notes each call

@@ -37,6 +37,10 @@ class ConfigScheduler:
 
     get_lr = get_last_lr
 
+    def get_mom(self) -> list[tuple[float, float]] | None:
+        """The betas, if this schedule sets them."""
+        return self._schedule.betas(self.last_batch_iteration + 2)
+
     def state_dict(self) -> dict[str, int]:
         return {"last_batch_iteration": self.last_batch_iteration}
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from overspill import _core
 from overspill.paging import PagedTensor, Storage, rank_gradients
-from overspill.ranks import settling
+from overspill.ranks import job, settling
 from overspill.ranks.collectives import GlooTransfer
 from overspill.ranks.exchange import Exchange
 from overspill.ranks.settling import Claim
@@ -52,6 +55,7 @@ def share_model(
     paged = {name: each for name, each in named.items() if isinstance(each, PagedTensor)}
     share_parameters(runtime.ranks, paged.items(), wire_dtype)
     rank_gradients.watch(model)
+    _follow_other_optimizers()
     _share_buffers(runtime.ranks, model)
 
 
@@ -65,12 +69,32 @@ def share_parameters(
         rank_gradients.enrol(parameter, name).wire_dtype = wire_dtype
         terms = f"{parameter.dtype} of shape {tuple(parameter.shape)}"
         claims.append(claim(name, parameter._paged_storage, terms))
-    settling.settle(ranks, _MEETING, claims, first_wins=True)
+    settling.settle(ranks, _MEETING, claims, winner=0)
 
 
 def claim(name: str, storage: Storage, terms: object = None, *, may_differ: bool = False) -> Claim:
     storage.before_read()
     return Claim(name, storage.stored, terms, may_differ)
+
+
+@functools.cache
+def _follow_other_optimizers() -> None:
+    register_optimizer_step_post_hook(_share_updated_weights)
+
+
+def _share_updated_weights(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """An optimizer that is not ours has left a whole copy of each weight on every rank."""
+    ranks = job.joined()
+    if ranks is None or ranks.gradients is not None or hasattr(optimizer, "master_holder"):
+        return
+    claims = [
+        claim(member.name, parameter._paged_storage)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter.grad is not None and (member := rank_gradients.member_of(parameter))
+    ]
+    if claims:
+        settling.settle(ranks, f"{type(optimizer).__name__}.step()", claims)
 
 
 def _share_buffers(ranks: Exchange, model: torch.nn.Module) -> None:

@@ -11,7 +11,15 @@ import torch
 from overspill import _core
 from overspill.dealing import Course, Pass
 from overspill.loader import DataLoader
+from overspill.ranks import job
 from overspill.ranks.exchange import Exchange
+
+_ROUTES = ("train", "eval", "predict", "encode")
+
+
+class _NewOrderEachPass:
+    def set_epoch(self, epoch: int) -> None:
+        """DeepSpeed's loader needs this call to shuffle anew. Ours counts its own passes."""
 
 
 class TrainingLoader(DataLoader):
@@ -26,10 +34,13 @@ class TrainingLoader(DataLoader):
         collate_fn: Any,
         drop_last: bool,
         ranks: Exchange | None,
+        **options: Any,
     ) -> None:
         """With `ranks`, all of them must call it."""
         shuffle = not isinstance(data, torch.utils.data.IterableDataset)
-        super().__init__(data, batch_size, shuffle, collate_fn=collate_fn, drop_last=drop_last)
+        super().__init__(
+            data, batch_size, shuffle, collate_fn=collate_fn, drop_last=drop_last, **options
+        )
         self._rank, self._ranks = (ranks.rank, ranks.size) if ranks else (0, 1)
         self._round_size = batch_size * self._ranks
         self._global_batch = self._round_size * accumulation
@@ -39,6 +50,10 @@ class TrainingLoader(DataLoader):
             self._new_course = Course(seed, ranks.size, self._round_size, drop_last)
         self._course = self._new_course  # as it was before this pass's batches
         self._pass: Pass | None = None
+
+    @property
+    def data_sampler(self) -> _NewOrderEachPass:
+        return _NewOrderEachPass()
 
     def __len__(self) -> int:
         if self._course is None:
@@ -125,6 +140,32 @@ class TrainingLoader(DataLoader):
     def _course_now(self) -> Course:
         assert self._course is not None
         return self._course.after(self._position.batches * self._round_size)
+
+
+def make_loader(
+    data: Any,
+    batch_size: int | None,
+    *,
+    route: str = "train",
+    sampler: Any = None,
+    accumulation: int,
+    **options: Any,
+) -> DataLoader:
+    """The other routes keep the data's order. A sampler does its own dealing."""
+    if route not in _ROUTES:
+        raise _core.ConfigError(f"The route is {route!r}. Give one of {', '.join(_ROUTES)}.")
+    if batch_size is None:
+        raise _core.ConfigError(
+            "The data loader needs a batch size. Set `train_micro_batch_size_per_gpu`."
+        )
+    ranks = job.joined()
+    if sampler is None and (route == "train" or isinstance(data, torch.utils.data.IterableDataset)):
+        return TrainingLoader(data, batch_size, accumulation=accumulation, ranks=ranks, **options)
+    if sampler is None and ranks is not None:
+        sampler = torch.utils.data.DistributedSampler(data, ranks.size, ranks.rank, shuffle=False)
+    loader = DataLoader(data, batch_size, sampler=sampler, **options)
+    vars(loader)["data_sampler"] = loader.sampler
+    return loader
 
 
 def _agree_on_seed(ranks: Exchange, samples: int | None) -> int:

@@ -15,18 +15,30 @@ from typing import Any
 
 import torch
 
-from overspill import _core, placement, sharing
+from overspill import _core, placement, sharing, unsupported
 from overspill.config import ConfigSource, load_config
+from overspill.gathering import GatheredParameters
 from overspill.model import page_model, place_activations, start_timeline
 from overspill.paging.tensor import swap_contents
+from overspill.paging.zero_attributes import ZeroParamStatus
+from overspill.ranks import starting
 from overspill.store import Runtime, Settings
+
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "building"]
+
+
+def __getattr__(name: str) -> Any:
+    """In DeepSpeed, `zero` is another name of `runtime.zero`."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("overspill.runtime.zero"), name)
 
 
 class Init:
     """Inside this block, each parameter moves to the store soon after a module registers it.
 
     Floating-point parameters take `dtype`, or else the config's precision. `module` is paged at
-    once. DeepSpeed's other arguments only tune it, and are accepted.
+    once. DeepSpeed's other arguments are accepted, unless they ask for a feature that is lacking.
     """
 
     def __init__(
@@ -40,11 +52,24 @@ class Init:
         config: ConfigSource = None,
         enabled: bool = True,
         dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        zero_param_parallel_group: Any = None,
+        zero_quantized_weights: bool = False,
+        zero_quantized_nontrainable_weights: bool = False,
+        sequence_data_parallel_group: Any = None,
+        param_swapper: Any = None,
+        tensor_overrides: Any = None,
     ) -> None:
         self._enabled = enabled
         if not enabled:
             return
         self._config = load_config(config if config_dict_or_path is None else config_dict_or_path)
+        if zero_quantized_weights or zero_quantized_nontrainable_weights:
+            raise unsupported.refusal("zero.Init(zero_quantized_weights)", unsupported.QUANTIZING)
+        starting.follow_launcher(self._config)
+        starting.require_data_parallel(
+            mpu, groups=(data_parallel_group, sequence_data_parallel_group)
+        )
         self._dtype = dtype or placement.DTYPES.get(self._config.precision or "")
         self._blocks: list[contextlib.AbstractContextManager[None]] = []
         if module is not None:

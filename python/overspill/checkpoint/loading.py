@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from overspill import _core, random_state, sharing
 from overspill.checkpoint import background, model_state, optimizer_state, peers, progress, refusal
+from overspill.checkpoint.custom_loading import CustomRestorer
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.saving import RANKS_OWN, Folder, resolved, resumed_tags, tag_text
 from overspill.checkpoint.tensors import Reader
@@ -96,6 +97,7 @@ def load(
     load_optimizer_states: bool,
     load_lr_scheduler_states: bool,
     load_module_only: bool,
+    custom_load_fn: Callable[..., Any] | None = None,
 ) -> tuple[str | None, dict[Any, Any] | None]:
     with_optimizer = load_optimizer_states and not load_module_only and run.optimizer is not None
     engine = run.runtime.engine if run.runtime else None
@@ -119,6 +121,7 @@ def load(
         with_optimizer=with_optimizer,
         with_schedule=load_lr_scheduler_states,
         module_only=load_module_only,
+        custom_load_fn=custom_load_fn,
     )
 
 
@@ -131,11 +134,16 @@ def restore(
     with_optimizer: bool = True,
     with_schedule: bool = True,
     module_only: bool = False,
+    custom_load_fn: Callable[..., Any] | None = None,
 ) -> tuple[str, dict[Any, Any]]:
     if run.ranks is not None:
         run.ranks.group.meet("the loading of a checkpoint")
     with peers.all_or_none(run.ranks), understanding(reader):
-        model = model_state.Restorer(run, reader, state["model"], strict=strict)
+        model = (
+            model_state.Restorer(run, reader, state["model"], strict=strict)
+            if custom_load_fn is None
+            else CustomRestorer(run, reader, state["model"], custom_load_fn, with_optimizer)
+        )
         optimizer = None
         if with_optimizer:
             optimizer = optimizer_state.Restorer(run, reader, state["optimizer"], model.sources)
@@ -171,6 +179,8 @@ def restore(
         _restore_companions(run, companions, with_optimizer)
         if not module_only and state.get("random") is not None:
             random_state.restore(state["random"])
+    if isinstance(model, CustomRestorer):
+        model.share()
     if run.runtime is not None:
         run.runtime.engine.trim_heap()
     root, tag = os.path.split(reader.path)

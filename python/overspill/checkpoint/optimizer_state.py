@@ -32,7 +32,8 @@ def steps_of(optimizer: torch.optim.Optimizer | None) -> int | None:
     """None for one that keeps no count, such as torch.optim.SGD."""
     if optimizer is None:
         return None
-    counts = [int(state["step"]) for state in optimizer.state.values() if "step" in state]
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    counts = [int(state["step"]) for state in states if "step" in state]
     if isinstance(optimizer, PagedOptimizer):
         counts.append(optimizer.steps_taken)
     return max(counts, default=None)
@@ -43,7 +44,8 @@ def collect(run: Run, collector: Collector) -> dict[str, Any] | None:
     if optimizer is None:
         return None
     states = {}
-    for name, parameter in run.parameters.items():
+    whole = {"state_dict": optimizer.state_dict()} if _has_other_state(optimizer) else {}
+    for name, parameter in () if whole else run.parameters.items():
         state = dict(optimizer.state.get(parameter, {}))
         moments = [key for key, value in state.items() if _is_moment(key, value, parameter)]
         for key in moments:
@@ -57,7 +59,15 @@ def collect(run: Run, collector: Collector) -> dict[str, Any] | None:
         }
         for group in optimizer.param_groups
     ]
-    return {"kind": kind_of(optimizer), "groups": groups, "state": states}
+    return {"kind": kind_of(optimizer), "groups": groups, "state": states, **whole}
+
+
+def _has_other_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it may keep something that belongs to no parameter or group."""
+    return not isinstance(optimizer, PagedOptimizer) and (
+        type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        or not all(map(torch.is_tensor, optimizer.state))
+    )
 
 
 def _is_moment(key: Any, value: Any, parameter: torch.Tensor) -> bool:
@@ -104,6 +114,14 @@ class Restorer:
                 f"{type(run.optimizer).__name__}. {_CURE}"
             )
         self._settings = list(self._match_groups(run, saved["groups"], sources))
+        self._state_dict = saved.get("state_dict")
+        if self._state_dict is not None:  # it knows the parameters by their places
+            order = [[sources.get(run.names[id(p)]) for p in g["params"]] for g in run.groups]
+            if order != [list(group["parameters"]) for group in saved["groups"]]:
+                raise _core.CheckpointError(
+                    f"The optimizer had other parameters, or another order of them, in "
+                    f"{reader.path}. {_CURE}"
+                )
         self._states: list[tuple[torch.Tensor, dict[str, str], dict[str, Any]]] = []
         for parameter in (p for group in run.groups for p in group["params"]):
             source = sources.get(run.names[id(parameter)])
@@ -179,8 +197,13 @@ class Restorer:
         optimizer = self._optimizer
         for group, settings in self._settings:
             group.update(settings)
+        if self._state_dict is not None:
+            optimizer.load_state_dict(self._state_dict)
         for parameter, moments, values in self._states:
             optimizer.state[parameter] = values
+            for key, value in values.items():
+                if isinstance(value, torch.Tensor) and value.dim() > 0:  # such as Adafactor's
+                    values[key] = value.to(parameter.device)
             for key, name in moments.items():
                 values[key] = self._new_moment(parameter, name)
                 self._reader.load(name, values[key])

@@ -25,7 +25,7 @@ def collect(engine: Engine) -> dict[str, Any]:
         "accumulation_steps": accumulation,
         "has_gradients": engine._has_gradients and not engine._in_backward,
         "gradient_scale": engine.loss_scale,
-        "grad_norm": engine.get_global_grad_norm(),
+        "grad_norm": engine._grad_norm,
         "loss_scaler": scaler and {name: getattr(scaler, name) for name in _SCALER},
     }
 
@@ -61,7 +61,7 @@ def plan(
 
 def restore(engine: Engine, planned: dict[str, Any] | None) -> None:
     """With no plan only the weights were loaded, which ends the batch that was under way."""
-    engine._step_applied = engine._in_backward = engine._stepping = False
+    engine._step_applied = engine._awaits_step = engine._in_backward = engine._stepping = False
     if planned is None:
         engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
         engine._has_gradients = False
@@ -72,6 +72,7 @@ def restore(engine: Engine, planned: dict[str, Any] | None) -> None:
         setattr(engine._scaler, name, value)
     engine._has_gradients = planned["has_gradients"]
     engine._grad_norm = planned["grad_norm"]
+    engine._show_loss_scale()
 
 
 def _dynamic_scaler(engine: Engine) -> Any:

@@ -46,7 +46,13 @@ def alone() -> Iterator[None]:
 def impose(run: Run, parameters: Iterable[torch.Tensor], reason: str) -> None:
     """After a load of these that failed half way: until another succeeds, nothing may use them."""
     states = run.optimizer.state.values() if run.optimizer else ()
-    _mark([*parameters, *(value for state in states for value in state.values())], reason)
+    _mark(
+        [
+            *parameters,
+            *(value for state in states if isinstance(state, dict) for value in state.values()),
+        ],
+        reason,
+    )
     run.model.register_forward_pre_hook(_Refusal(reason))
 
 

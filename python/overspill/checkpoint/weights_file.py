@@ -13,6 +13,8 @@ from overspill.checkpoint import peers, refusal
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.tensors import Collector
 from overspill.messages import first_line
+from overspill.paging import PagedTensor, View
+from overspill.paging.addresses import read_to_disk
 
 
 def save_weights(model: torch.nn.Module, path: Path, *, exclude_frozen: bool) -> None:
@@ -26,13 +28,35 @@ def save_weights(model: torch.nn.Module, path: Path, *, exclude_frozen: bool) ->
             _write(run, path, exclude_frozen)
 
 
-def _write(run: Run, path: Path, exclude_frozen: bool) -> None:
-    state = {
-        name: value.detach() if isinstance(value, torch.Tensor) else value
-        for name, value in run.contents.items()
+def state_of(model: torch.nn.Module, exclude_frozen: bool) -> dict[str, Any]:
+    """The state dict, with the parameters themselves."""
+    return {
+        name: value
+        for name, value in Run(model).contents.items()
         if not (
             exclude_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad
         )
+    }
+
+
+def copied_state(model: torch.nn.Module, exclude_frozen: bool) -> dict[str, Any]:
+    """Ordinary tensors on the host, backed by scratch files. Tied weights stay tied."""
+
+    def copy_of(value: Any) -> Any:
+        if isinstance(value, PagedTensor) and value.numel() > 0:
+            return read_to_disk(value._paged_storage, View.of(value))
+        return value.detach().clone().cpu() if isinstance(value, torch.Tensor) else value
+
+    state = state_of(model, exclude_frozen)
+    with peers.alone(Run(model).ranks):
+        copies = {key: copy_of(value) for key, value in {id(v): v for v in state.values()}.items()}
+    return {name: copies[id(value)] for name, value in state.items()}
+
+
+def _write(run: Run, path: Path, exclude_frozen: bool) -> None:
+    state = {
+        name: value.detach() if isinstance(value, torch.Tensor) else value
+        for name, value in state_of(run.model, exclude_frozen).items()
     }
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def export_checkpoint(
             "model. Load it into the base model, and save that."
         )
 
-    with _filling(target) as folder:
+    with filling(target) as folder:
         if model.adapters:
             written = _write_adapters(folder, model, weights)
             if left_out := trained - {weight.source for weight in written}:
@@ -65,7 +65,7 @@ def export_checkpoint(
                 )
         else:
             written = model.arrange(weights)
-            _write_shards(folder, written, shard_bytes)
+            write_shards(folder, written, shard_bytes)
             model.save_beside(folder)
     return {
         "path": str(target),
@@ -77,7 +77,7 @@ def export_checkpoint(
 
 
 @contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
+def filling(folder: Path) -> Iterator[Path]:
     """Yields a hidden folder, whose files move up once they are whole and durable."""
     existed, staging = folder.exists(), folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)  # of an export that was killed
@@ -103,7 +103,15 @@ def _write_file(path: Path, weights: list[Weight]) -> None:
     _core.write_safetensors(path, [produced(w.name, w.dtype, w.shape, w.read) for w in weights])
 
 
-def _write_shards(folder: Path, weights: list[Weight], shard_bytes: int) -> None:
+def write_shards(
+    folder: Path,
+    weights: list[Weight],
+    shard_bytes: int,
+    file_name: str = "model.safetensors",
+    write: Callable[[Path, list[Weight]], None] = _write_file,
+) -> None:
+    """One file of that name, or several and their index."""
+    stem, ending = os.path.splitext(file_name)
     shards: list[list[Weight]] = [[]]
     used_bytes = 0
     for weight in weights:
@@ -113,16 +121,16 @@ def _write_shards(folder: Path, weights: list[Weight], shard_bytes: int) -> None
         shards[-1].append(weight)
         used_bytes += weight.size_bytes
     if len(shards) == 1:
-        _write_file(folder / "model.safetensors", weights)
+        write(folder / file_name, weights)
         return
     files = {}
     for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_file(folder / name, shard)
+        name = f"{stem}-{number:05}-of-{len(shards):05}{ending}"
+        write(folder / name, shard)
         files.update(dict.fromkeys((weight.name for weight in shard), name))
     metadata = {"total_size": sum(weight.size_bytes for weight in weights)}
     index = json.dumps({"metadata": metadata, "weight_map": files}, indent=2)
-    (folder / "model.safetensors.index.json").write_text(index + "\n")
+    (folder / f"{file_name}.index.json").write_text(index + "\n")
 
 
 def _write_adapters(

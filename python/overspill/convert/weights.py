@@ -5,12 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
+import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from overspill import _core
-from overspill.checkpoint.tensors import ReadElements, Reader
+from overspill import _core, masters
+from overspill.checkpoint.tensors import ReadElements, Reader, as_bytes
+
+_LEAST_MAPPED_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +35,21 @@ class Weight:
 
     def whole(self) -> torch.Tensor:
         return self.read(0, math.prod(self.shape)).view(self.shape)
+
+    def mapped(self, folder: str | os.PathLike[str]) -> torch.Tensor:
+        """All of it in a file without a name, so that the kernel may page it out."""
+        count = math.prod(self.shape)
+        if self.size_bytes < _LEAST_MAPPED_BYTES:
+            return self.whole()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            # Through the mapping, a full disk would be a signal and not an error.
+            for begin in range(0, count, masters.SLICE_ELEMENTS):
+                part = self.read(begin, min(count, begin + masters.SLICE_ELEMENTS))
+                file.write(as_bytes(part).numpy().data)
+            file.flush()
+            path = f"/proc/self/fd/{file.fileno()}"
+            flat = torch.from_file(path, shared=False, size=count, dtype=self.dtype, device="cpu")
+        return flat.view(self.shape)
 
 
 def weights_of(
@@ -52,6 +72,12 @@ def weights_of(
     return weights | {
         alias: weights[name].renamed(alias) for alias, name in aliases if name in weights
     }
+
+
+def tensors_of(weights: dict[str, Weight], load: Callable[[Weight], Any]) -> dict[str, Any]:
+    """Tied weights are loaded once, and stay tied."""
+    loaded = {source: load(w) for source, w in {w.source: w for w in weights.values()}.items()}
+    return {name: loaded[weight.source] for name, weight in weights.items()}
 
 
 def _cast(reader: Reader, name: str, dtype: torch.dtype, begin: int, end: int) -> torch.Tensor:

@@ -46,6 +46,12 @@ def member_of(parameter: torch.Tensor) -> Member | None:
     return _by_parameter.get(parameter)
 
 
+def enrolled() -> dict[int, PagedTensor]:
+    """The members that are still there, by their numbers."""
+    found = ((member.number, member.parameter()) for member in _members)
+    return {number: parameter for number, parameter in found if parameter is not None}
+
+
 def enrol(parameter: PagedTensor, name: str) -> Member:
     """Every rank must enrol the same parameters in the same order."""
     member = member_of(parameter)

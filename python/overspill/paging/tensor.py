@@ -13,12 +13,13 @@ from overspill import _core, paging
 from overspill.paging.addresses import StorageStandIn, address, mirrored
 from overspill.paging.storage import Storage
 from overspill.paging.view import View
+from overspill.paging.zero_attributes import ZeroAttributes
 
 PLAIN_DATA: Any = torch._C.TensorBase.data
 _OWN_ATTRIBUTES = ("_paged_storage", "_paged_is_parameter", "_paged_has_sink")
 
 
-class PagedTensor(torch.Tensor):
+class PagedTensor(ZeroAttributes):
     """A view of a `Storage`. Operators page it in; the methods here cover what bypasses them."""
 
     _paged_storage: Storage

@@ -81,6 +81,21 @@ class Exchange:
         finally:
             self._built.pop()
 
+    @property
+    def is_building(self) -> bool:
+        return bool(self._built)
+
+    @contextlib.contextmanager
+    def pausing_the_build(self) -> Iterator[None]:
+        """For a block inside `building` in which the ranks write different weights."""
+        if self._built:
+            self._share_built()
+        paused, self._built = self._built, []
+        try:
+            yield
+        finally:
+            self._built = paused
+
     def before_use(self, accesses: Sequence[Access]) -> None:
         self.group.check()
         writes = {each[0] for each in accesses if each[1] is not _core.AccessMode.READ}
@@ -171,7 +186,7 @@ class Exchange:
     def _share_built(self) -> None:
         built, self._built[-1] = self._built[-1], {}
         claims = [settling.Claim("a new weight", tensor) for tensor in built.values()]
-        settling.settle(self, "building the model", claims, first_wins=True)
+        settling.settle(self, "building the model", claims, winner=0)
 
     def _is_round_due(self, stage: Stage, guesses: list[Staged]) -> bool:
         due_bytes = stage.cache.window.size_bytes // _BUCKETS_IN_WINDOW

@@ -29,9 +29,9 @@ class Claim(NamedTuple):
 
 
 def settle(
-    ranks: Exchange, meeting: str, claims: Sequence[Claim], *, first_wins: bool = False
+    ranks: Exchange, meeting: str, claims: Sequence[Claim], *, winner: int | None = None
 ) -> None:
-    """Where the ranks' values differ, rank 0's win, or else all raise RankError."""
+    """Where the ranks' values differ, the winner's are taken, or else all raise RankError."""
     group = ranks.group
     labels = [_label(claim) for claim in claims]
     states = [_state(claim.tensor) for claim in claims]
@@ -49,7 +49,7 @@ def settle(
         ]
         sums = [_core.checksum(_on_host(claim.tensor)) for claim in compared]
         dissent = group.decide(sums, lambda all_sums: list(_dissent(all_sums).items()))
-        if dissent and not first_wins:
+        if dissent and winner is None:
             _refuse_values(ranks, meeting, compared[dissent[0][0]].name, dissent[0][1])
         disputed = {id(compared[index].tensor) for index, _ in dissent}
         todo = {id(c.tensor): (c.tensor, s) for c, s in zip(claims, states, strict=True)}
@@ -57,7 +57,7 @@ def settle(
             if state == _BLANK:
                 ranks.slices.share(tensor)
             elif state == _WRITTEN:
-                _keep_slice(ranks, tensor, from_first=id(tensor) in disputed)
+                _keep_slice(ranks, tensor, winner if id(tensor) in disputed else None)
         group.decide(None)
 
 
@@ -113,7 +113,8 @@ def _on_host(tensor: Staged) -> torch.Tensor:
     return tensor_over(lease.memory)[: tensor.size_bytes].cpu()
 
 
-def _keep_slice(ranks: Exchange, tensor: Staged, *, from_first: bool) -> None:
+def _keep_slice(ranks: Exchange, tensor: Staged, source: int | None) -> None:
+    """Of the source rank's values, or else of this rank's own."""
     stage, rank = tensor.stage, ranks.rank
     squares = stage.sum_of_squares(tensor) if tensor.role is Role.GRADIENT else 0.0
     values = _on_host(tensor)
@@ -123,11 +124,12 @@ def _keep_slice(ranks: Exchange, tensor: Staged, *, from_first: bool) -> None:
         [(stored, _core.AccessMode.OVERWRITE, [(0, stored.size_bytes)])]
     )
     own = bytes_of(lease) if stored.size_bytes else values[:0]
-    if from_first:
+    if source is not None:
         sizes = [end - begin for begin, end in map(tensor.slice_range, range(ranks.size))]
         nothing = [0] * ranks.size
-        given = (values, sizes) if rank == 0 else (values[:0], nothing)
-        work = ranks.group.gloo.alltoall_base(own, given[0], [len(own), *nothing[1:]], given[1])
+        given = (values, sizes) if rank == source else (values[:0], nothing)
+        taken = [len(own) * (other == source) for other in range(ranks.size)]
+        work = ranks.group.gloo.alltoall_base(own, given[0], taken, given[1])
         GlooTransfer(ranks.group, [work]).wait()
     else:
         own.copy_(values[slice(*tensor.slice_range(rank))])

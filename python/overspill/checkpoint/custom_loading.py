@@ -1,0 +1,75 @@
+"""A load in which the user's `custom_load_fn` sets the weights and buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from overspill import _core, masters
+from overspill.checkpoint import model_state
+from overspill.checkpoint.run import Run
+from overspill.checkpoint.tensors import Reader
+from overspill.convert.weights import tensors_of, weights_of
+from overspill.gathering import spread
+from overspill.paging import PagedTensor
+from overspill.store import Settings
+
+
+class CustomRestorer(model_state.Restorer):
+    """Masters and optimizer state go to the parameters that have a saved one's name and shape."""
+
+    def __init__(
+        self,
+        run: Run,
+        reader: Reader,
+        saved: dict[str, Any],
+        function: Callable[..., Any],
+        with_optimizer: bool,
+    ) -> None:
+        self._run, self._reader, self._function = run, reader, function
+        weights = weights_of(reader, saved, None)
+        self.sources = {
+            name: weights[name].source
+            for name, parameter in run.parameters.items()
+            if name in weights and weights[name].shape == parameter.shape
+        }
+        for parameter in (p for group in run.groups for p in group["params"] if with_optimizer):
+            if parameter.requires_grad and (name := run.names[id(parameter)]) not in self.sources:
+                self._refuse(
+                    f"it has no {name} of this shape, and custom_load_fn maps no optimizer state",
+                    "Load with load_optimizer_states=False.",
+                )
+        folder = (run.runtime.settings if run.runtime else Settings()).folders()[0]
+        try:
+            self._state = {**tensors_of(weights, lambda w: w.mapped(folder)), **saved["values"]}
+        except OSError as error:
+            raise _core.CheckpointError(
+                f"custom_load_fn needs a copy of the weights in {folder}: {error.strerror}. "
+                "Free some space there."
+            ) from error
+
+    def targets(self) -> dict[str, torch.Tensor]:
+        return self._run.parameters
+
+    def restore_weights(self) -> None:
+        self._function(src=self._state, dst=self._run.model)
+        self._state = {}
+
+    def restore_buffers(self) -> None:
+        """The function has."""
+
+    def restore_masters(self) -> None:
+        """Of the elements that the function has set to their saved values."""
+        for name, source in self.sources.items():
+            if (key := f"remainder/{source}") in self._reader.infos:
+                halves = self._reader.tensor(f"model/{source}"), self._reader.tensor(key)
+                holder = self._run.master_holder(self._run.parameters[name])
+                masters.adopt(holder, *(half.to(holder.device) for half in halves))
+
+    def share(self) -> None:
+        """The function's writes have left whole weights on every rank. Rank 0's are kept."""
+        if (ranks := self._run.ranks) is not None:
+            parameters = self._run.parameters.values()
+            spread(ranks, [each for each in parameters if isinstance(each, PagedTensor)], 0)

@@ -1,0 +1,22 @@
+"""Overspill's Adagrad, under DeepSpeed's name and with its arguments."""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+
+from overspill import optim
+
+
+class DeepSpeedCPUAdagrad(optim.MadeEarly, optim.Adagrad):
+    """Weight decay is as in torch.optim. `amsgrad` has no effect in DeepSpeed's either."""
+
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: optim.Rate = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps)

@@ -1,0 +1,28 @@
+"""The import paths of DeepSpeed's `runtime`."""
+
+from typing import Any
+
+from overspill import unsupported
+from overspill.runtime import (
+    activation_checkpointing,
+    config,
+    dataloader,
+    engine,
+    lr_schedules,
+    utils,
+    zero,
+)
+
+__all__ = [
+    "activation_checkpointing",
+    "config",
+    "dataloader",
+    "engine",
+    "lr_schedules",
+    "utils",
+    "zero",
+]
+
+
+def __getattr__(name: str) -> Any:
+    return unsupported.attribute(__name__, name)

@@ -1,0 +1,3 @@
+from overspill.runtime.activation_checkpointing import checkpointing
+
+__all__ = ["checkpointing"]

@@ -1,0 +1,3 @@
+from overspill.engine import Engine
+
+DeepSpeedEngine = Engine

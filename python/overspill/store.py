@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import logging
 import os
@@ -36,6 +37,7 @@ _COUNTERS = (
     *("bytes_sent", "bytes_received", "bytes_fetched", "rank_wait_seconds", "rounds"),
 )
 
+_MOUNT_ROOTS = ("/", "/mnt", "/media")
 _STAGE_SIZES = ("stage_peak_bytes", "stage_resident_bytes", "device_memory_budget_bytes")
 
 
@@ -51,6 +53,8 @@ class Settings:
     rank_timeout_seconds: float | None = field(default=None, compare=False)
 
     def overridden_by(self, config: _core.Config) -> Settings:
+        if config.written("overspill.paths") in (None, '"auto"'):
+            _make_offload_folders(config.paths)
         return Settings(
             self.memory_bytes if config.memory_bytes is None else config.memory_bytes,
             tuple(Path(path).absolute() for path in config.paths) or self.paths,
@@ -217,6 +221,15 @@ def _warn_if_unavailable(budget_bytes: int) -> None:
             "will be killed for want of RAM: lower it.",
             stacklevel=2,
         )
+
+
+def _make_offload_folders(paths: list[str]) -> None:
+    """DeepSpeed makes an `nvme_path`, but not one that looks like a drive that is not mounted.
+    The engine reports any that is still missing."""
+    for folder in (Path(os.path.abspath(path)) for path in paths if not os.path.lexists(path)):
+        with contextlib.suppress(OSError):
+            if str(next(each for each in folder.parents if each.exists())) not in _MOUNT_ROOTS:
+                folder.mkdir(parents=True, exist_ok=True)
 
 
 def _default_folder() -> Path:

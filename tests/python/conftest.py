@@ -4,3 +4,5 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The references are on the CPU. The tests for a GPU ask for it in their configs.
 os.environ["OVERSPILL_DEVICE"] = "cpu"
+# TRL would report each trainer that the tests make.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

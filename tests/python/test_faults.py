@@ -180,3 +180,14 @@ def test_a_kernel_without_direct_or_asynchronous_io(tmp_path):
     assert figures == "threads False True"
     assert "uring" in refusal
     assert result.stderr.count('"uring" does not work') == result.stderr.count("no direct I/O") == 1
+
+
+def test_an_nvme_path_is_made_unless_its_drive_is_missing(tmp_path):
+    def config(path):
+        return {"zero_optimization": {"offload_param": {"device": "nvme", "nvme_path": str(path)}}}
+
+    overspill.spill(mlp(), config(tmp_path / "job/offload"))
+    assert (tmp_path / "job/offload").is_dir()
+    with pytest.raises(overspill.StorageError, match="no-such-drive"):
+        overspill.spill(mlp(), config("/no-such-drive/offload"))
+    assert not os.path.exists("/no-such-drive")

@@ -1,0 +1,34 @@
+"""Hugging Face's trainers, Accelerator and model loaders, on Overspill. None of them is patched.
+
+Each name is imported on first use, since some need TRL and all are slow to import.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    **dict.fromkeys(("Trainer", "Seq2SeqTrainer", "TrainerMixin"), "overspill.hf.trainer"),
+    **dict.fromkeys(
+        ("TrainingArguments", "Seq2SeqTrainingArguments", "TrainingArgumentsMixin"),
+        "overspill.hf.arguments",
+    ),
+    **dict.fromkeys(("SFTTrainer", "SFTConfig", "DPOTrainer", "DPOConfig"), "overspill.hf.trl"),
+    "Accelerator": "overspill.hf.accelerator",
+    "HfDeepSpeedConfig": "overspill.hf.loaders",
+    # Accelerate's own, which need no DeepSpeed.
+    **dict.fromkeys(("DeepSpeedPlugin", "DummyOptim", "DummyScheduler"), "accelerate.utils"),
+}
+
+__all__ = [name for name, home in _HOMES.items() if home != "overspill.hf.trl"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name.startswith("AutoModel"):
+        return importlib.import_module("overspill.hf.loaders").streaming_auto_class(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -1,0 +1,240 @@
+"""The Accelerator of hand-written loops, with what accelerate does for a DeepSpeed config."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+import math
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.state import AcceleratorState
+from accelerate.utils import (
+    DeepSpeedSchedulerWrapper,
+    DummyOptim,
+    DummyScheduler,
+    InitProcessGroupKwargs,
+)
+
+from overspill import _core, optim
+from overspill.config import Argument, Config, ConfigSource
+from overspill.device import choose_device
+from overspill.hf import loaders, settings
+from overspill.hf.accelerator_state import SavingAccelerator
+from overspill.hf.stepping import PreparedOptimizer
+from overspill.schedule import ConfigScheduler
+
+_SIGNATURE = inspect.signature(accelerate.Accelerator)
+
+
+@dataclass
+class _Plugin:
+    """What scripts read of a DeepSpeedPlugin."""
+
+    deepspeed_config: dict[str, Any]
+    zero_stage: int
+
+
+class _StateWithPlugin(AcceleratorState):
+    """Scripts ask `state.deepspeed_plugin` whether to make a DummyOptim, and edit its config."""
+
+    __slots__ = ("deepspeed_plugin",)  # all states share one __dict__, and this is ours alone
+
+
+class Accelerator(SavingAccelerator):
+    """Takes accelerate's arguments, and a config as `overspill`, `deepspeed_plugin` or both."""
+
+    def __init__(self, *args: Any, overspill: ConfigSource = None, **kwargs: Any) -> None:
+        options = _SIGNATURE.bind(*args, **kwargs).arguments
+        plugin = _take_plugin(options)
+        config = settings.layered(plugin and plugin.deepspeed_config, overspill)
+        config = _with_precision(config, options.get("mixed_precision"))
+        config = settings.on_cpu_if(options.get("cpu", False), config)
+        options["cpu"] = choose_device(config.device).is_host
+        if precision := config.autocast_dtype or config.precision:
+            options["mixed_precision"] = precision
+        handlers = [InitProcessGroupKwargs(), *(options.get("kwargs_handlers") or ())]
+        timeouts = [h.timeout for h in handlers if isinstance(h, InitProcessGroupKwargs)]
+        settings.start_process_group(config, timeouts[-1])
+        super().__init__(config, **options)
+
+        self._overrides = overspill if plugin else None
+        self._plugin = plugin or _Plugin(json.loads(config.to_json()), config.zero_stage)
+        self._plugin_keys = copy.deepcopy(self._plugin.deepspeed_config)
+        if plugin or overspill is not None:
+            self.state = _StateWithPlugin()
+            self.state.deepspeed_plugin = self._plugin
+        self._follow_accumulation()
+        loaders.announce(self, config)
+
+    @property
+    def deepspeed_config(self) -> dict[str, Any]:
+        return self._plugin.deepspeed_config
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        self._take_edits_of_plugin()
+        items = list(args)
+        places = {kind: _find(items, kind) for kind in (DummyOptim, DummyScheduler)}
+        dummy = None if (at := places[DummyScheduler]) is None else items[at]
+        if (at := places[DummyOptim]) is not None:
+            for model in (item for item in items if isinstance(item, torch.nn.Module)):
+                self.prepare_model(model)
+            items[at] = self._make_optimizer(items[at])
+        elif self.overspill_config.optimizer and _find(items, torch.optim.Optimizer) is not None:
+            warnings.warn(
+                "The config's `optimizer` block is not used, as an optimizer is given. To use the "
+                "block, pass a DummyOptim.",
+                stacklevel=2,
+            )
+        prepared = super().prepare(*items, device_placement=device_placement)
+        items = list(prepared) if len(items) > 1 else [prepared]
+        if (at := places[DummyScheduler]) is not None:
+            items[at] = self._make_schedule(dummy)
+        elif self.overspill_config.schedule and _find(items, PreparedOptimizer) is not None:
+            if self._schedulers:
+                warnings.warn(
+                    "The config's `scheduler` block is not used, as a scheduler is given. To use "
+                    "the block, pass a DummyScheduler.",
+                    stacklevel=2,
+                )
+            else:
+                self._make_schedule(DummyScheduler(self._optimizers[-1]))
+        return tuple(items) if len(items) > 1 else items[0]
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
+        prepared = super().prepare_optimizer(optimizer)
+        if self.overspill_config.written("gradient_clipping") is not None:
+            prepared.clipping = self.overspill_config.gradient_clipping
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        driven = getattr(scheduler, "optimizer", None)
+        if any(o.schedule and driven in (o, o.optimizer) for o in self._optimizers):
+            raise _core.ConfigError(
+                "This optimizer follows the config's `scheduler` block already. Prepare the "
+                "scheduler together with it, or remove the block."
+            )
+        return super().prepare_scheduler(scheduler)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """As under DeepSpeed, a limit that the config spells out beats this one."""
+        config = self.overspill_config
+        if settings.is_explicit(config, "gradient_clipping"):
+            limit = config.gradient_clipping or math.inf
+            if max_norm not in (limit, math.inf):
+                warnings.warn(
+                    f"clip_grad_norm_ is given {max_norm:g}, and clips to the config's "
+                    f"`gradient_clipping` ({config.gradient_clipping:g}) instead. Make them "
+                    'equal, or write "auto".',
+                    stacklevel=2,
+                )
+            max_norm = limit
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        clipped = set(map(id, parameters)) if max_norm != math.inf else set()
+        for optimizer in self._optimizers:
+            optimizer.is_clipped |= not clipped.isdisjoint(map(id, optimizer.parameters()))
+        return super().clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def _take_edits_of_plugin(self) -> None:
+        if self.deepspeed_config == self._plugin_keys:
+            return
+        self._plugin_keys = copy.deepcopy(self.deepspeed_config)
+        edited = settings.layered(self._plugin_keys, self._overrides)
+        config = _with_precision(edited, self.mixed_precision)
+        if config.precision != self.overspill_config.precision:
+            raise _core.ConfigError(
+                "The plugin's precision was changed after the Accelerator was made. Pass "
+                "`mixed_precision` to it instead."
+            )
+        self.follow(settings.on_cpu_if(self.device.type == "cpu", config))
+        self._follow_accumulation()
+
+    def _follow_accumulation(self) -> None:
+        """The config's beats the argument, as under DeepSpeed. Loaders keep their batch sizes."""
+        config, given = self.overspill_config, self.gradient_accumulation_steps
+        keys = ("train_batch_size", "train_micro_batch_size_per_gpu")
+        implied = all(settings.is_explicit(config, key) for key in keys)
+        if not (implied or settings.is_explicit(config, "gradient_accumulation_steps")):
+            return
+        steps = config.batch_sizes(self.num_processes).accumulation
+        if given not in (1, steps):
+            warnings.warn(
+                f"gradient_accumulation_steps is {given}, but the config's ({steps}) is used. "
+                'Make them equal, or write "auto" in the config.',
+                stacklevel=3,
+            )
+        self.gradient_accumulation_steps = steps
+
+    def _make_optimizer(self, dummy: DummyOptim) -> torch.optim.Optimizer:
+        values = {"lr": dummy.lr, "weight_decay": dummy.weight_decay, **dummy.kwargs}
+        arguments = [
+            Argument(f"optimizer.params.{key}", value, f"DummyOptim's {key}", must_match=False)
+            for key, value in values.items()
+            if key in ("lr", "weight_decay", "betas", "eps")
+        ]
+        block = settings.filled(self.overspill_config, arguments).optimizer
+        if block is None:
+            raise _core.ConfigError(
+                "A DummyOptim stands for the config's `optimizer` block, and there is none. Add "
+                "one, or pass a real optimizer."
+            )
+        return optim.from_rule(dummy.params, block.rule)
+
+    def _make_schedule(self, dummy: DummyScheduler) -> Any:
+        """The optimizer steps it once an update, on any number of ranks."""
+        if not self._optimizers:
+            raise _core.ConfigError("A DummyScheduler needs an optimizer. Prepare them together.")
+        optimizer = self._optimizers[-1]
+        if dummy.lr_scheduler_callable is not None:
+            optimizer.schedule = dummy.lr_scheduler_callable(optimizer.optimizer)
+        else:
+            key = "scheduler.params.warmup_num_steps"
+            warmup = Argument(key, dummy.warmup_num_steps, "DummyScheduler's", must_match=False)
+            block = settings.filled(self.overspill_config, [warmup]).schedule
+            if block is None:
+                raise _core.ConfigError(
+                    "A DummyScheduler stands for the config's `scheduler` block, and there is "
+                    "none. Add one, or pass a real scheduler."
+                )
+            # Scripts count the batches of all ranks, as accelerate's own schedulers do.
+            ranks = 1 if self.split_batches else self.num_processes
+            steps = dummy.total_num_steps and math.ceil(dummy.total_num_steps / ranks)
+            optimizer.schedule = ConfigScheduler(optimizer.optimizer, block, steps)
+        self._schedulers.append(DeepSpeedSchedulerWrapper(optimizer.schedule, optimizer))
+        return self._schedulers[-1]
+
+
+def _find(items: list[Any], kind: type) -> int | None:
+    return next((at for at, item in enumerate(items) if isinstance(item, kind)), None)
+
+
+def _take_plugin(options: dict[str, Any]) -> Any:
+    launchers = settings.launchers_plugin()
+    given = [options.pop(name, None) for name in ("deepspeed_plugin", "deepspeed_plugins")]
+    plugin = next(filter(None, given), launchers)
+    if isinstance(plugin, dict):
+        raise _core.ConfigError(
+            "Several DeepSpeed plugins are given. Give one: all models share its budget, and one "
+            "`prepare` takes any number of them."
+        )
+    return plugin
+
+
+def _with_precision(config: Config, precision: Any) -> Config:
+    name = str(precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
+    if name not in ("bf16", "fp16") or name == config.autocast_dtype:
+        return config
+    other = "fp16" if name == "bf16" else "bf16"
+    words = f"whether mixed_precision is {{}} (it is {name})".format
+    return settings.filled(
+        config,
+        [
+            Argument(f"{name}.enabled", True, words(name), supplies=True),
+            Argument(f"{other}.enabled", False, words(other)),
+        ],
+    )

@@ -1,0 +1,89 @@
+"""`save_state` and `load_state`: models and optimizers go into checkpoints of ours, and the rest
+into accelerate's files."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from overspill.checkpoint import loading
+from overspill.checkpoint.functions import save_checkpoint
+from overspill.checkpoint.run import Run
+from overspill.hf import stored_run
+from overspill.hf.attributes import replaced
+from overspill.hf.files import sync_files
+from overspill.hf.preparing import PagingAccelerator
+
+_FIRST_TAG = "pytorch_model"  # as accelerate names DeepSpeed's
+
+
+class SavingAccelerator(PagingAccelerator):
+    def save_state(
+        self, output_dir: Any = None, safe_serialization: bool = True, **options: Any
+    ) -> Any:
+        runs = self._runs()
+
+        def save(_: Any, weights: list[Any], folder: str) -> None:
+            weights.clear()
+            for tag, run in runs.items():
+                first = tag == _FIRST_TAG
+                save_checkpoint(
+                    folder, run.model, run.optimizer, tag=tag, save_latest=first, **options
+                )
+
+        # Left alone, accelerate deletes the old checkpoints before it writes the new one.
+        with (
+            replaced(self, _optimizers=[]),
+            replaced(self.project_configuration, total_limit=None),
+            self.register_save_state_pre_hook(save),
+        ):
+            folder = super().save_state(output_dir, safe_serialization)
+        self.wait_for_everyone()
+        if self.is_main_process:
+            sync_files(Path(folder))
+            self._delete_old_states(Path(folder).parent)
+        return folder
+
+    def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
+        runs, optimizers = self._runs(), list(self._optimizers)
+        strict = options.get("strict", options.get("load_module_strict", True))
+
+        def load(models: list[Any], folder: str) -> None:
+            if not Path(folder, _FIRST_TAG).is_dir():  # it is all in accelerate's own files
+                return
+            models.clear()
+            optimizers.clear()
+            for tag, run in runs.items():
+                trains = run.optimizer is not None and options.get("load_optimizer_states", True)
+                with stored_run.opened(Path(folder), tag, run, with_optimizer=trains) as opened:
+                    loading.restore(
+                        run, *opened, strict=strict, with_optimizer=trains, with_schedule=False
+                    )
+
+        with replaced(self, _optimizers=optimizers), self.register_load_state_pre_hook(load):
+            super().load_state(input_dir, load_kwargs, **options)
+
+    def _runs(self) -> dict[str, Run]:
+        """Each model with the first optimizer that trains it, and then any other optimizer."""
+        unpaired = list(self._optimizers)
+        runs = []
+        for model in self._models:
+            own = set(map(id, model.parameters()))
+            trainers = [o for o in unpaired if not own.isdisjoint(map(id, o.parameters()))][:1]
+            unpaired = [optimizer for optimizer in unpaired if optimizer not in trainers]
+            runs.append(Run(model, *trainers))
+        runs += [Run(torch.nn.Module(), optimizer) for optimizer in unpaired]
+        return {_FIRST_TAG + (f"_{at}" if at else ""): run for at, run in enumerate(runs)}
+
+    def _delete_old_states(self, parent: Path) -> None:
+        project = self.project_configuration
+        if not project.automatic_checkpoint_naming or project.total_limit is None:
+            return
+        matches = (re.fullmatch(r"checkpoint_(\d+)", path.name) for path in parent.iterdir())
+        older = sorted(n for match in matches if match and (n := int(match[1])) < project.iteration)
+        for number in older[: -max(project.total_limit, 1)]:
+            shutil.rmtree(parent / f"checkpoint_{number}")

@@ -1,0 +1,101 @@
+"""The weight files that transformers writes: making them durable, and reading them back."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+import transformers
+
+from overspill import _core, zero
+from overspill.commands import sync
+from overspill.config import Config
+from overspill.messages import first_line
+
+_LAYOUTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def sync_files(folder: Path) -> None:
+    for path in [*(path for path in folder.iterdir() if path.is_file()), folder, folder.parent]:
+        sync(path)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in _LAYOUTS:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = json.loads(index.read_bytes())["weight_map"].values()
+            return [folder / shard for shard in sorted(set(shards))]
+    return []
+
+
+def load_weights(model: torch.nn.Module, folder: Path, config: Config) -> None:
+    """A tensor at a time. Where transformers would warn of a missing weight, this refuses."""
+    try:
+        files = weight_files(folder)
+        shapes = {name: shape for file in files for name, shape in _shapes(file)}
+    except Exception as error:  # JSON, safetensors and pickle each raise their own kinds.
+        raise _core.CheckpointError(
+            f"Cannot read the weights in {folder}: {first_line(error)}. Take another checkpoint."
+        ) from error
+    if not files:
+        raise _core.CheckpointError(f"{folder} has no weights. Give a checkpoint's folder.")
+    targets = model.state_dict(keep_vars=True)
+    if isinstance(model, transformers.PreTrainedModel) and shapes.keys() - targets.keys():
+        values = _converted(model, folder, config)
+        shapes = {name: value.shape for name, value in values.items()}
+        tensors: Any = values.items()
+    else:
+        tensors = (item for file in files for item in _tensors(file))
+    _check_fit(model, folder, shapes)
+    with torch.no_grad():
+        for name, value in tensors:
+            if name in targets:
+                targets[name].copy_(value.clone() if type(value) is not torch.Tensor else value)
+
+
+def _shapes(file: Path) -> list[tuple[str, Any]]:
+    if file.suffix != ".safetensors":
+        return [(name, value.shape) for name, value in _tensors(file)]
+    with safetensors.safe_open(file, "pt", backend="pread") as reader:
+        return [(name, reader.get_slice(name).get_shape()) for name in list(reader.keys())]
+
+
+def _tensors(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    if file.suffix != ".safetensors":
+        yield from torch.load(file, map_location="cpu", mmap=True, weights_only=True).items()
+        return
+    with safetensors.safe_open(file, "pt", backend="pread") as reader:
+        for name in list(reader.keys()):
+            yield name, reader.get_tensor(name)
+
+
+def _converted(model: Any, folder: Path, config: Config) -> dict[str, torch.Tensor]:
+    """Saving has renamed or split some weights, and only a whole load undoes that."""
+    with zero.building(config, dtype=None):
+        twin, report = type(model).from_pretrained(
+            folder, config=copy.deepcopy(model.config), dtype="auto", output_loading_info=True
+        )
+    return {k: v for k, v in twin.state_dict().items() if k not in report["missing_keys"]}
+
+
+def _check_fit(model: torch.nn.Module, folder: Path, shapes: dict[str, Any]) -> None:
+    targets = model.state_dict(keep_vars=True)
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    present = {id(value) for name, value in targets.items() if name in shapes or name in unsaved}
+    for name, value in targets.items():
+        problem = None
+        if isinstance(value, torch.nn.Parameter) and id(value) not in present:
+            problem = f"it lacks {name}"
+        elif name in shapes and tuple(shapes[name]) != tuple(value.shape):
+            problem = f"{name} has the shape {tuple(shapes[name])} there"
+        if problem:
+            raise _core.CheckpointError(
+                f"{folder} does not fit this model: {problem}. Build the model as before."
+            )

@@ -1,0 +1,66 @@
+"""Which training argument stands for which key of a config."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from overspill import _core
+from overspill.config import Argument, Config
+from overspill.hf.settings import filled
+
+
+def with_precision(config: Config, args: Any) -> Config:
+    """For loading a model, which may come before the arguments are final: no mismatch is raised."""
+    lenient = [dataclasses.replace(each, must_match=False) for each in _precision(config, args)]
+    return filled(config, lenient)
+
+
+def with_training_arguments(config: Config, args: Any, steps: int | None = None) -> Config:
+    """Fills each "auto", and raises one error for all that the two say differently."""
+    micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    arguments = [
+        *_precision(config, args),
+        Argument("train_micro_batch_size_per_gpu", micro, "per_device_train_batch_size"),
+        Argument("gradient_accumulation_steps", accumulation, "gradient_accumulation_steps"),
+        Argument(
+            "train_batch_size",
+            micro * accumulation * args.world_size,
+            "per_device_train_batch_size x gradient_accumulation_steps x the number of ranks",
+        ),
+        Argument("gradient_clipping", max(args.max_grad_norm or 0, 0), "max_grad_norm"),
+        *_optimizer(config, args),
+        Argument("scheduler.params.warmup_max_lr", args.learning_rate, "learning_rate"),
+    ]
+    if steps is not None:
+        warmup_steps = args.get_warmup_steps(steps)
+        arguments += [
+            Argument("scheduler.params.total_num_steps", steps, "the number of steps planned"),
+            Argument("scheduler.params.warmup_num_steps", warmup_steps, "warmup_steps"),
+        ]
+    return filled(config, arguments)
+
+
+def _precision(config: Config, args: Any) -> list[Argument]:
+    arguments = []
+    for name in ("bf16", "fp16"):
+        wanted = args.mixed_precision == name or getattr(args, f"{name}_full_eval")
+        # With its own autocast, a config keeps fp32 weights unless it says otherwise.
+        if config.autocast_dtype != name:
+            supplies = wanted and config.precision in (None, name)
+            arguments.append(Argument(f"{name}.enabled", wanted, name, supplies=supplies))
+    return arguments
+
+
+def _optimizer(config: Config, args: Any) -> list[Argument]:
+    """What the block leaves out follows the arguments, which would otherwise go unheard."""
+    if config.optimizer is None:
+        return []
+    is_adam = config.optimizer.rule.algorithm in (_core.Algorithm.ADAM, _core.Algorithm.ADAMW)
+    betas = [args.adam_beta1, args.adam_beta2]
+    return [
+        Argument("optimizer.params.lr", args.learning_rate, "learning_rate", supplies=True),
+        Argument("optimizer.params.weight_decay", args.weight_decay, "weight_decay", supplies=True),
+        Argument("optimizer.params.betas", betas, "[adam_beta1, adam_beta2]", supplies=is_adam),
+        Argument("optimizer.params.eps", args.adam_epsilon, "adam_epsilon", supplies=is_adam),
+    ]

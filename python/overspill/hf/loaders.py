@@ -1,0 +1,54 @@
+"""Auto classes that load straight into the store, as transformers' do under ZeRO-3."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import transformers
+
+from overspill import zero
+from overspill.config import Config, ConfigSource, load_config
+from overspill.placement import DTYPES
+
+_announced: list[tuple[weakref.ref[Any], Config]] = []
+
+
+def announce(owner: Any, config: Config) -> None:
+    """While `owner` lives and no other is newer, the Auto classes load models with `config`."""
+    living = [(other, each) for other, each in _announced if other() is not None]
+    _announced[:] = [*living, (weakref.ref(owner), config)]
+
+
+def _current_config() -> Config:
+    living = (config for owner, config in reversed(_announced) if owner() is not None)
+    return next(living, None) or load_config()
+
+
+class HfDeepSpeedConfig:
+    """Keep it alive while the model loads."""
+
+    def __init__(self, config_file_or_dict: ConfigSource) -> None:
+        announce(self, load_config(config_file_or_dict))
+
+
+def _streaming(load: Any) -> Any:
+    @functools.wraps(load)
+    def stream(*args: Any, **kwargs: Any) -> Any:
+        config = _current_config()
+        if config.precision and not (kwargs.get("dtype") or kwargs.get("torch_dtype")):
+            kwargs["dtype"] = DTYPES[config.precision]
+        with zero.building(config, dtype=None):
+            return load(*args, **kwargs)
+
+    return staticmethod(stream)
+
+
+@functools.cache
+def streaming_auto_class(name: str) -> type:
+    stock = getattr(transformers, name)
+    loaders = {
+        each: _streaming(getattr(stock, each)) for each in ("from_pretrained", "from_config")
+    }
+    return type(name, (stock,), {**loaders, "__module__": "overspill.hf"})

@@ -1,0 +1,134 @@
+"""An accelerator that pages what it prepares. The Trainer's, and the base of users' own."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.state import PartialState
+from accelerate.utils import DistributedType
+
+from overspill import _core
+from overspill.config import Config
+from overspill.device import choose_device
+from overspill.hf import settings
+from overspill.hf.stepping import LossScale, PreparedOptimizer
+from overspill.initializing import _adopted
+from overspill.model import page_model
+from overspill.paging.execute import map_tensors
+from overspill.placement import DTYPES
+from overspill.ranks import job
+
+_PLAIN_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU")
+
+
+class PagingAccelerator(accelerate.Accelerator):
+    """16-bit precision means 16-bit weights over fp32 masters, as under DeepSpeed."""
+
+    def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
+        _forget_claim_of_deepspeed()
+        super().__init__(*args, **kwargs)
+        self.native_amp = config.autocast_dtype is not None
+        self.follow(config)
+        self._refuse_what_cannot_be_paged()
+
+    def follow(self, config: Config) -> None:
+        self.overspill_config = config
+        if not self._optimizers:  # which hold the loss scale that there is
+            scales_loss = "fp16" in (config.precision, config.autocast_dtype)
+            self.scaler: Any = LossScale(config.loss_scale) if scales_loss else None
+
+    def _refuse_what_cannot_be_paged(self) -> None:
+        features = {
+            self.distributed_type.value: self.distributed_type.value not in _PLAIN_KINDS,
+            "FSDP": getattr(self.state, "fsdp_plugin", None) is not None,
+            "`parallelism_config`": self.parallelism_config is not None,
+            "fp8": self.mixed_precision == "fp8",
+        }
+        for name in (name for name, is_on in features.items() if is_on):
+            raise _core.ConfigError(f"Overspill cannot be combined with {name}. Switch it off.")
+        device = choose_device(self.overspill_config.device).torch_device
+        if self.num_processes != job.world_size() or self.device.type != device.type:
+            raise _core.ConfigError(
+                f"accelerate has begun with {self.num_processes} process(es) on {self.device}, and "
+                f"this job has {job.world_size()} on {device}. Make Overspill's Accelerator or "
+                "TrainingArguments before any other object of accelerate's."
+            )
+
+    def page(self, model: torch.nn.Module) -> None:
+        """Again for a paged model, it takes in what has been added or written since."""
+        config = settings.sharing_budget(self.overspill_config, [*self._models, model])
+        page_model(model, config)
+        self.overspill_config = settings.sharing_budget(config, [model])
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        # Before any optimizer, whose parameters would otherwise be paged with no config.
+        models = {id(x): self.prepare_model(x) for x in args if isinstance(x, torch.nn.Module)}
+        items = [models.get(id(item), item) for item in args]
+        return super().prepare(*items, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: torch.nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> torch.nn.Module:
+        if any(each is getattr(model, "_orig_mod", model) for each in self._models):
+            return model
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            raise _core.ConfigError(
+                f"The model is wrapped in {type(model).__name__}. Pass the model itself: "
+                "Overspill averages the gradients."
+            )
+        self.page(model)
+        if precision := self.overspill_config.precision:
+            # A model that is mixed on purpose counts on autocast, as it would without Overspill.
+            dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
+            self.native_amp |= len(dtypes) > 1
+            if not getattr(model, "_is_accelerate_prepared", False) and len(dtypes) == 1:
+                hook = functools.partial(_cast_inputs, DTYPES[precision])
+                for entrance in _entrances(model):
+                    entrance.register_forward_pre_hook(hook, with_kwargs=True)
+        # In evaluation mode accelerate does all else, but adds no DistributedDataParallel.
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
+        if not isinstance(optimizer, PreparedOptimizer):
+            optimizer = PreparedOptimizer(_adopted(optimizer), self.scaler)
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        return optimizer
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        for optimizer in self._optimizers if self.scaler else ():
+            optimizer.carry_scale(self.scaler.get_scale())
+        super().backward(loss, **kwargs)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        for each in self._optimizers:
+            if optimizer is None or each in chosen or each.optimizer in chosen:
+                each.carry_scale(1)
+
+
+def _entrances(model: Any) -> list[torch.nn.Module]:
+    """`generate` calls an encoder directly."""
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return (
+        [model, model.get_encoder()] if has_encoder and hasattr(model, "get_encoder") else [model]
+    )
+
+
+def _cast_inputs(dtype: torch.dtype, _: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        # A scalar, such as the Trainer's count of tokens, mixes with any type and must stay exact.
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.dim() else tensor
+
+    return map_tensors(cast, args), {name: map_tensors(cast, x) for name, x in kwargs.items()}
+
+
+def _forget_claim_of_deepspeed() -> None:
+    """Scripts that run DeepSpeed on one GPU set this by hand."""
+    state = PartialState._shared_state
+    if state.get("distributed_type") == DistributedType.DEEPSPEED:
+        kind = "MULTI_CPU" if state["device"].type == "cpu" else "MULTI_GPU"
+        state["distributed_type"] = DistributedType(kind if state["backend"] else "NO")

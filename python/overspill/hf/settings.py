@@ -1,0 +1,82 @@
+"""The config that a trainer or an accelerator runs with: its sources, device and budget."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import DeepSpeedPlugin
+
+from overspill import _core, placement
+from overspill.config import Argument, Config, ConfigSource, load_config, with_arguments
+from overspill.device import choose_device
+from overspill.ranks import job
+
+_LAUNCHED_FOR_DEEPSPEED = "ACCELERATE_USE_DEEPSPEED"
+_launchers_plugin: list[DeepSpeedPlugin] = []
+
+
+class MismatchError(_core.ConfigError, ValueError):
+    """Also a ValueError, which is what transformers raises."""
+
+
+def launchers_plugin() -> DeepSpeedPlugin | None:
+    """What `accelerate launch` has put into the environment. While the variable that says so is
+    set, accelerate and transformers would start DeepSpeed."""
+    if os.environ.pop(_LAUNCHED_FOR_DEEPSPEED, "").lower() in ("true", "1"):
+        _launchers_plugin[:] = [DeepSpeedPlugin()]
+    return next(iter(_launchers_plugin), None)
+
+
+def layered(*sources: ConfigSource) -> Config:
+    """Each source that is given overrides those before it."""
+    first, *others = [source for source in sources if source is not None] or [None]
+    config = load_config(first)
+    for other in others:
+        config = load_config(config, overrides=json.loads(load_config(other).to_json()))
+    return config
+
+
+def filled(config: Config, arguments: Sequence[Argument]) -> Config:
+    try:
+        return with_arguments(config, arguments)
+    except _core.ConfigError as error:
+        raise MismatchError(str(error)) from None
+
+
+def is_explicit(config: Config, key: str) -> bool:
+    return config.written(key) not in (None, '"auto"')
+
+
+def on_cpu_if(use_cpu: bool, config: Config) -> Config:
+    if not use_cpu or choose_device(config.device).is_host:
+        return config
+    return load_config(config, overrides={"overspill": {"device": "cpu"}})
+
+
+def sharing_budget(config: Config, models: Iterable[Any]) -> Config:
+    """A config under which a model joins the first of these that is paged, in its budget."""
+    modules = [model for model in models if isinstance(model, torch.nn.Module)]
+    runtime = placement.runtime_of(p for module in modules for p in module.parameters())
+    if runtime is None:
+        return config
+    settings = runtime.settings.overridden_by(config)
+    section = {
+        "memory": settings.memory_bytes,
+        "paths": settings.paths or None,
+        "io": settings.io and settings.io.name,
+        "device": settings.device,
+        "device_memory": settings.device_memory_bytes,
+    }
+    return load_config(config, overrides={"overspill": section})
+
+
+def start_process_group(config: Config, timeout: datetime.timedelta) -> None:
+    """Before accelerate does, whose group does not survive a restart by torchrun."""
+    if job.world_size() > 1 and not dist.is_initialized() and "MASTER_PORT" in os.environ:
+        job.start_default_group(choose_device(config.device), timeout)

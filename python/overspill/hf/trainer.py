@@ -1,0 +1,144 @@
+"""The Trainer on paged weights. It runs as it does without DeepSpeed, on an accelerator of ours."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import logging
+import warnings
+from typing import Any
+
+import torch
+import transformers
+
+from overspill import _core, optim, zero
+from overspill.config import Config, ConfigSource
+from overspill.device import choose_device
+from overspill.hf import filling, settings
+from overspill.hf.arguments import TrainingArgumentsMixin
+from overspill.hf.attributes import replaced
+from overspill.hf.preparing import PagingAccelerator
+from overspill.hf.trainer_checkpoints import CheckpointsMixin
+from overspill.ranks import job
+from overspill.schedule import ConfigScheduler
+
+
+class TrainerMixin(CheckpointsMixin):
+    """Goes before a Trainer among a class's bases.
+
+    The config is `overspill`, or the arguments' `deepspeed`, or the first laid over the second.
+    """
+
+    def __init__(self, *args: Any, overspill: ConfigSource = None, **kwargs: Any) -> None:
+        given = [*args, *kwargs.values()]
+        arguments = next((x for x in given if isinstance(x, transformers.TrainingArguments)), None)
+        config = settings.layered(_config_of(arguments), overspill)
+        with contextlib.ExitStack() as stack:
+            if arguments is not None:
+                config = _fit_arguments(arguments, config)
+                # TRL rebuilds plain arguments as a config of its own, which would want DeepSpeed.
+                stack.enter_context(replaced(arguments, deepspeed=None))
+            self._written_config = settings.sharing_budget(config, given)
+            # TRL's trainers load models that are given by name, and reference models.
+            stack.enter_context(zero.building(self._written_config, dtype=None))
+            super().__init__(*args, **kwargs)
+        self.accelerator.page(self.model)
+
+    def _filled_config(self, steps: int | None = None) -> Config:
+        """Callbacks and searches may change the arguments between runs."""
+        return filling.with_training_arguments(self._written_config, self.args, steps)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self._written_config = _fit_arguments(self.args, self._written_config)
+        super().create_accelerator_and_postprocess()
+        self.accelerator = PagingAccelerator(self._filled_config(), **self._accelerator_options)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        options = self._accelerator_options = super()._build_accelerator_args(**kwargs)
+        config = self._filled_config()
+        options["mixed_precision"] = (
+            config.autocast_dtype or config.precision or options["mixed_precision"]
+        )
+        return options
+
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
+        self.accelerator.page(model)
+
+    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
+        with zero.building(self._written_config, dtype=None):
+            return super().call_model_init(trial)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        block = self._filled_config().optimizer
+        if block is None or self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
+            return super().create_optimizer(*args, **kwargs)
+        if not self.args.optim.startswith("adamw_torch"):
+            warnings.warn(
+                f"optim={self.args.optim.value!r} is not used, as the config has an `optimizer` "
+                "block. Remove one of them.",
+                stacklevel=2,
+            )
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        decayed = set(self.get_decay_parameter_names(self.model))
+        groups: list[Any] = [
+            {"params": [p for name, p in trained.items() if name in decayed]},
+            {
+                "params": [p for name, p in trained.items() if name not in decayed],
+                "weight_decay": 0,
+            },
+        ]
+        # DeepSpeed decays every parameter, and a run that it began goes on as it was.
+        parameters = trained.values() if self._resumes_one_group() else groups
+        self.optimizer: Any = optim.from_rule(parameters, block.rule)
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None and self._written_config.schedule is not None:
+            block = self._filled_config(num_training_steps).schedule
+            assert block is not None
+            self.lr_scheduler: Any = ConfigScheduler(
+                optimizer or self.optimizer, block, num_training_steps
+            )
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+
+def _config_of(arguments: Any) -> Config | None:
+    if isinstance(arguments, TrainingArgumentsMixin):
+        return arguments.overspill_config
+    if getattr(arguments, "deepspeed_plugin", None) is not None:
+        raise _core.ConfigError(
+            f"These {type(arguments).__name__} have started DeepSpeed. Import them from "
+            "overspill.hf, or add overspill.hf.TrainingArgumentsMixin to their bases."
+        )
+    return None
+
+
+def _fit_arguments(arguments: Any, config: Config) -> Config:
+    """Makes the two agree on the device and the ranks."""
+    arguments.has_overspill_trainer = True
+    config = settings.on_cpu_if(arguments.use_cpu, config)
+    is_host = choose_device(config.device).is_host
+    if is_host and (arguments.device.type != "cpu" or arguments.world_size != job.world_size()):
+        settings.start_process_group(config, datetime.timedelta(seconds=arguments.ddp_timeout))
+        arguments.use_cpu, arguments.dataloader_pin_memory = True, False
+        del arguments._setup_devices
+        arguments.device  # noqa: B018  # sets them up again
+    if arguments.n_gpu > 1:
+        logging.getLogger("overspill").warning(
+            "One process trains on one GPU. To use all %d, start it with `overspill launch`.",
+            arguments.n_gpu,
+        )
+        arguments._n_gpu = 1
+    # With no device map a model is loaded on the host, from where it is paged.
+    if not is_host and hasattr(arguments, "model_init_kwargs"):
+        arguments.model_init_kwargs = {"device_map": None, **(arguments.model_init_kwargs or {})}
+    return config
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    pass
+
+
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    pass

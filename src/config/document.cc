@@ -27,6 +27,15 @@ bool is_yaml(std::string_view name, std::string_view text) {
   return !text.starts_with('{') && !text.starts_with('/');
 }
 
+// Text copied from a README may keep its fence. The line numbers stay as they are.
+std::string without_fence(std::string text) {
+  constexpr std::string_view kFence = "```";
+  if (!trimmed(text).starts_with(kFence) || !trimmed(text).ends_with("\n```")) return text;
+  text.erase(text.rfind(kFence));
+  const size_t start = text.find(kFence);
+  return text.erase(start, text.find('\n', start) - start);
+}
+
 ConfigDocument parse(std::string_view bytes, std::string name, bool from_program) {
   ConfigDocument document;
   document.name = std::move(name);
@@ -35,7 +44,7 @@ ConfigDocument parse(std::string_view bytes, std::string name, bool from_program
     document.fail(0, fmt::format("it is larger than {}. Check that this is a config.",
                                  format_size(kMaxConfigBytes)));
   }
-  const std::string text = decode(bytes);
+  const std::string text = without_fence(decode(bytes));
   if (text.find('\0') != std::string::npos) {
     document.fail(0, "this is not text. Give a JSON or YAML file, saved as UTF-8.");
   }

@@ -17,7 +17,7 @@ Every key that Overspill knows. [Configuration](configuration.md) says how a fil
 
 | Kind | What happens |
 |---|---|
-| Honoured | The key does what it does in DeepSpeed. |
+| Honoured | It shapes the run, as it does in DeepSpeed. |
 | Needless | It only tunes or reports. Any value is accepted, and one log line lists such keys. |
 | Overruled | It only lowers precision. The run stays in fp32, with a warning. |
 | Refused | It is an error to switch it on. The default is the value that is accepted. |

@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "config/document.h"
@@ -17,10 +16,8 @@ namespace overspill {
 class Setting {
  public:
   Setting() = default;
-  Setting(const ConfigDocument& document, const ConfigValue& value, std::string path)
-      : document_(&document),
-        value_(&value),
-        path_(value.label.empty() ? std::move(path) : value.label) {}
+  Setting(const ConfigDocument& document, const ConfigValue& value, std::string_view path)
+      : document_(&document), value_(&value), path_(value.label.empty() ? path : value.label) {}
 
   // A key that is written as null or "auto" is not set.
   [[nodiscard]] bool written() const { return value_ != nullptr; }

@@ -59,7 +59,7 @@ void Settings::resolve_old_spellings() {
     imply(zero + "stage3_gather_16bit_weights_on_model_save", gather.value().text, gather);
   }
   const Setting norm = take("optimizer.params.max_grad_norm");
-  if (norm.amount() > 0.0) imply("gradient_clipping", norm.value().text, norm);
+  if (norm.is_auto() || norm.amount() > 0.0) imply("gradient_clipping", norm.value().text, norm);
 }
 
 void Settings::record(const Key& key, const Setting& setting) {

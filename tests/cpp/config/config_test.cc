@@ -188,6 +188,9 @@ TEST(Keys, ZeroStage) {
 TEST(Keys, TheOldSpellingOfClipping) {
   const std::string old = "optimizer: {type: Adam, params: {max_grad_norm: 0.5}}";
   EXPECT_EQ(from_file(old).gradient_clipping, 0.5);
+  EXPECT_EQ(
+      from_file(nested("optimizer.params.max_grad_norm", "auto")).written("gradient_clipping"),
+      R"("auto")");
   const Config both = from_file(old + "\ngradient_clipping: 5e-1");
   const Config config = with_overrides(both, "{gradient_clipping: 2}");
   EXPECT_EQ(config_from_json(config.to_json()).gradient_clipping, 2);

@@ -182,7 +182,8 @@ TEST(Nested, IsReadWhereTheMeaningIsPlain) {
 
 TEST(Nested, IsRefusedWhereItIsNot) {
   const std::string block = ": {zero_optimization: {stage: 3}}";
-  for (const auto& [text, part] : Cases{{"actor" + block + "\ncritic" + block, "so does actor"},
+  const std::string two = "actor" + block + "\ncritic" + block;
+  for (const auto& [text, part] : Cases{{two, "so does actor"},
                                         {"fp16: true\nds" + block, "top level"},
                                         {"a: 1\ndeepspeed_config: ds.json", "for accelerate"}}) {
     EXPECT_TRUE(mentions(refusal(text, "a.yaml"), {"a.yaml, line 2:", part}));

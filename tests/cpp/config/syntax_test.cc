@@ -157,6 +157,12 @@ TEST(Syntax, WhatIsNoConfigIsRefused) {
   EXPECT_TRUE(mentions(refusal("{n_layer: 2, n_head: 2, n_embd: 8}"), {"none of its keys"}));
 }
 
+TEST(Syntax, AMarkdownFenceIsSkipped) {
+  EXPECT_EQ(from_file("```json\n{train_batch_size: 8}\n```\n").batch.total, 8);
+  EXPECT_TRUE(mentions(refusal("```\ntrain_batch_size: x\n```", "a.yaml"), {"line 2: train"}));
+  EXPECT_TRUE(mentions(refusal("```\n```"), {"empty"}));
+}
+
 TEST(Syntax, Limits) {
   EXPECT_TRUE(mentions(refusal("{}" + std::string(kMaxConfigBytes, ' ')), {"larger"}));
   for (const char* name : {"a.json", "a.yaml"}) {

@@ -1,5 +1,10 @@
 """overspill.hf.Accelerator against plain PyTorch, on one rank."""
 
+import json
+import runpy
+import shutil
+from pathlib import Path
+
 import accelerate
 import pytest
 import support
@@ -217,6 +222,23 @@ def test_a_loaded_state_goes_on_bit_for_bit(tmp_path, precision):
     support.assert_identical(loop(*second[:4], steps=range(2, 5)), expected)
     for at in (1, 4):
         support.assert_identical(support.weights(second[at]), support.weights(first[at]))
+
+
+def test_it_loads_a_state_that_deepspeed_saved(tmp_path):
+    recorded = Path(__file__).parents[1] / "data/deepspeed-trainer"
+    script = runpy.run_path(str(recorded / "make.py"))
+    shutil.copytree(recorded / "checkpoint-3/global_step3", tmp_path / "state/pytorch_model")
+    accelerator = Accelerator(overspill={**script["CONFIG"], **on_disk(tmp_path)})
+    model = script["new_model"]()
+    dummy = DummyOptim(model.parameters(), lr=0.01, weight_decay=0.5)
+    _, optimizer, scheduler = accelerator.prepare(model, dummy, DummyScheduler(dummy, 6, 2))
+    accelerator.load_state(tmp_path / "state")
+    assert not torch.equal(model.lm_head.weight, script["new_model"]().lm_head.weight)
+    assert optimizer.state[model.lm_head.weight]["step"] == 3
+    loop(accelerator, model, optimizer, scheduler, lambda m, _: m.lm_head.weight.sum(), steps=[0])
+    assert scheduler.get_last_lr() == [
+        json.loads((recorded / "log.json").read_text())[3]["learning_rate"]
+    ]
 
 
 def test_it_loads_the_stock_accelerators_state(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import json
 import pickle
 import sys
@@ -84,6 +85,23 @@ def test_takes_stock_arguments_and_a_file(tmp_path):
     trainer = hf.Trainer(model=tiny("llama"), args=args, train_dataset=rows(), overspill=file)
     assert_same_log(trained(trainer), expected)
     assert isinstance(trainer.optimizer.optimizer, overspill.AdamW)
+
+
+def test_the_constructor_shows_the_stock_keywords():
+    stock = inspect.signature(transformers.Trainer.__init__).parameters
+    assert list(inspect.signature(hf.Trainer.__init__).parameters) == [*stock, "overspill"]
+
+
+def test_a_step_moves_no_more_bytes_than_in_pytorchs_loop(tmp_path):
+    model = overspill.spill(tiny("llama"), on_disk(tmp_path))
+    support.train(model, overspill.AdamW(model.parameters()), steps=6, micro_steps=2)
+    expected = support.settled_stats(model)
+    del model
+    trainer = our_trainer(tmp_path, tiny("llama"), keywords={"train_dataset": rows(24)})
+    trainer.train()
+    stats = support.settled_stats(trainer.model)
+    for name in ("bytes_read", "bytes_written"):
+        assert 0 < stats[name] <= 1.1 * expected[name]
 
 
 def test_the_keyword_is_laid_over_the_arguments_config(tmp_path):

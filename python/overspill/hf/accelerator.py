@@ -8,16 +8,17 @@ import json
 import math
 import os
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import accelerate
 import torch
 from accelerate.state import AcceleratorState
 from accelerate.utils import (
+    DeepSpeedPlugin,
     DeepSpeedSchedulerWrapper,
     DummyOptim,
     DummyScheduler,
+    HfDeepSpeedConfig,
     InitProcessGroupKwargs,
 )
 
@@ -30,14 +31,6 @@ from overspill.hf.stepping import PreparedOptimizer
 from overspill.schedule import ConfigScheduler
 
 _SIGNATURE = inspect.signature(accelerate.Accelerator)
-
-
-@dataclass
-class _Plugin:
-    """What scripts read of a DeepSpeedPlugin."""
-
-    deepspeed_config: dict[str, Any]
-    zero_stage: int
 
 
 class _StateWithPlugin(AcceleratorState):
@@ -64,7 +57,7 @@ class Accelerator(SavingAccelerator):
         super().__init__(config, **options)
 
         self._overrides = overspill if plugin else None
-        self._plugin = plugin or _Plugin(json.loads(config.to_json()), config.zero_stage)
+        self._plugin = plugin or _plugin_for(config)
         self._plugin_keys = copy.deepcopy(self._plugin.deepspeed_config)
         if plugin or overspill is not None:
             self.state = _StateWithPlugin()
@@ -222,6 +215,14 @@ def _take_plugin(options: dict[str, Any]) -> Any:
             "Several DeepSpeed plugins are given. Give one: all models share its budget, and one "
             "`prepare` takes any number of them."
         )
+    return plugin
+
+
+def _plugin_for(config: Config) -> DeepSpeedPlugin:
+    """Given the config itself, a plugin would add accelerate's defaults to it."""
+    plugin = DeepSpeedPlugin(zero_stage=config.zero_stage)
+    plugin.hf_ds_config = HfDeepSpeedConfig(json.loads(config.to_json()))
+    plugin.deepspeed_config = plugin.hf_ds_config.config
     return plugin
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import DeepSpeedSchedulerWrapper
 
 from overspill.checkpoint import loading
 from overspill.checkpoint.functions import save_checkpoint
@@ -49,22 +50,30 @@ class SavingAccelerator(PagingAccelerator):
         return folder
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
-        runs, optimizers = self._runs(), list(self._optimizers)
+        runs, optimizers, schedulers = self._runs(), list(self._optimizers), list(self._schedulers)
         strict = options.get("strict", options.get("load_module_strict", True))
+        scaler = self.scaler
 
         def load(models: list[Any], folder: str) -> None:
+            if scaler is not None and (file := Path(folder, "scaler.pt")).is_file():
+                scaler.load_state_dict(torch.load(file, weights_only=True))
             if not Path(folder, _FIRST_TAG).is_dir():  # it is all in accelerate's own files
                 return
-            models.clear()
-            optimizers.clear()
             for tag, run in runs.items():
                 trains = run.optimizer is not None and options.get("load_optimizer_states", True)
                 with stored_run.opened(Path(folder), tag, run, with_optimizer=trains) as opened:
                     loading.restore(
                         run, *opened, strict=strict, with_optimizer=trains, with_schedule=False
                     )
+                    stored_run.restore_loss_scale(scaler, opened)
+                    _restore_configs_schedule(schedulers, run, opened)
+            models.clear()
+            optimizers.clear()
 
-        with replaced(self, _optimizers=optimizers), self.register_load_state_pre_hook(load):
+        with (
+            replaced(self, _optimizers=optimizers, _schedulers=schedulers, scaler=None),
+            self.register_load_state_pre_hook(load),
+        ):
             super().load_state(input_dir, load_kwargs, **options)
 
     def _runs(self) -> dict[str, Run]:
@@ -87,3 +96,12 @@ class SavingAccelerator(PagingAccelerator):
         older = sorted(n for match in matches if match and (n := int(match[1])) < project.iteration)
         for number in older[: -max(project.total_limit, 1)]:
             shutil.rmtree(parent / f"checkpoint_{number}")
+
+
+def _restore_configs_schedule(schedulers: list[Any], run: Run, opened: stored_run.Opened) -> None:
+    """DeepSpeed keeps it with the model, so accelerate must not look for a file of its own."""
+    if saved := opened[1].get("lr_scheduler"):
+        for wrapper in [each for each in schedulers if isinstance(each, DeepSpeedSchedulerWrapper)]:
+            if wrapper.scheduler.optimizer is run.optimizer:
+                wrapper.load_state_dict({**wrapper.state_dict(), **saved["state"]})
+                schedulers.remove(wrapper)

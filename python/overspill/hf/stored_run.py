@@ -14,6 +14,7 @@ from overspill.checkpoint import loading, peers
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.tensors import Reader
 from overspill.convert.importing import import_checkpoint
+from overspill.hf.stepping import LossScale
 
 Opened = tuple[Reader, dict[str, Any]]
 
@@ -33,6 +34,12 @@ def opened(folder: Path, tag: str, run: Run, *, with_optimizer: bool = True) -> 
         )
         assert found is not None, "a tag that is missing raises"
         yield found
+
+
+def restore_loss_scale(scaler: LossScale | None, found: Opened) -> None:
+    """DeepSpeed keeps it with the optimizer, where the stock files have scaler.pt."""
+    if scaler is not None and (saved := (found[1].get("engine") or {}).get("loss_scaler")):
+        scaler.load_state_dict(saved)
 
 
 @contextlib.contextmanager

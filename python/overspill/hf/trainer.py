@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import inspect
 import logging
 import warnings
 from typing import Any
@@ -43,6 +44,22 @@ class TrainerMixin(CheckpointsMixin):
             stack.enter_context(zero.building(self._written_config, dtype=None))
             super().__init__(*args, **kwargs)
         self.accelerator.page(self.model)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Scripts read the constructor's signature, to learn which keywords this release takes."""
+        super().__init_subclass__(**options)
+        if cls.__init__ is not TrainerMixin.__init__:
+            return
+
+        def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+            super(cls, self).__init__(*args, **kwargs)
+
+        stock = list(inspect.signature(super().__init__).parameters.values())
+        own = inspect.signature(TrainerMixin.__init__).parameters["overspill"]
+        vars(construct)["__signature__"] = inspect.Signature(
+            sorted([*stock, own], key=lambda parameter: parameter.kind)
+        )
+        cls.__init__ = construct  # type: ignore[method-assign]
 
     def _filled_config(self, steps: int | None = None) -> Config:
         """Callbacks and searches may change the arguments between runs."""

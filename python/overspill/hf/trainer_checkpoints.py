@@ -93,6 +93,7 @@ class CheckpointsMixin(_Trainer):
             has_schedule = self._resumed[1].get("lr_scheduler") is not None
             run = Run(self.model, self.optimizer, self.lr_scheduler if has_schedule else None)
             loading.restore(run, *self._resumed)
+            stored_run.restore_loss_scale(self.accelerator.scaler, self._resumed)
             self._open_files.close()
             if not has_schedule:
                 _load_stock_state(self.lr_scheduler, schedule_file)

@@ -29,12 +29,16 @@ CONFIG = {
 }
 
 
-def trainer(library, folder):
+def new_model():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(
+    return transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
     )
+
+
+def trainer(library, folder):
+    model = new_model()
     args = library.TrainingArguments(
         folder,
         deepspeed=CONFIG,

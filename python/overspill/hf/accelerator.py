@@ -42,6 +42,8 @@ class _StateWithPlugin(AcceleratorState):
 class Accelerator(SavingAccelerator):
     """Takes accelerate's arguments, and a config as `overspill`, `deepspeed_plugin` or both."""
 
+    gradient_accumulation_steps: int
+
     def __init__(self, *args: Any, overspill: ConfigSource = None, **kwargs: Any) -> None:
         options = _SIGNATURE.bind(*args, **kwargs).arguments
         plugin = _take_plugin(options)

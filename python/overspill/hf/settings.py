@@ -35,9 +35,9 @@ def launchers_plugin() -> DeepSpeedPlugin | None:
 
 def layered(*sources: ConfigSource) -> Config:
     """Each source that is given overrides those before it."""
-    first, *others = [source for source in sources if source is not None] or [None]
-    config = load_config(first)
-    for other in others:
+    given = (source for source in sources if source is not None)
+    config = load_config(next(given, None))
+    for other in given:
         config = load_config(config, overrides=json.loads(load_config(other).to_json()))
     return config
 

@@ -29,7 +29,7 @@ def opened(folder: Path, tag: str, run: Run, *, with_optimizer: bool = True) -> 
             folder,
             tag,
             with_optimizer=with_optimizer,
-            engine=run.runtime and run.runtime.engine,
+            engine=run.runtime.engine if run.runtime else None,
             ranks=run.ranks,
         )
         assert found is not None, "a tag that is missing raises"

@@ -29,7 +29,12 @@ from overspill.hf.attributes import replaced
 from overspill.messages import first_line
 
 _MARKER = "trainer_state.json"
-_Trainer = transformers.Trainer if TYPE_CHECKING else object
+_STOCK_STATES = ("optimizer", "scheduler")
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
 
 
 class CheckpointsMixin(_Trainer):
@@ -37,7 +42,7 @@ class CheckpointsMixin(_Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as self._open_files:
-            self._open_files.callback(vars(self).pop, "_resumed", None)
+            self._open_files.callback(setattr, self, "_resumed", None)
             if resume_from_checkpoint is True:
                 resume_from_checkpoint = self._open_newest()
             elif resume_from_checkpoint:
@@ -163,9 +168,6 @@ class CheckpointsMixin(_Trainer):
                 files.sync_files(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-
-_STOCK_STATES = ("optimizer", "scheduler")
 
 
 class _NoCheckpoint(_core.CheckpointError, ValueError):

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from overspill import optim
 
 
-class DeepSpeedCPUAdagrad(optim.MadeEarly, optim.Adagrad):
+class DeepSpeedCPUAdagrad(optim.Adagrad, optim.MadeEarly):
     """Weight decay is as in torch.optim. `amsgrad` has no effect in DeepSpeed's either."""
 
     def __init__(

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from overspill import optim
 
 
-class DeepSpeedCPULion(optim.MadeEarly, optim.Lion):
+class DeepSpeedCPULion(optim.Lion, optim.MadeEarly):
     def __init__(
         self,
         model_params: ParamsT,
@@ -19,7 +19,7 @@ class DeepSpeedCPULion(optim.MadeEarly, optim.Lion):
         super().__init__(model_params, lr, betas, weight_decay)
 
 
-class FusedLion(optim.MadeEarly, optim.Lion):
+class FusedLion(optim.Lion, optim.MadeEarly):
     def __init__(
         self,
         params: ParamsT,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from overspill import _core, unsupported
+from overspill import _core, store, unsupported
 from overspill.config import ConfigSource, load_config
 from overspill.device import Device, choose_device
 from overspill.messages import first_line
@@ -119,6 +119,11 @@ def _discover_mpi() -> None:
     if names is None or "WORLD_SIZE" in environment:
         return
     size, _, local_size, _ = map(environment.get, names)
+    if size != "1" and store.any_runtime():
+        raise _core.ConfigError(
+            f"MPI has started {size} ranks, and a model has been paged as if for one. Call "
+            "init_distributed() first, or pass dist_init_required=False to train each alone."
+        )
     if "MASTER_ADDR" not in environment and size not in ("1", local_size):
         raise _core.ConfigError(
             f"MPI has started {size} ranks, and MASTER_ADDR is not set. Export it to all of them, "

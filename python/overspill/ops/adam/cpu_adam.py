@@ -5,7 +5,7 @@ from torch.optim.optimizer import ParamsT
 from overspill import optim
 
 
-class DeepSpeedCPUAdam(optim.MadeEarly, optim.Adam):
+class DeepSpeedCPUAdam(optim.Adam, optim.MadeEarly):
     """AdamW, unless `adamw_mode` is off. Its moments are always fp32."""
 
     def __init__(

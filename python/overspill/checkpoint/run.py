@@ -35,6 +35,8 @@ class Run:
                 f"Expected the folder and then the model, but got {type(self.model).__name__}."
             )
         self.model = getattr(self.model, "_orig_mod", self.model)  # torch.compile's wrapper
+        if any(kind.__name__ == "AcceleratedOptimizer" for kind in type(self.optimizer).__mro__):
+            self.optimizer = vars(self.optimizer)["optimizer"]
         if not isinstance(self.optimizer, torch.optim.Optimizer | None):
             raise TypeError(f"Expected an optimizer, but got {type(self.optimizer).__name__}.")
         for name, companion in self.companions().items():

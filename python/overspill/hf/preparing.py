@@ -11,11 +11,11 @@ from accelerate.state import PartialState
 from accelerate.utils import DistributedType
 
 from overspill import _core
+from overspill.adoption import adopted
 from overspill.config import Config
 from overspill.device import choose_device
 from overspill.hf import settings
 from overspill.hf.stepping import LossScale, PreparedOptimizer
-from overspill.initializing import _adopted
 from overspill.model import page_model
 from overspill.paging.execute import map_tensors
 from overspill.placement import DTYPES
@@ -93,7 +93,7 @@ class PagingAccelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
         if not isinstance(optimizer, PreparedOptimizer):
-            optimizer = PreparedOptimizer(_adopted(optimizer), self.scaler)
+            optimizer = PreparedOptimizer(adopted(optimizer), self.scaler)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer

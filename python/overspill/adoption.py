@@ -1,0 +1,63 @@
+"""A script's own optimizer: taken over, left to work through the paged tensors, or refused."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from typing import Any
+
+import torch
+
+from overspill import _core, optim
+from overspill.paged_optimizer import PagedOptimizer
+from overspill.ranks import job
+
+# The optimizers of these packages hand several weights' addresses to native code at once.
+_NATIVE_PACKAGES = {
+    "deepspeed": "Import it from overspill.ops, in the place of deepspeed.ops.",
+    **dict.fromkeys(
+        ("apex", "bitsandbytes", "transformer_engine"),
+        "Use overspill.AdamW, whose state is on disk.",
+    ),
+}
+
+
+def adopted(optimizer: Any) -> torch.optim.Optimizer:
+    """Ours, or else one that works through the paged tensors."""
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise _core.ConfigError(
+            f"The optimizer is a {name}. Give a torch.optim.Optimizer, or a function to make one."
+        )
+    if isinstance(optimizer, optim.MadeEarly):
+        optimizer.follow_paging()
+    if isinstance(optim.take_over(optimizer), PagedOptimizer):
+        return optimizer
+    if problem := _problem_with(optimizer):
+        raise _core.ConfigError(f"{name} {problem}")
+    logging.getLogger("overspill").warning(
+        "%s keeps its state in RAM, outside the memory budget.", name
+    )
+    return optimizer
+
+
+def _problem_with(optimizer: torch.optim.Optimizer) -> str | None:
+    for kind in type(optimizer).__mro__:
+        if cure := _NATIVE_PACKAGES.get(package := kind.__module__.partition(".")[0]):
+            return f"is an optimizer of {package}, whose kernels cannot reach paged weights. {cure}"
+    if "_optimizer_step_pre_hooks" not in vars(optimizer):
+        return "has not run torch.optim.Optimizer's constructor. Pass the optimizer that it wraps."
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        return (
+            "needs a closure, which neither the engine nor a trainer can give. Use it in "
+            "PyTorch's loop, after overspill.spill."
+        )
+    if isinstance(optimizer, torch.optim.SparseAdam) and job.world_size() > 1:
+        return "needs sparse gradients, and the ranks average dense ones. Use Adam."
+    if any(p.itemsize < 4 and p.requires_grad for g in optimizer.param_groups for p in g["params"]):
+        return (
+            "would update 16-bit weights without fp32 masters. Use AdamW, Adam, SGD, Lion or "
+            "Adagrad, or train in fp32."
+        )
+    return None

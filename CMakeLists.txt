@@ -3,12 +3,16 @@ project(overspill VERSION 0.1.0 LANGUAGES CXX)
 
 option(OVERSPILL_PYTHON "Build the Python module" OFF)
 option(OVERSPILL_TESTS "Build the C++ tests" OFF)
+# Most of a file's time goes on the templates that its neighbours also use, so a folder compiles
+# about three times as fast in one piece. Its files' private names must therefore differ.
+option(CMAKE_UNITY_BUILD "Compile the files of a folder together" ON)
 set(OVERSPILL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(NOT CMAKE_BUILD_TYPE)
@@ -47,6 +51,14 @@ if(HAVE_XXHASH_DISPATCH)
 endif()
 # The kernels say where they fuse a multiply and an add; the compiler must not add more.
 target_compile_options(overspill_optim PRIVATE -ffp-contract=off)
+# Highway includes this file again for each instruction set.
+set_source_files_properties(src/optim/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The readers of the config's sections use the same private names, so they share only headers.
+set_target_properties(overspill_config PROPERTIES UNITY_BUILD OFF)
+if(CMAKE_UNITY_BUILD)
+  target_precompile_headers(overspill_config PRIVATE <algorithm> <cmath> <filesystem> <functional>
+                            <map> <optional> <vector> <fmt/format.h>)
+endif()
 
 add_subdirectory(src/cli)
 

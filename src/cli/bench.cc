@@ -12,7 +12,7 @@
 namespace overspill::cli {
 namespace {
 
-struct Flags {
+struct BenchFlags {
   IoBenchOptions options;
   std::vector<std::string> paths;
   std::string size = "1GiB";
@@ -29,7 +29,7 @@ uint64_t size_of(const char* flag, const std::string& text) {
   }
 }
 
-IoBenchOptions resolve(const Flags& flags) {
+IoBenchOptions resolve(const BenchFlags& flags) {
   IoBenchOptions options = flags.options;
   options.size_bytes = size_of("--size", flags.size);
   options.block_bytes = size_of("--block-size", flags.block_size);
@@ -88,7 +88,7 @@ void print_table(const IoBenchOptions& options, const IoBenchResult& result) {
   row("mixed", result.mixed_bytes_per_second, "read plus overwritten, flush included");
 }
 
-void run(const Flags& flags) {
+void run(const BenchFlags& flags) {
   const IoBenchOptions options = resolve(flags);
   const IoBenchResult result = run_io_bench(options);
   for (const std::string& note : result.notes) fmt::print(stderr, "overspill: {}\n", note);
@@ -101,7 +101,7 @@ void add_bench(CLI::App& app) {
   CLI::App* bench = app.add_subcommand("bench", "Measure the drives")->require_subcommand(1);
   CLI::App* io = bench->add_subcommand(
       "io", "Write random data past the page cache, read it back, then do both at once");
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<BenchFlags>();
   io->option_defaults()->always_capture_default();
   io->add_option("--path", flags->paths,
                  "A folder on the drive; repeat for each drive (default: the user's cache)")

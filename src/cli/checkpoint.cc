@@ -16,7 +16,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-struct Flags {
+struct CheckpointFlags {
   std::string folder;
   std::optional<std::string> tag;
   bool all = false;
@@ -37,7 +37,8 @@ CheckpointIo terminal_io() {
 }
 
 // Never an older one in its place: these commands report on what was asked for.
-Checkpoint open_one(const Flags& flags, const std::vector<std::string>& tags, bool verify) {
+Checkpoint open_one(const CheckpointFlags& flags, const std::vector<std::string>& tags,
+                    bool verify) {
   auto found = open_checkpoint(flags.folder, {flags.tag, verify, {}, false}, terminal_io());
   if (!found && !tags.empty()) found = open_checkpoint(flags.folder, {tags.front(), verify});
   if (!found) {
@@ -74,7 +75,7 @@ Json contents_of(const Manifest& manifest) {
   return contents;
 }
 
-void print_summary(const Checkpoint& checkpoint, const Json& report, const Flags& flags) {
+void print_summary(const Checkpoint& checkpoint, const Json& report, const CheckpointFlags& flags) {
   const Manifest& manifest = checkpoint.manifest();
   fmt::print("{}: step {}, saved at {}\n{} in {} files, format version {}\n\n",
              printable(checkpoint.path()), manifest.step, printable(manifest.saved_at),
@@ -93,7 +94,7 @@ void print_summary(const Checkpoint& checkpoint, const Json& report, const Flags
   }
 }
 
-void inspect(const Flags& flags, Json& report) {
+void inspect(const CheckpointFlags& flags, Json& report) {
   const std::vector<std::string> tags = checkpoint_tags(flags.folder);
   report["tags"] = tags;
   if (!flags.json && !tags.empty())
@@ -115,7 +116,7 @@ void inspect(const Flags& flags, Json& report) {
   if (!flags.json) print_summary(checkpoint, report, flags);
 }
 
-void verify(Flags flags, Json& report) {
+void verify(CheckpointFlags flags, Json& report) {
   report.update({{"ok", false}, {"checkpoints", Json::array()}});
   const std::vector<std::string> tags = checkpoint_tags(flags.folder);
   std::vector<std::optional<std::string>> wanted{flags.tag};
@@ -147,7 +148,7 @@ void verify(Flags flags, Json& report) {
 
 // Under --json, a failure gets its object too.
 template <typename Command>
-void run(const Command& command, const Flags& flags) {
+void run(const Command& command, const CheckpointFlags& flags) {
   Json report = Json::object();
   const auto print = [&] {
     if (flags.json) fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
@@ -162,7 +163,8 @@ void run(const Command& command, const Flags& flags) {
   print();
 }
 
-CLI::App* add_command(CLI::App& parent, const char* name, const char* summary, Flags& flags) {
+CLI::App* add_command(CLI::App& parent, const char* name, const char* summary,
+                      CheckpointFlags& flags) {
   CLI::App* command = parent.add_subcommand(name, summary);
   command->add_option("DIR", flags.folder, "The folder that was saved into, or a checkpoint's own")
       ->type_name("")
@@ -179,7 +181,7 @@ void add_checkpoint(CLI::App& app) {
   CLI::App* parent =
       app.add_subcommand("checkpoint", "Inspect, verify, export or import checkpoints")
           ->require_subcommand(1);
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<CheckpointFlags>();
   CLI::App* inspecting = add_command(*parent, "inspect", "Show what a checkpoint holds", *flags);
   inspecting->add_flag("--tensors", flags->tensors, "List every tensor");
   inspecting->callback([flags] { run(inspect, *flags); });

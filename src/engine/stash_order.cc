@@ -8,7 +8,7 @@ namespace {
 // One operator reads its inputs in any order, and some of them were stashed long before it, so the
 // place in the order is the highest of this many reads.
 constexpr size_t kRecentReads = 8;
-constexpr size_t kMostExpected = 64;
+constexpr size_t kMostPiecesExpected = 64;
 
 }  // namespace
 
@@ -36,7 +36,7 @@ std::vector<Node*> StashOrder::expected(uint64_t limit_bytes) const {
   if (recent_keys_.empty()) return pieces;
   uint64_t bytes = 0;
   auto next = unread_.upper_bound(std::ranges::max(recent_keys_));
-  while (next != unread_.begin() && pieces.size() < kMostExpected) {
+  while (next != unread_.begin() && pieces.size() < kMostPiecesExpected) {
     Node* piece = (--next)->second;
     bytes += piece->frame_bytes();
     if (bytes > limit_bytes) break;

@@ -16,6 +16,9 @@ foreach(folder ${folders})
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
 endforeach()
+if(TARGET config_test)
+  set_target_properties(config_test PROPERTIES UNITY_BUILD OFF) # as its library
+endif()
 
 # On real threads, which the sanitizers can follow.
 add_custom_target(simulator_for_tests ALL DEPENDS simulator)

@@ -18,6 +18,11 @@ add_custom_target(simulate COMMAND simulator --seeds 500 USES_TERMINAL)
 # The mutated object comes first, so the linker never takes the original from its library.
 function(mutant name file from to)
   set(source ${PROJECT_SOURCE_DIR}/src/${file})
+  if(NOT OVERSPILL_SANITIZE)
+    # The original needs an object of its own for that.
+    set_source_files_properties(${source} DIRECTORY ${PROJECT_SOURCE_DIR}
+                                PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  endif()
   add_custom_command(
     OUTPUT ${name}.cc
     COMMAND ${CMAKE_COMMAND} -DSOURCE=${source} -DTARGET=${name}.cc "-DFROM=${from}" "-DTO=${to}"

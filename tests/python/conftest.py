@@ -1,6 +1,13 @@
+import gc
 import os
 
 # Two test processes share two cores; more threads than that only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The references are on the CPU. The tests for a GPU ask for it in their configs.
 os.environ["OVERSPILL_DEVICE"] = "cpu"
+
+
+def pytest_collection_finish():
+    # The imports leave a great many objects, which each full collection would walk again.
+    gc.collect()
+    gc.freeze()

@@ -5,11 +5,13 @@ import functools
 import io
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import threading
 import time
 import traceback
 from dataclasses import dataclass
+from unittest import mock
 
 import support
 import torch
@@ -20,9 +22,7 @@ _COLLECTIVES = ("broadcast", "all_to_all_single", "all_gather_single", "reduce_s
 
 # Forked from a process that has done the imports, a rank starts in a moment.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["support", "peft", "transformers.models.llama.modeling_llama", "transformers.generation"]
-)
+_context.set_forkserver_preload(["preloaded"])
 
 
 @dataclass
@@ -86,7 +86,15 @@ def outcomes_on_ranks(count, function, *arguments, seconds=120):
     return _run(count, function, arguments, seconds)[0]
 
 
+def _start_fork_server():
+    # An older Python's server ignores our sys.path, and silently skips what it cannot import.
+    folders = filter(None, (os.path.dirname(__file__), os.environ.get("PYTHONPATH")))
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(folders)):
+        multiprocessing.forkserver.ensure_running()
+
+
 def _run(count, function, arguments, seconds):
+    _start_fork_server()
     timeout = datetime.timedelta(seconds=seconds)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=timeout, wait_for_workers=False)
     variables = {

@@ -1,0 +1,18 @@
+"""What the fork server imports once, so that no rank has to."""
+
+import gc
+import importlib
+
+MODULES = (
+    "ranks_support",
+    "peft",
+    "transformers.generation",
+    "transformers.models.llama.modeling_llama",
+)
+
+gc.disable()
+for module in MODULES:
+    importlib.import_module(module)
+# A rank's collector would otherwise walk all these objects, and so copy their pages.
+gc.freeze()
+gc.enable()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from overspill import _core, placement
+from overspill.autocast import Autocast
 from overspill.checkpoint import loading, saving
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.weights_file import copied_state, save_weights, state_of
@@ -25,7 +26,6 @@ from overspill.paged_optimizer import warn_of_skipped_step
 from overspill.paging import rank_gradients
 from overspill.paging.dispatch import whole_gradient
 from overspill.paging.execute import map_tensors
-from overspill.placement import DTYPES
 from overspill.ranks import job
 from overspill.training_loader import make_loader
 
@@ -60,6 +60,7 @@ class Engine(EngineSettings):
         self.training = module.training
         runtime = placement.runtime_of(module.parameters())
         self.device = (runtime.device if runtime else choose_device(config.device)).torch_device
+        self._autocast = Autocast(module, config, self.device)
         self.global_rank = job.rank()
         self.local_rank = job.local_ranks().index(self.global_rank)
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
@@ -88,9 +89,7 @@ class Engine(EngineSettings):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._config.fp16_auto_cast and self.fp16_enabled():
             args = map_tensors(lambda t: t.half() if t.is_floating_point() else t, args)
-        dtype = self._config.autocast_dtype
-        with torch.autocast(self.device.type, DTYPES[dtype]) if dtype else contextlib.nullcontext():
-            return self.module(*args, **kwargs)
+        return self._autocast.run(self.module, args, kwargs)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True

@@ -151,6 +151,11 @@ def _make_transformers_stream(stack: contextlib.ExitStack) -> None:
 
     if "transformers" in sys.modules:
         loader: Any = importlib.import_module("transformers.modeling_utils")
+        if loader.is_deepspeed_zero3_enabled():
+            raise _core.ConfigError(
+                "transformers has started DeepSpeed, which would empty this model's weights. "
+                "Import TrainingArguments and HfDeepSpeedConfig from overspill.hf."
+            )
         original = loader.safe_open
         stack.callback(setattr, loader, "safe_open", original)
         loader.safe_open = functools.wraps(original)(
@@ -178,6 +183,7 @@ class _Builder:
             weakref.WeakValueDictionary()
         )
         self._announced_bytes = 0
+        self._has_loaded = False  # a weight from transformers' files
 
     def register(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
         if _builders[-1] is not self or not placement.can_page(parameter):
@@ -195,6 +201,17 @@ class _Builder:
             self._page([p for p in self._unpaged() if p is not parameter and _has_no_alias(p)])
             self._waiting[id(parameter)] = parameter
             self.modules[id(module)] = module
+            self._page_if_out_of_order(module._parameters.get(name), parameter)
+
+    def _page_if_out_of_order(self, old: torch.Tensor | None, parameter: torch.Tensor) -> None:
+        """transformers makes the weights that its files lack in the order of a set, which differs
+        between processes. They are shared when it initialises them, in the model's order."""
+        is_loaded = getattr(parameter, "_is_hf_initialized", False)
+        self._has_loaded |= is_loaded
+        ranks = self.runtime.ranks if self.runtime else None
+        if ranks and self._has_loaded and not is_loaded and old is not None and old.is_meta:
+            with ranks.beside_the_build():
+                self._page([parameter])
 
     def finish(self) -> Runtime:
         self.check_budget()

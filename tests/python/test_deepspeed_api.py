@@ -270,3 +270,31 @@ def start_under_mpi(folder):
 
 def test_two_ranks_that_mpi_has_started(tmp_path):
     assert sorted(chain(*on_ranks(2, start_under_mpi, tmp_path))) == list(range(40))
+
+
+def test_an_fp32_head_on_a_bf16_base_runs_under_autocast(tmp_path):
+    def model():
+        return torch.nn.Sequential(mlp().bfloat16(), torch.nn.Dropout(), torch.nn.Linear(64, 64))
+
+    def under_autocast(model, step):
+        with torch.autocast("cpu", torch.bfloat16):
+            return mlp_loss(model, step)
+
+    plain = model()
+    expected = train(plain, support.Masters(plain, torch.optim.SGD, lr=0.1), under_autocast)
+    config = {**ranks_support.config(tmp_path), **BF16}
+    config["optimizer"] = {"type": "SGD", "params": {"lr": 0.1}}
+    engine, *_ = deepspeed.initialize(model=model(), config=config)
+    with pytest.warns(UserWarning, match="runs under autocast") as caught:
+        torch.testing.assert_close(run_engine(engine, mlp_loss), expected, rtol=1e-3, atol=0)
+    assert len(caught) == 1
+    assert engine.module[2].weight.dtype is torch.float32
+
+
+def test_cloned_tensors_keep_their_values(tmp_path):
+    from overspill.checkpoint.utils import clone_tensors_for_torch_save
+
+    model = deepspeed.spill(mlp(), ranks_support.config(tmp_path))
+    cloned = clone_tensors_for_torch_save([model.state_dict(), 3])
+    model[0].weight.data.zero_()
+    assert_identical(cloned, [mlp().state_dict(), 3])

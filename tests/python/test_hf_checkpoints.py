@@ -6,6 +6,7 @@ import runpy
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import support
 import torch
@@ -24,6 +25,7 @@ from hf_support import (
 from support import tiny
 
 import overspill
+from overspill.checkpoint import model_state
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 SCHEDULE = {"scheduler": {"type": "WarmupCosineLR", "params": {"warmup_num_steps": "auto"}}}
@@ -153,6 +155,46 @@ def test_resume_passes_over_what_is_unfinished_or_damaged(tmp_path):
         support.assert_identical(trained(resumed, True), expected)
     notes = " ".join(str(each.message) for each in caught)
     assert "checkpoint-6 is not a finished" in notes and damaged.name in notes
+
+
+def test_the_unfinished_folder_that_get_last_checkpoint_picks_is_passed_over(tmp_path):
+    expected = trained(our_trainer(tmp_path, tiny("llama"), **SAVING, max_steps=4))
+    (tmp_path / "ours/checkpoint-4/trainer_state.json").unlink()
+    last = transformers.trainer_utils.get_last_checkpoint(tmp_path / "ours")
+    with pytest.warns(UserWarning, match="Resuming from .*checkpoint-2"):
+        log = trained(our_trainer(tmp_path, tiny("llama"), max_steps=4), last)
+    support.assert_identical(log, expected)
+    with pytest.raises(
+        overspill.CheckpointError, match=r"checkpoint-2 does not fit.* as before\.$"
+    ):
+        our_trainer(tmp_path, tiny("llama", num_hidden_layers=3)).train(
+            tmp_path / "ours/checkpoint-2"
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("kind", ["prefix", "grown embedding", "frozen weights unlisted"])
+def test_other_adapters_resume(tmp_path, monkeypatch, kind):
+    tiny("llama").save_pretrained(tmp_path / "base")
+
+    def model(seed):
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)
+        if kind == "prefix":
+            options = {"num_virtual_tokens": 4, "prefix_projection": True, "task_type": "CAUSAL_LM"}
+            return peft.get_peft_model(base, peft.PrefixTuningConfig(**options))
+        if kind == "grown embedding":
+            base.resize_token_embeddings(support.VOCABULARY + 64, mean_resizing=False)
+        return support.with_lora(base)
+
+    if kind == "frozen weights unlisted":  # as in what DeepSpeed saves
+        collect = model_state.collect
+        monkeypatch.setattr(
+            model_state, "collect", lambda *a, **k: {**collect(*a, **k), "excluded": []}
+        )
+    expected = trained(our_trainer(tmp_path, model(0), **SAVING, max_steps=3))
+    resumed = our_trainer(tmp_path, model(1), max_steps=3)
+    support.assert_identical(trained(resumed, tmp_path / "ours/checkpoint-2"), expected)
 
 
 def test_no_checkpoint_is_an_error_that_scripts_catch(tmp_path):

@@ -198,3 +198,38 @@ def test_case_c_summarises_on_four_ranks(tmp_path, source):
         config = json.loads(shared_file("cases/c.json").read_text())
     (tmp_path / "runs/led").mkdir(parents=True)
     on_ranks(4, summarise, tmp_path, written(tmp_path / "c.json", config), seconds=240)
+
+
+class InThisRanksOrder(set):
+    """Each process has a hash seed of its own, except when they are forked."""
+
+    def __sub__(self, other):
+        return sorted(set(self) - set(other), reverse=ranks_support.rank() == 1)
+
+
+def load_with_new_weights(folder):
+    stock = transformers.PreTrainedModel._move_missing_keys_from_meta_to_device
+    transformers.PreTrainedModel._move_missing_keys_from_meta_to_device = (
+        lambda model, keys, *rest: stock(model, InThisRanksOrder(keys), *rest)
+    )
+    loaded = []
+    announced = hf.HfDeepSpeedConfig(on_disk(folder))
+    for library in (hf, transformers):
+        torch.manual_seed(0)
+        loaded.append(
+            library.AutoModelForCausalLM.from_pretrained(
+                folder / "base", num_hidden_layers=6, vocab_size=99, ignore_mismatched_sizes=True
+            )
+        )
+    assert_stores_its_part_only(loaded[0])
+    support.assert_identical(*map(support.weights, loaded))
+
+    announced = hf.HfDeepSpeedConfig({"zero_optimization": {"stage": 2}})  # noqa: F841
+    if ranks_support.rank() == 0:
+        alone = hf.AutoModelForCausalLM.from_pretrained(folder / "base")
+        support.assert_identical(support.weights(alone), support.weights(tiny("llama")))
+
+
+def test_ranks_load_a_model_whose_files_lack_weights(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    on_ranks(2, load_with_new_weights, tmp_path)

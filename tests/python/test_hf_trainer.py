@@ -8,6 +8,7 @@ import pickle
 import sys
 import warnings
 
+import accelerate
 import pytest
 import support
 import torch
@@ -289,6 +290,18 @@ def test_the_stock_trainer_warns_that_it_ignores_the_config(tmp_path):
         transformers.Trainer(tiny("llama"), args)
     with warnings.catch_warnings(action="error", category=UserWarning):
         hf.Trainer(tiny("llama"), args, overspill=on_disk(tmp_path))
+
+
+def test_a_loader_refuses_to_run_under_deepspeed(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.modeling_utils.is_deepspeed_zero3_enabled", lambda: True)
+    with pytest.raises(overspill.ConfigError, match="Import TrainingArguments"):
+        overspill.from_pretrained(tmp_path, on_disk(tmp_path))
+
+
+def test_a_script_may_claim_that_deepspeed_is_on(tmp_path):
+    args = hf.TrainingArguments(**options(tmp_path, deepspeed=on_disk(tmp_path), max_steps=2))
+    args.distributed_state.distributed_type = accelerate.DistributedType.DEEPSPEED
+    assert len(trained(hf.Trainer(tiny("llama"), args, train_dataset=rows()))) == 2
 
 
 def test_the_config_of_accelerate_launch_is_taken(tmp_path, monkeypatch):

@@ -39,17 +39,19 @@ def state_of(model: torch.nn.Module, exclude_frozen: bool) -> dict[str, Any]:
     }
 
 
+def host_copy(value: Any) -> Any:
+    if isinstance(value, PagedTensor) and value.numel() > 0:
+        return read_to_disk(value._paged_storage, View.of(value))
+    return value.detach().clone().cpu() if isinstance(value, torch.Tensor) else value
+
+
 def copied_state(model: torch.nn.Module, exclude_frozen: bool) -> dict[str, Any]:
     """Ordinary tensors on the host, backed by scratch files. Tied weights stay tied."""
-
-    def copy_of(value: Any) -> Any:
-        if isinstance(value, PagedTensor) and value.numel() > 0:
-            return read_to_disk(value._paged_storage, View.of(value))
-        return value.detach().clone().cpu() if isinstance(value, torch.Tensor) else value
-
     state = state_of(model, exclude_frozen)
     with peers.alone(Run(model).ranks):
-        copies = {key: copy_of(value) for key, value in {id(v): v for v in state.values()}.items()}
+        copies = {
+            key: host_copy(value) for key, value in {id(v): v for v in state.values()}.items()
+        }
     return {name: copies[id(value)] for name, value in state.items()}
 
 

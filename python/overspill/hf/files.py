@@ -60,6 +60,17 @@ def load_weights(model: torch.nn.Module, folder: Path, config: Config) -> None:
                 targets[name].copy_(value.clone() if type(value) is not torch.Tensor else value)
 
 
+def load_frozen_weights(model: torch.nn.Module, folder: Path) -> None:
+    """PEFT saves some with an adapter, such as an embedding that has grown."""
+    frozen = {
+        k: p for k, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad
+    }
+    for file in folder.glob("adapter_model.safetensors"):
+        for name, value in _tensors(file):
+            if name in frozen and value.shape == frozen[name].shape:
+                frozen[name].detach().copy_(value)
+
+
 def _shapes(file: Path) -> list[tuple[str, Any]]:
     if file.suffix != ".safetensors":
         return [(name, value.shape) for name, value in _tensors(file)]

@@ -11,6 +11,7 @@ import transformers
 from overspill import zero
 from overspill.config import Config, ConfigSource, load_config
 from overspill.placement import DTYPES
+from overspill.ranks import job
 
 _announced: list[tuple[weakref.ref[Any], Config]] = []
 
@@ -37,6 +38,10 @@ def _streaming(load: Any) -> Any:
     @functools.wraps(load)
     def stream(*args: Any, **kwargs: Any) -> Any:
         config = _current_config()
+        # Below stage 3 DeepSpeed leaves loading alone, so its scripts may load on one rank only.
+        is_below_stage_3 = config.written("zero_optimization.stage") and config.zero_stage < 3
+        if is_below_stage_3 and job.world_size() > 1:
+            return load(*args, **kwargs)
         if config.precision and not (kwargs.get("dtype") or kwargs.get("torch_dtype")):
             kwargs["dtype"] = DTYPES[config.precision]
         with zero.building(config, dtype=None):

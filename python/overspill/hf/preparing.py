@@ -7,8 +7,6 @@ from typing import Any
 
 import accelerate
 import torch
-from accelerate.state import PartialState
-from accelerate.utils import DistributedType
 
 from overspill import _core
 from overspill.adoption import adopted
@@ -28,7 +26,6 @@ class PagingAccelerator(accelerate.Accelerator):
     """16-bit precision means 16-bit weights over fp32 masters, as under DeepSpeed."""
 
     def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
-        _forget_claim_of_deepspeed()
         super().__init__(*args, **kwargs)
         self.native_amp = config.autocast_dtype is not None
         self.follow(config)
@@ -124,11 +121,3 @@ def _cast_inputs(dtype: torch.dtype, _: torch.nn.Module, args: Any, kwargs: Any)
         return tensor.to(dtype) if tensor.is_floating_point() and tensor.dim() else tensor
 
     return map_tensors(cast, args), {name: map_tensors(cast, x) for name, x in kwargs.items()}
-
-
-def _forget_claim_of_deepspeed() -> None:
-    """Scripts that run DeepSpeed on one GPU set this by hand."""
-    state = PartialState._shared_state
-    if state.get("distributed_type") == DistributedType.DEEPSPEED:
-        kind = "MULTI_CPU" if state["device"].type == "cpu" else "MULTI_GPU"
-        state["distributed_type"] = DistributedType(kind if state["backend"] else "NO")

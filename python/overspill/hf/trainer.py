@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import DistributedType
 
 from overspill import _core, optim, zero
 from overspill.config import Config, ConfigSource
@@ -134,6 +135,10 @@ def _config_of(arguments: Any) -> Config | None:
 def _fit_arguments(arguments: Any, config: Config) -> Config:
     """Makes the two agree on the device and the ranks."""
     arguments.has_overspill_trainer = True
+    state = arguments.distributed_state
+    if state.distributed_type == DistributedType.DEEPSPEED:  # scripts set it by hand, for one GPU
+        kind = "MULTI_CPU" if state.device.type == "cpu" else "MULTI_GPU"
+        state.distributed_type = DistributedType(kind if state.backend else "NO")
     config = settings.on_cpu_if(arguments.use_cpu, config)
     is_host = choose_device(config.device).is_host
     if is_host and (arguments.device.type != "cpu" or arguments.world_size != job.world_size()):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ from overspill import _core
 from overspill.checkpoint import loading, peers, refusal
 from overspill.checkpoint.functions import save_checkpoint
 from overspill.checkpoint.run import Run
+from overspill.checkpoint.tensors import Reader
 from overspill.commands import sync
 from overspill.hf import files, stored_run
 from overspill.hf.attributes import replaced
@@ -44,25 +44,28 @@ class CheckpointsMixin(_Trainer):
         with contextlib.ExitStack() as self._open_files:
             self._open_files.callback(setattr, self, "_resumed", None)
             if resume_from_checkpoint is True:
-                resume_from_checkpoint = self._open_newest()
+                resume_from_checkpoint = self._open_newest(Path(self.args.output_dir))
             elif resume_from_checkpoint:
-                resume_from_checkpoint = os.path.expanduser(resume_from_checkpoint)
-                self._open(Path(resume_from_checkpoint))
+                folder = Path(resume_from_checkpoint).expanduser()
+                # This is what get_last_checkpoint picks after a job was killed while it saved.
+                if _checkpoints(folder.parent)[:1] == [folder] and not (folder / _MARKER).exists():
+                    resume_from_checkpoint = self._open_newest(folder.parent)
+                else:
+                    self._open(folder)
+                    resume_from_checkpoint = str(folder)
             return super().train(resume_from_checkpoint or None, *args, **kwargs)
 
-    def _open_newest(self) -> str:
-        root = Path(self.args.output_dir)
-        matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in root.glob("*/"))
+    def _open_newest(self, root: Path) -> str:
         problems = []
-        for match in sorted(filter(None, matches), key=lambda match: -int(match[1])):
+        for folder in _checkpoints(root):
             try:
-                self._open(root / match[0])
+                self._open(folder)
             except _core.CheckpointError as error:
                 problems.append(error)
                 continue
             for problem in problems:
-                warnings.warn(f"Resuming from {root / match[0]}. {problem}", stacklevel=3)
-            return str(root / match[0])
+                warnings.warn(f"Resuming from {folder}. {problem}", stacklevel=3)
+            return str(folder)
         if problems:
             raise problems[0]
         raise _NoCheckpoint(
@@ -75,7 +78,8 @@ class CheckpointsMixin(_Trainer):
         except (OSError, ValueError, TypeError) as error:
             raise _NoCheckpoint(
                 f"{folder} is not a finished checkpoint of a Trainer's ({_MARKER}: "
-                f"{getattr(error, 'strerror', None) or first_line(error)}). Take another one."
+                f"{getattr(error, 'strerror', None) or first_line(error)}). With "
+                "resume_from_checkpoint=True, the newest whole one in output_dir is taken."
             ) from error
         if tag := _tag_in(folder, step):
             opening = stored_run.opened(folder, tag, Run(self.model))
@@ -86,9 +90,11 @@ class CheckpointsMixin(_Trainer):
         return bool(saved and len(saved["groups"]) == 1)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        # An adapter's file may have frozen weights too, such as an embedding that has grown.
-        if self._resumed is None or self._has_adapter_files(Path(resume_from_checkpoint)):
-            self._load_weights(Path(resume_from_checkpoint))
+        folder = Path(resume_from_checkpoint)
+        if self._resumed is None:
+            self._load_weights(folder)
+        elif self._has_adapter_files(folder):
+            files.load_frozen_weights(self.model, folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
@@ -97,7 +103,7 @@ class CheckpointsMixin(_Trainer):
         if self._resumed is not None:
             has_schedule = self._resumed[1].get("lr_scheduler") is not None
             run = Run(self.model, self.optimizer, self.lr_scheduler if has_schedule else None)
-            loading.restore(run, *self._resumed)
+            _restore(run, Path(checkpoint), *self._resumed)
             stored_run.restore_loss_scale(self.accelerator.scaler, self._resumed)
             self._open_files.close()
             if not has_schedule:
@@ -119,7 +125,7 @@ class CheckpointsMixin(_Trainer):
             self._load_weights(folder)
             return
         with stored_run.opened(folder, tag, run, with_optimizer=False) as (reader, state):
-            loading.restore(run, reader, {**state, "random": None}, with_optimizer=False)
+            _restore(run, folder, reader, {**state, "random": None}, with_optimizer=False)
 
     def _load_weights(self, folder: Path) -> None:
         if self._has_adapter_files(folder):
@@ -172,6 +178,26 @@ class CheckpointsMixin(_Trainer):
 
 class _NoCheckpoint(_core.CheckpointError, ValueError):
     """Also a ValueError, which scripts catch to start afresh."""
+
+
+def _checkpoints(root: Path) -> list[Path]:
+    """The newest first."""
+    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in root.glob("checkpoint-*/"))
+    return [root / match[0] for match in sorted(filter(None, matches), key=lambda m: -int(m[1]))]
+
+
+def _restore(
+    run: Run, folder: Path, reader: Reader, state: dict[str, Any], **options: bool
+) -> None:
+    if transformers.trainer._is_peft_model(run.model):  # DeepSpeed does not list what it leaves out
+        frozen = {id(each) for each in run.parameters.values() if not each.requires_grad}
+        names = [name for name, value in run.contents.items() if id(value) in frozen]
+        state = {**state, "model": {**state["model"], "excluded": names}}
+    try:
+        loading.restore(run, reader, state, **options)
+    except _core.CheckpointError as error:  # in the terms of a Trainer, which has no such options
+        text = re.sub(r", or load with load_\w+=False", "", str(error))
+        raise _core.CheckpointError(text.replace(str(reader.path), str(folder))) from error
 
 
 def _tag_in(folder: Path, step: int) -> str | None:

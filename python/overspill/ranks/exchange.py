@@ -90,6 +90,12 @@ class Exchange:
         """For a block inside `building` in which the ranks write different weights."""
         if self._built:
             self._share_built()
+        with self.beside_the_build():
+            yield
+
+    @contextlib.contextmanager
+    def beside_the_build(self) -> Iterator[None]:
+        """What this block writes stays each rank's own, until it is written again."""
         paused, self._built = self._built, []
         try:
             yield

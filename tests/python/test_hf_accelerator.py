@@ -124,6 +124,66 @@ def test_looking_at_the_norm_between_micro_batches_changes_nothing(tmp_path):
     support.assert_identical(*results)
 
 
+@pytest.mark.parametrize("way", ["part of the model", "not prepared", "by the scaler", "by value"])
+def test_no_gradient_keeps_the_loss_scale(tmp_path, way):
+    def update(model, accelerator=None):
+        before = model[0].weight.detach().float().clone()
+        optimizer = torch.optim.SGD(model[0].parameters(), 100)
+        if accelerator is None:
+            mlp_loss(model, 0).backward()
+        else:
+            accelerator.prepare(model)
+            optimizer = optimizer if way == "not prepared" else accelerator.prepare(optimizer)
+            if way == "by the scaler":
+                accelerator.scaler.scale(mlp_loss(model, 0)).backward()
+            else:
+                accelerator.backward(mlp_loss(model, 0))
+        if way == "part of the model":
+            (accelerator or torch.nn.utils).clip_grad_norm_(model.parameters(), 0.1)
+        if way == "by value":
+            (accelerator or torch.nn.utils).clip_grad_value_(model.parameters(), 1e-4)
+        optimizer.step()
+        return model[0].weight.detach().float() - before
+
+    actual = update(mlp(), Accelerator(mixed_precision="fp16", overspill=on_disk(tmp_path)))
+    expected = update(mlp())
+    assert (actual - expected).norm() < 0.02 * expected.norm()
+
+
+def test_clipping_by_value_does_not_hide_an_overflow(tmp_path):
+    accelerator, model = Accelerator(mixed_precision="fp16", overspill=on_disk(tmp_path)), mlp()
+    _, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
+    accelerator.backward(model[0].weight.sum())
+    accelerator.clip_grad_value_(model.parameters(), 0.1)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("drops_a_batch", [False, True])
+def test_the_configs_limit_holds_whatever_the_loop_has_clipped(tmp_path, drops_a_batch):
+    accelerator = Accelerator(overspill={**on_disk(tmp_path), "gradient_clipping": 0.01})
+    model = mlp()
+    _, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
+    accelerator.backward(mlp_loss(model, 0))
+    accelerator.clip_grad_norm_((model if drops_a_batch else model[0]).parameters(), 0.01)
+    if drops_a_batch:
+        optimizer.zero_grad()
+        accelerator.backward(mlp_loss(model, 1))
+    optimizer.step()
+    moves = [new - old for new, old in zip(model.parameters(), mlp().parameters(), strict=True)]
+    assert torch.nn.utils.get_total_norm(moves).item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_each_optimizer_follows_the_configs_schedule(tmp_path):
+    block = {"type": "WarmupLR", "params": {"warmup_min_lr": 0.25}}
+    accelerator = Accelerator(overspill={**on_disk(tmp_path), "scheduler": block})
+    models = mlp(), mlp()
+    first, second = (torch.optim.SGD(model.parameters(), 1) for model in models)
+    *_, schedule = accelerator.prepare(*models, first, second, DummyScheduler(first))
+    assert schedule.scheduler.optimizer is first
+    assert first.param_groups[0]["lr"] == second.param_groups[0]["lr"] == 0.25
+
+
 def test_a_gradient_that_is_not_finite_skips_the_step_and_the_schedule(tmp_path):
     accelerator, model = Accelerator(overspill=on_disk(tmp_path)), mlp()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -220,6 +280,8 @@ def test_a_loaded_state_goes_on_bit_for_bit(tmp_path, precision):
     second = start(seed=1)
     second[0].load_state()
     support.assert_identical(loop(*second[:4], steps=range(2, 5)), expected)
+    second[0].save_state()
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["checkpoint_2"]
     for at in (1, 4):
         support.assert_identical(support.weights(second[at]), support.weights(first[at]))
 

@@ -227,7 +227,7 @@ def test_a_checkpoint_is_durable_before_an_older_one_goes(tmp_path, monkeypatch)
 def test_a_failed_save_is_named_and_costs_no_checkpoint(tmp_path):
     class Obstruct(transformers.TrainerCallback):
         def on_save(self, *args, **kwargs):
-            (tmp_path / "ours/checkpoint-4/model.safetensors").mkdir(parents=True)
+            (tmp_path / "ours/checkpoint-4/generation_config.json").mkdir(parents=True)
 
     keywords = {"callbacks": [Obstruct]}
     trainer = our_trainer(tmp_path, tiny("llama"), None, keywords, **SAVING, save_total_limit=1)
@@ -235,3 +235,33 @@ def test_a_failed_save_is_named_and_costs_no_checkpoint(tmp_path):
         trainer.train()
     with pytest.warns(UserWarning, match="Resuming from .*checkpoint-2"):
         assert len(trained(our_trainer(tmp_path, tiny("llama")), True)) == 6
+
+
+def test_an_earlier_run_in_the_same_folder_leaves_no_state_behind(tmp_path):
+    our_trainer(tmp_path, tiny("llama"), **SAVING, max_steps=2).train()
+    second = our_trainer(tmp_path, tiny("llama", 5), **SAVING, max_steps=2, save_only_model=True)
+    second.train()
+    third = our_trainer(tmp_path, tiny("llama", 6), max_steps=2)
+    with pytest.warns(UserWarning, match="weights only"):
+        third.train(True)
+    support.assert_identical(support.weights(third.model), support.weights(second.model))
+
+
+def test_a_trainer_that_has_run_resumes_at_the_schedules_rates(tmp_path):
+    trainer = our_trainer(tmp_path, tiny("llama"), SCHEDULE, **SAVING)
+    expected = trained(trainer)
+    support.assert_identical(trained(trainer, tmp_path / "ours/checkpoint-2"), expected)
+    support.assert_identical(trained(trainer)[:, 2], expected[:, 2])
+
+
+def test_an_inactive_adapter_is_resumed_too(tmp_path):
+    def trainer(seed):
+        model = tiny("lora")
+        torch.manual_seed(seed)
+        model.add_adapter("other", model.peft_config["default"])
+        return our_trainer(tmp_path, model, **SAVING, max_steps=3)
+
+    first, second = trainer(0), trainer(1)
+    first.train()
+    second.train(tmp_path / "ours/checkpoint-2")
+    support.assert_identical(support.weights(second.model), support.weights(first.model))

@@ -94,6 +94,11 @@ def accelerate_loop(folder):
                 accelerator.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
+    if accelerator.is_main_process:
+        with warnings.catch_warnings(action="ignore"):  # that it saves alone
+            accelerator.save_state(folder / "alone state")
+    accelerator.wait_for_everyone()
+    accelerator.load_state(folder / "alone state")
     accelerator.save_state(folder / "state")
     expected = support.weights(model)
     model[0].weight.data.zero_()

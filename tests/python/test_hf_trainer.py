@@ -191,6 +191,17 @@ def test_an_overflow_skips_the_update_and_the_schedule(tmp_path):
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:A gradient is not finite")
+def test_an_optimizer_from_an_earlier_trainer_takes_the_new_loss_scale(tmp_path):
+    config = {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1}}
+    first = our_trainer(tmp_path, tiny("llama"), config, fp16=True, max_steps=1)
+    first.train()
+    keywords = {"optimizers": (first.optimizer, None)}
+    second = our_trainer(tmp_path, first.model, config, keywords, fp16=True)
+    norms = trained(second)[:, 1]
+    assert not norms[0].isfinite() and norms[-1].isfinite()
+
+
 def test_fp32_adapters_on_a_bf16_base_match_the_stock_autocast(tmp_path):
     def model():
         return support.with_lora(tiny("llama").to(torch.bfloat16))

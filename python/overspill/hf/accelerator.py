@@ -8,6 +8,7 @@ import json
 import math
 import os
 import warnings
+import weakref
 from typing import Any
 
 import accelerate
@@ -64,6 +65,7 @@ class Accelerator(SavingAccelerator):
         if plugin or overspill is not None:
             self.state = _StateWithPlugin()
             self.state.deepspeed_plugin = self._plugin
+        self._made: weakref.WeakKeyDictionary[DummyOptim, Any] = weakref.WeakKeyDictionary()
         self._follow_accumulation()
         loaders.announce(self, config)
 
@@ -73,32 +75,23 @@ class Accelerator(SavingAccelerator):
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         self._take_edits_of_plugin()
-        items = list(args)
-        places = {kind: _find(items, kind) for kind in (DummyOptim, DummyScheduler)}
-        dummy = None if (at := places[DummyScheduler]) is None else items[at]
-        if (at := places[DummyOptim]) is not None:
-            for model in (item for item in items if isinstance(item, torch.nn.Module)):
-                self.prepare_model(model)
-            items[at] = self._make_optimizer(items[at])
-        elif self.overspill_config.optimizer and _find(items, torch.optim.Optimizer) is not None:
-            warnings.warn(
-                "The config's `optimizer` block is not used, as an optimizer is given. To use the "
-                "block, pass a DummyOptim.",
-                stacklevel=2,
-            )
+        dummies = [item for item in args if isinstance(item, DummyOptim)]
+        if self.overspill_config.optimizer and any(map(_is_optimizer, args)):
+            _warn_of_unused_block("optimizer", "DummyOptim")
+        for model in (item for item in args if dummies and isinstance(item, torch.nn.Module)):
+            self.prepare_model(model)
+        self._made.update({dummy: self._make_optimizer(dummy) for dummy in dummies})
+        items = [self._made[item] if isinstance(item, DummyOptim) else item for item in args]
         prepared = super().prepare(*items, device_placement=device_placement)
-        items = list(prepared) if len(items) > 1 else [prepared]
-        if (at := places[DummyScheduler]) is not None:
-            items[at] = self._make_schedule(dummy)
-        elif self.overspill_config.schedule and _find(items, PreparedOptimizer) is not None:
-            if self._schedulers:
-                warnings.warn(
-                    "The config's `scheduler` block is not used, as a scheduler is given. To use "
-                    "the block, pass a DummyScheduler.",
-                    stacklevel=2,
-                )
-            else:
-                self._make_schedule(DummyScheduler(self._optimizers[-1]))
+        items = [
+            self._make_schedule(item) if isinstance(item, DummyScheduler) else item
+            for item in (prepared if len(items) > 1 else [prepared])
+        ]
+        for optimizer in filter(_is_optimizer, items if self.overspill_config.schedule else ()):
+            if not any(_drives(each.scheduler, optimizer) for each in self._schedulers):
+                self._make_schedule(DummyScheduler(optimizer))
+            elif optimizer.schedule is None:
+                _warn_of_unused_block("scheduler", "DummyScheduler")
         return tuple(items) if len(items) > 1 else items[0]
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
@@ -108,8 +101,7 @@ class Accelerator(SavingAccelerator):
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        driven = getattr(scheduler, "optimizer", None)
-        if any(o.schedule and driven in (o, o.optimizer) for o in self._optimizers):
+        if any(each.schedule and _drives(scheduler, each) for each in self._optimizers):
             raise _core.ConfigError(
                 "This optimizer follows the config's `scheduler` block already. Prepare the "
                 "scheduler together with it, or remove the block."
@@ -119,7 +111,7 @@ class Accelerator(SavingAccelerator):
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """As under DeepSpeed, a limit that the config spells out beats this one."""
         config = self.overspill_config
-        if settings.is_explicit(config, "gradient_clipping"):
+        if is_explicit := settings.is_explicit(config, "gradient_clipping"):
             limit = config.gradient_clipping or math.inf
             if max_norm not in (limit, math.inf):
                 warnings.warn(
@@ -132,7 +124,8 @@ class Accelerator(SavingAccelerator):
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         clipped = set(map(id, parameters)) if max_norm != math.inf else set()
         for optimizer in self._optimizers:
-            optimizer.is_clipped |= not clipped.isdisjoint(map(id, optimizer.parameters()))
+            covered = [id(p) in clipped for p in optimizer.parameters() if p.grad is not None]
+            optimizer.is_clipped |= all(covered) if is_explicit else any(covered)
         return super().clip_grad_norm_(parameters, max_norm, norm_type)
 
     def _take_edits_of_plugin(self) -> None:
@@ -182,9 +175,10 @@ class Accelerator(SavingAccelerator):
 
     def _make_schedule(self, dummy: DummyScheduler) -> Any:
         """The optimizer steps it once an update, on any number of ranks."""
-        if not self._optimizers:
-            raise _core.ConfigError("A DummyScheduler needs an optimizer. Prepare them together.")
-        optimizer = self._optimizers[-1]
+        wanted = self._made.get(dummy.optimizer, dummy.optimizer) if dummy.optimizer else None
+        optimizer = next((o for o in self._optimizers if wanted in (o, o.optimizer)), None)
+        if optimizer is None:
+            raise _core.ConfigError("A DummyScheduler needs its optimizer. Prepare them together.")
         if dummy.lr_scheduler_callable is not None:
             optimizer.schedule = dummy.lr_scheduler_callable(optimizer.optimizer)
         else:
@@ -204,8 +198,20 @@ class Accelerator(SavingAccelerator):
         return self._schedulers[-1]
 
 
-def _find(items: list[Any], kind: type) -> int | None:
-    return next((at for at, item in enumerate(items) if isinstance(item, kind)), None)
+def _is_optimizer(item: Any) -> bool:
+    return isinstance(item, torch.optim.Optimizer)
+
+
+def _drives(scheduler: Any, optimizer: PreparedOptimizer) -> bool:
+    return getattr(scheduler, "optimizer", None) in (optimizer, optimizer.optimizer)
+
+
+def _warn_of_unused_block(block: str, dummy: str) -> None:
+    warnings.warn(
+        f"The config's `{block}` block is not used, as the script gives its own. To use the block, "
+        f"pass a {dummy}.",
+        stacklevel=3,
+    )
 
 
 def _take_plugin(options: dict[str, Any]) -> Any:

@@ -3,7 +3,6 @@ into accelerate's files."""
 
 from __future__ import annotations
 
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,14 @@ from typing import Any
 import torch
 from accelerate.utils import DeepSpeedSchedulerWrapper
 
-from overspill.checkpoint import loading
+from overspill.checkpoint import loading, peers
 from overspill.checkpoint.functions import save_checkpoint
 from overspill.checkpoint.run import Run
 from overspill.hf import stored_run
 from overspill.hf.attributes import replaced
 from overspill.hf.files import sync_files
 from overspill.hf.preparing import PagingAccelerator
+from overspill.ranks import job
 
 _FIRST_TAG = "pytorch_model"  # as accelerate names DeepSpeed's
 
@@ -36,17 +36,23 @@ class SavingAccelerator(PagingAccelerator):
                     folder, run.model, run.optimizer, tag=tag, save_latest=first, **options
                 )
 
+        # The count starts at 0 in each process, and load_state takes the highest number.
+        project = self.project_configuration
+        project.iteration = max([project.iteration, *(n + 1 for n in self._numbered_states())])
         # Left alone, accelerate deletes the old checkpoints before it writes the new one.
         with (
             replaced(self, _optimizers=[]),
-            replaced(self.project_configuration, total_limit=None),
+            replaced(project, total_limit=None),
             self.register_save_state_pre_hook(save),
         ):
             folder = super().save_state(output_dir, safe_serialization)
-        self.wait_for_everyone()
+        # Scripts that see no DeepSpeed may call this on the main process alone.
+        peers.joining(job.joined(), "save_state()", None)
         if self.is_main_process:
             sync_files(Path(folder))
-            self._delete_old_states(Path(folder).parent)
+            states = self._numbered_states() if project.total_limit is not None else {}
+            for number in sorted(states)[: -max(project.total_limit or 1, 1)]:
+                shutil.rmtree(states[number])
         return folder
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
@@ -88,14 +94,11 @@ class SavingAccelerator(PagingAccelerator):
         runs += [Run(torch.nn.Module(), optimizer) for optimizer in unpaired]
         return {_FIRST_TAG + (f"_{at}" if at else ""): run for at, run in enumerate(runs)}
 
-    def _delete_old_states(self, parent: Path) -> None:
-        project = self.project_configuration
-        if not project.automatic_checkpoint_naming or project.total_limit is None:
-            return
-        matches = (re.fullmatch(r"checkpoint_(\d+)", path.name) for path in parent.iterdir())
-        older = sorted(n for match in matches if match and (n := int(match[1])) < project.iteration)
-        for number in older[: -max(project.total_limit, 1)]:
-            shutil.rmtree(parent / f"checkpoint_{number}")
+    def _numbered_states(self) -> dict[int, Path]:
+        if not self.project_configuration.automatic_checkpoint_naming:
+            return {}
+        found = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
+        return {int(n): path for path in found if (n := path.name.partition("_")[2]).isdecimal()}
 
 
 def _restore_configs_schedule(schedulers: list[Any], run: Run, opened: stored_run.Opened) -> None:

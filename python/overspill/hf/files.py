@@ -21,8 +21,16 @@ _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def sync_files(folder: Path) -> None:
-    for path in [*(path for path in folder.iterdir() if path.is_file()), folder, folder.parent]:
+    folders = [*_adapter_folders(folder), folder]
+    paths = [path for each in folders for path in each.iterdir() if path.is_file()]
+    for path in [*paths, *folders, folder.parent]:
         sync(path)
+
+
+def _adapter_folders(folder: Path) -> list[Path]:
+    """PEFT gives each adapter but the default one a folder of its name."""
+    found = (file.parent for file in sorted(folder.glob("*/adapter_model.*")))
+    return [each for each in found if not each.name.startswith("checkpoint-")]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -69,6 +77,15 @@ def load_frozen_weights(model: torch.nn.Module, folder: Path) -> None:
         for name, value in _tensors(file):
             if name in frozen and value.shape == frozen[name].shape:
                 frozen[name].detach().copy_(value)
+
+
+def load_inactive_adapters(model: Any, folder: Path) -> None:
+    saved = {each.name: each for each in _adapter_folders(folder)}
+    if any(folder.glob("adapter_model.*")):
+        saved["default"] = folder
+    for name, source in saved.items():
+        if name not in model.active_adapters:
+            model.load_adapter(source, name, autocast_adapter_dtype=False)
 
 
 def _shapes(file: Path) -> list[tuple[str, Any]]:

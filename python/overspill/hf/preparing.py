@@ -13,7 +13,7 @@ from overspill.adoption import adopted
 from overspill.config import Config
 from overspill.device import choose_device
 from overspill.hf import settings
-from overspill.hf.stepping import LossScale, PreparedOptimizer
+from overspill.hf.stepping import LossScale, PreparedOptimizer, gradients_of, norm_of
 from overspill.model import page_model
 from overspill.paging.execute import map_tensors
 from overspill.placement import DTYPES
@@ -35,7 +35,10 @@ class PagingAccelerator(accelerate.Accelerator):
         self.overspill_config = config
         if not self._optimizers:  # which hold the loss scale that there is
             scales_loss = "fp16" in (config.precision, config.autocast_dtype)
-            self.scaler: Any = LossScale(config.loss_scale) if scales_loss else None
+            self.scaler: Any = LossScale(config.loss_scale, self._owners) if scales_loss else None
+
+    def _owners(self) -> list[Any]:
+        return [*self._models, *self._optimizers]
 
     def _refuse_what_cannot_be_paged(self) -> None:
         features = {
@@ -90,21 +93,35 @@ class PagingAccelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
         if not isinstance(optimizer, PreparedOptimizer):
-            optimizer = PreparedOptimizer(adopted(optimizer), self.scaler)
+            optimizer = PreparedOptimizer(adopted(optimizer))
+        optimizer.loss_scale = self.scaler
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        for optimizer in self._optimizers if self.scaler else ():
-            optimizer.carry_scale(self.scaler.get_scale())
+        for optimizer in self._optimizers:
+            optimizer.is_clipped = False
         super().backward(loss, **kwargs)
+        self.unscale_gradients()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        for each in self._optimizers:
-            if optimizer is None or each in chosen or each.optimizer in chosen:
-                each.carry_scale(1)
+        if self.scaler is not None:
+            self.scaler.unscale_()
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        """Clipped, an overflow would pass for a gradient. Unscaled, a small one would be lost."""
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if not norm_of(parameters).isfinite():
+            return
+        scale = self.scaler.get_scale() if self.scaler else 1
+        if self.scaler is not None:
+            self.scaler.carry(scale)
+        with torch.no_grad():
+            for gradient in gradients_of(parameters):
+                limit = min(clip_value * scale, torch.finfo(gradient.dtype).max)
+                gradient.clamp_(-limit, limit)
+        self.unscale_gradients()
 
 
 def _entrances(model: Any) -> list[torch.nn.Module]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,14 +17,34 @@ _SCALER_STATE = {"scale": float, "hysteresis_left": int, "clean_updates": int}
 
 
 class LossScale:
-    """DeepSpeed's rule, where accelerate keeps a GradScaler."""
+    """DeepSpeed's rule, where accelerate keeps a GradScaler.
 
-    def __init__(self, config: _core.LossScaleConfig) -> None:
+    Scaling a paged gradient only changes its factor, in full precision and with no I/O. So the
+    gradients carry the scale during a backward pass alone.
+    """
+
+    def __init__(self, config: _core.LossScaleConfig, owners: Callable[[], list[Any]]) -> None:
+        """`owners` is a method that gives the models and optimizers."""
         self._scaler = _core.LossScaler(config)
         self._is_dynamic = config.dynamic
+        self._owners = weakref.WeakMethod(owners)
+        self._carried = 1.0
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        self.carry(self._scaler.scale)
         return loss.float() * self._scaler.scale
+
+    def unscale_(self, optimizer: Any = None) -> None:
+        self.carry(1)
+
+    def carry(self, scale: float) -> None:
+        """Makes the gradients so many times their true values."""
+        factor, self._carried = scale / self._carried, scale
+        if factor != 1 and (owners := self._owners()) is not None:
+            parameters = {id(p): p for owner in owners() for p in owner.parameters()}
+            with torch.no_grad():
+                for gradient in gradients_of(parameters.values()):
+                    gradient.mul_(factor)
 
     def get_scale(self) -> float:
         return self._scaler.scale
@@ -43,25 +64,15 @@ class LossScale:
 class PreparedOptimizer(AcceleratedOptimizer):
     """What `prepare` returns. It neither moves the state nor steps through a GradScaler."""
 
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, loss_scale: LossScale | None, clipping: float = 0
-    ) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer, device_placement=False)
-        self.loss_scale = loss_scale
-        self.clipping = clipping  # for a step whose loop has not clipped; 0 is off
+        self.loss_scale: LossScale | None = None
+        self.clipping = 0.0  # for a step whose loop has not clipped; 0 is off
         self.is_clipped = False
         self.schedule: Any = None  # a config's, which no loop steps
-        self._carried_scale = 1.0  # what the gradients are multiplied by at present
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
-
-    def carry_scale(self, scale: float) -> None:
-        """Each of these is a factor on a paged gradient, and reads nothing."""
-        factor, self._carried_scale = scale / self._carried_scale, scale
-        with torch.no_grad():
-            for gradient in self._gradients() if factor != 1 else ():
-                gradient.mul_(factor)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
@@ -74,8 +85,9 @@ class PreparedOptimizer(AcceleratedOptimizer):
                     "`gradient_clipping`."
                 )
             return self._update(closure)
-        self.carry_scale(1)
-        norm = torch.nn.utils.get_total_norm([_dense(each) for each in self._gradients()])
+        if self.loss_scale is not None:
+            self.loss_scale.unscale_()
+        norm = norm_of(self.parameters())
         overflow = self._is_overflow = not math.isfinite(norm)
         if not overflow:
             if self.clipping and not self.is_clipped:
@@ -95,9 +107,11 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self.schedule.step()
         return loss
 
-    def _gradients(self) -> list[torch.Tensor]:
-        return [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+
+def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
-def _dense(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient.coalesce().values() if gradient.is_sparse else gradient
+def norm_of(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients_of(parameters)]
+    return torch.nn.utils.get_total_norm(dense)

@@ -114,9 +114,10 @@ class TrainerMixin(CheckpointsMixin):
         if self.lr_scheduler is None and self._written_config.schedule is not None:
             block = self._filled_config(num_training_steps).schedule
             assert block is not None
-            self.lr_scheduler: Any = ConfigScheduler(
-                optimizer or self.optimizer, block, num_training_steps
-            )
+            optimizer = optimizer or self.optimizer
+            for group in optimizer.param_groups:  # an earlier run has left its last rate there
+                group["lr"] = group.setdefault("initial_lr", group["lr"])
+            self.lr_scheduler: Any = ConfigScheduler(optimizer, block, num_training_steps)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
@@ -152,6 +153,13 @@ def _fit_arguments(arguments: Any, config: Config) -> Config:
             arguments.n_gpu,
         )
         arguments._n_gpu = 1
+    if arguments.save_on_each_node:
+        warnings.warn(
+            "save_on_each_node is switched off: the ranks write one checkpoint together. Put "
+            "output_dir on a file system that all hosts share.",
+            stacklevel=3,
+        )
+        arguments.save_on_each_node = False
     # With no device map a model is loaded on the host, from where it is paged.
     if not is_host and hasattr(arguments, "model_init_kwargs"):
         arguments.model_init_kwargs = {"device_map": None, **(arguments.model_init_kwargs or {})}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,10 @@ from overspill.hf.attributes import replaced
 from overspill.messages import first_line
 
 _MARKER = "trainer_state.json"
+_RUN_STATE = re.compile(
+    r"global_step\d+|latest|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
+    r"|(model|pytorch_model|adapter_model)\.(safetensors|bin)(\.index\.json)?"
+)
 _STOCK_STATES = ("optimizer", "scheduler")
 
 if TYPE_CHECKING:
@@ -39,8 +44,10 @@ else:
 
 class CheckpointsMixin(_Trainer):
     _resumed: stored_run.Opened | None = None  # verified, and loaded once there is an optimizer
+    _own_checkpoint: Path | None = None  # the last that this run has saved or resumed from
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._own_checkpoint = None
         with contextlib.ExitStack() as self._open_files:
             self._open_files.callback(setattr, self, "_resumed", None)
             if resume_from_checkpoint is True:
@@ -84,6 +91,7 @@ class CheckpointsMixin(_Trainer):
         if tag := _tag_in(folder, step):
             opening = stored_run.opened(folder, tag, Run(self.model))
             self._resumed = self._open_files.enter_context(opening)
+        self._own_checkpoint = folder.resolve()
 
     def _resumes_one_group(self) -> bool:
         saved = self._resumed and self._resumed[1].get("optimizer")
@@ -95,6 +103,7 @@ class CheckpointsMixin(_Trainer):
             self._load_weights(folder)
         elif self._has_adapter_files(folder):
             files.load_frozen_weights(self.model, folder)
+            files.load_inactive_adapters(self.model, folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
@@ -142,6 +151,13 @@ class CheckpointsMixin(_Trainer):
         return bool(found) and transformers.trainer._is_peft_model(self.model)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        # Saved again by this run, each part is replaced at once, so the folder stays whole.
+        if folder.resolve() != self._own_checkpoint and self.args.should_save:
+            with _writing(folder):
+                _remove_other_run(folder)
+        self._own_checkpoint = folder.resolve()
+        self.accelerator.wait_for_everyone()
         mark = functools.partial(_mark_as_whole, self.state.save_to_json)
         with replaced(self.state, save_to_json=mark):
             super()._save_checkpoint(model, trial)
@@ -186,9 +202,7 @@ def _checkpoints(root: Path) -> list[Path]:
     return [root / match[0] for match in sorted(filter(None, matches), key=lambda m: -int(m[1]))]
 
 
-def _restore(
-    run: Run, folder: Path, reader: Reader, state: dict[str, Any], **options: bool
-) -> None:
+def _restore(run: Run, folder: Path, reader: Reader, state: dict[str, Any], **options: Any) -> None:
     if transformers.trainer._is_peft_model(run.model):  # DeepSpeed does not list what it leaves out
         frozen = {id(each) for each in run.parameters.values() if not each.requires_grad}
         names = [name for name, value in run.contents.items() if id(value) in frozen]
@@ -216,6 +230,16 @@ def _load_stock_state(target: Any, file: Path) -> None:
             f"Cannot resume from {file} ({type(error).__name__}: {first_line(error)}). Use the "
             "optimizer and schedule that saved it, or remove optimizer.pt to start them afresh."
         ) from error
+
+
+def _remove_other_run(folder: Path) -> None:
+    """What the new save does not overwrite would be loaded as a part of it."""
+    if not folder.is_dir():
+        return
+    (folder / _MARKER).unlink(missing_ok=True)
+    sync(folder)
+    for path in [path for path in folder.iterdir() if _RUN_STATE.fullmatch(path.name)]:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def _mark_as_whole(save_to_json: Any, name: str) -> None:

@@ -18,7 +18,7 @@ constexpr std::string_view kBlock = "deepspeed_config";
 
 Setting top_level(const ConfigDocument& document, std::string_view name) {
   const ConfigValue* value = find_member(document.root, name);
-  return value == nullptr ? Setting() : Setting(document, *value, std::string(name));
+  return value == nullptr ? Setting() : Setting(document, *value, name);
 }
 
 void refuse_other_backends(const ConfigDocument& document) {

@@ -10,7 +10,7 @@ import pytest
 import support
 import torch
 from accelerate.state import AcceleratorState
-from accelerate.utils import DeepSpeedPlugin, DummyOptim, DummyScheduler, ProjectConfiguration
+from accelerate.utils import ProjectConfiguration
 from hf_support import (
     assert_close_weights,
     assert_saved_whole,
@@ -22,7 +22,7 @@ from hf_support import (
 from support import language_loss, mlp, mlp_loss, tiny
 
 import overspill
-from overspill.hf import Accelerator
+from overspill.hf import Accelerator, DeepSpeedPlugin, DummyOptim, DummyScheduler
 
 
 @pytest.fixture(autouse=True)

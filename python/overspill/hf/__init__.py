@@ -15,8 +15,9 @@ _HOMES = {
     **dict.fromkeys(("SFTTrainer", "SFTConfig", "DPOTrainer", "DPOConfig"), "overspill.hf.trl"),
     "Accelerator": "overspill.hf.accelerator",
     "HfDeepSpeedConfig": "overspill.hf.loaders",
-    # Accelerate's own, which need no DeepSpeed.
-    **dict.fromkeys(("DeepSpeedPlugin", "DummyOptim", "DummyScheduler"), "accelerate.utils"),
+    # Accelerate's own. They need no DeepSpeed, but without it `accelerate.utils` hides the dummies.
+    "DeepSpeedPlugin": "accelerate.utils",
+    **dict.fromkeys(("DummyOptim", "DummyScheduler"), "accelerate.utils.deepspeed"),
 }
 
 __all__ = [name for name, home in _HOMES.items() if home != "overspill.hf.trl"]

@@ -14,13 +14,12 @@ from typing import Any
 import accelerate
 import torch
 from accelerate.state import AcceleratorState
-from accelerate.utils import (
-    DeepSpeedPlugin,
+from accelerate.utils import DeepSpeedPlugin, InitProcessGroupKwargs
+from accelerate.utils.deepspeed import (
     DeepSpeedSchedulerWrapper,
     DummyOptim,
     DummyScheduler,
     HfDeepSpeedConfig,
-    InitProcessGroupKwargs,
 )
 
 from overspill import _core, optim

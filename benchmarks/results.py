@@ -27,7 +27,9 @@ class Row:
 
     def __str__(self) -> str:
         target = ""
-        if self.at_least is not None:
+        if self.at_least is not None and self.at_most is not None:
+            target = f"{self.at_least:g} to {self.at_most:g}"
+        elif self.at_least is not None:
             target = f"at least {self.at_least:g}"
         elif self.at_most is not None:
             target = f"at most {self.at_most:g}"

@@ -16,6 +16,7 @@ from pathlib import Path
 import drive
 import gpu
 import kernel
+import planning
 import plot
 import saving
 import scale
@@ -37,6 +38,8 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "3B": scale.three_billion,
     "activations": scale.activations,
     "accumulation": scale.accumulation,
+    "plan": planning.beside_real_runs,
+    "tune": planning.tuned_beside_defaults,
     # These come last, as they run in this process and take RAM.
     "saving": saving.beside_peers,
     "kernel": kernel.beside_other_kernels,

@@ -94,12 +94,22 @@ def _overspill(workload: Workload) -> System:
         "activations": workload.activations,
         "device": workload.device,
         "device_memory": workload.device_memory,
+        **(workload.tuning or {}),
     }
     if workload.ranks > 1:
         _join(workload)
     config = {**_common_config(workload), "overspill": section}
-    with overspill.zero.Init(config_dict_or_path=config):
-        model = _llama(workload)
+    if workload.saved:
+        model = overspill.from_pretrained(workload.saved, config=config).train()
+        if workload.checkpointing:
+            model.gradient_checkpointing_enable()
+    else:
+        with overspill.zero.Init(config_dict_or_path=config):
+            model = _llama(workload)
+    if workload.lora:
+        from overspill.finetune.lora import add_adapters
+
+        model = add_adapters(model, workload.lora)
     engine, *_ = overspill.initialize(model=model, config=config)
     return System(
         _count(model), engine, engine.backward, engine.step, lambda: overspill.stats(model)

@@ -42,6 +42,10 @@ class Workload:
     ranks: int = 1
     device: str = "cpu"
     device_memory: str | None = None
+    # For Overspill alone.
+    saved: str | None = None  # a folder to load the model from
+    lora: int | None = None
+    tuning: dict[str, Any] | None = None  # more keys for its section
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -48,6 +48,9 @@ struct Config {
   std::optional<uint64_t> memory_bytes;
   std::vector<std::string> paths;
   std::optional<IoBackend> io;
+  std::optional<uint64_t> io_block_bytes;  // these three as in IoTuning
+  std::optional<int64_t> io_depth;
+  std::optional<int64_t> io_threads;
   std::optional<bool> activations_on_disk;
   std::optional<std::string> timeline;  // a file
   std::optional<std::string> device;    // "auto", "cpu" or "cuda"
@@ -113,8 +116,18 @@ Config with_arguments(const Config& base, const std::vector<ConfigArgument>& arg
 // Every key with its default and its meaning, in Markdown.
 std::string config_keys_page();
 
-// Half of what the machine and every enclosing cgroup have left, counting file cache as free.
-// `root` is the folder that holds proc/ and sys/.
+struct MemoryLimits {
+  uint64_t total_bytes = 0;
+  // What the machine and every enclosing cgroup have left, counting file cache as free.
+  uint64_t available_bytes = 0;
+  std::optional<uint64_t> cgroup_limit_bytes;  // the lowest, if it is below the total
+
+  [[nodiscard]] uint64_t default_budget_bytes() const { return available_bytes / 2; }
+};
+
+// `root` is the folder that holds proc/ and sys/. Without /proc there is nothing, and the second
+// throws ConfigError.
+std::optional<MemoryLimits> memory_limits(const std::filesystem::path& root = "/");
 uint64_t default_memory_bytes(const std::filesystem::path& root = "/");
 
 // A folder in the user's cache. It may not exist yet.

@@ -18,6 +18,7 @@
 #include "overspill/drive_stats.h"
 #include "overspill/dtype.h"
 #include "overspill/io_queue.h"
+#include "overspill/io_tuning.h"
 #include "overspill/meter.h"
 #include "overspill/optimizer.h"
 
@@ -45,6 +46,7 @@ struct EngineOptions {
   QueueWrapper wrap_queue;
   // For tests: a power of two from 2,048 up to this, so that small tensors have many chunks.
   uint64_t chunk_elements = 131072;
+  IoTuning io_tuning;
 };
 
 struct EngineStats {
@@ -59,6 +61,7 @@ struct EngineStats {
   uint64_t wasted_read_bytes = 0;  // read ahead, then dropped unused
   uint64_t pending_tasks = 0;
   IoBackend io_backend = IoBackend::kAuto;
+  IoTuning io_tuning;
   bool direct_io = false;
   std::vector<DriveStats> drives;
 };

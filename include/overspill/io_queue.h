@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -58,8 +59,10 @@ struct BackendChoice {
   std::string note;   // for the user, if kAuto passed over a faster back end; else empty
 };
 
-// Tries a real transfer. kAuto takes the first back end that works; any other that does not work
-// throws ConfigError.
+// Tries a real transfer, and says why it failed, with the cure. `backend` is not kAuto.
+std::optional<std::string> find_obstacle(IoBackend backend);
+
+// kAuto takes the first back end that works; any other that does not work throws ConfigError.
 BackendChoice choose_backend(IoBackend wanted);
 
 // `backend` is not kAuto. Throws StorageError if the kernel has no room for another queue.

@@ -20,6 +20,12 @@ _DTYPES = {
     "float16": "float16",
     "fp16": "float16",
 }
+_FLAGS = {
+    "`memory`": "--memory",
+    "`paths`": "--path",
+    "`device`": "--device",
+    "`device_memory`": "--device-memory",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,6 +44,13 @@ def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got an empty string")
     return Path(os.path.expanduser(text))
+
+
+def with_flags(message: str) -> str:
+    """The library names its settings; in a command they are flags."""
+    for setting, flag in _FLAGS.items():
+        message = message.replace(setting, flag)
+    return message
 
 
 def json_output(arguments: list[str]) -> Callable[[str], None]:

@@ -51,6 +51,9 @@ class Settings:
     device: str | None = None
     device_memory_bytes: int | None = None
     rank_timeout_seconds: float | None = field(default=None, compare=False)
+    io_block_bytes: int | None = None
+    io_depth: int | None = None
+    io_threads: int | None = None
 
     def overridden_by(self, config: _core.Config) -> Settings:
         if config.written("overspill.paths") in (None, '"auto"'):
@@ -62,7 +65,17 @@ class Settings:
             config.device or self.device,
             config.device_memory_bytes or self.device_memory_bytes,
             config.rank_timeout_seconds or self.rank_timeout_seconds,
+            config.io_block_bytes or self.io_block_bytes,
+            config.io_depth or self.io_depth,
+            config.io_threads or self.io_threads,
         )
+
+    def io_tuning(self) -> _core.IoTuning:
+        tuning = _core.IoTuning()
+        tuning.block_bytes = self.io_block_bytes or tuning.block_bytes
+        tuning.depth = self.io_depth or tuning.depth
+        tuning.threads = self.io_threads or tuning.threads
+        return tuning
 
     def folders(self) -> list[Path]:
         return list(self.paths) or [_default_folder()]
@@ -156,11 +169,12 @@ class Runtime:
             self.settings.io or _core.IoBackend.AUTO,
             len(job.local_ranks()),
             None if self.device.is_host else end_a_copy,
+            self.settings.io_tuning(),
         )
         for note in engine.notes():
             if note not in _notes_logged:
                 _notes_logged.add(note)
-                logging.getLogger("overspill").warning(note)
+                logging.getLogger("overspill").warning("%s", note)
         if self.ranks is not None:
             self.ranks.group.check_stores = _check_engines
         return engine

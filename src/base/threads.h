@@ -19,6 +19,9 @@ class BlockedSignals {
   sigset_t previous_{};
 };
 
+// Those that this process may run on.
+size_t usable_cores();
+
 // Runs action(0) to action(count - 1), each on a thread of its own. Returns, or throws the first
 // exception, once all have ended. Meanwhile this thread runs `check_interrupt` ten times a second.
 // After an exception from either, it calls `stop` once, to make the rest end soon.

@@ -6,5 +6,5 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_core PRIVATE overspill_checkpoint overspill_config overspill_ranks)
+target_link_libraries(_core PRIVATE overspill_advice overspill_checkpoint overspill_config overspill_ranks)
 install(TARGETS _core LIBRARY DESTINATION overspill)

@@ -1,12 +1,17 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include <string>
 
 #include "overspill/engine.h"
 
 namespace overspill {
+
+using ReleaseGil = nanobind::call_guard<nanobind::gil_scoped_release>;
+using Memory =
+    nanobind::ndarray<uint8_t, nanobind::ndim<1>, nanobind::c_contig, nanobind::device::cpu>;
 
 // Held by value, so that C++ never owns a reference to a Python object.
 struct TensorHandle {
@@ -24,6 +29,7 @@ void bind_checkpoint(nanobind::module_& module);
 void bind_config(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_optimizer(nanobind::module_& module);
+void bind_plan(nanobind::module_& module);
 void bind_ranks(nanobind::module_& module);
 void bind_stage(nanobind::module_& module);
 

@@ -22,8 +22,6 @@ using namespace nb::literals;
 namespace overspill {
 namespace {
 
-using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
-using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Path = std::filesystem::path;
 
 // `produce(begin, end)` gives those bytes. It is borrowed: the caller keeps it alive.

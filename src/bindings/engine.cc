@@ -21,8 +21,6 @@ using namespace nb::literals;
 namespace overspill {
 namespace {
 
-using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
-using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::device::cpu>;
 
 using AccessTuple =
@@ -74,6 +72,9 @@ nb::dict stats(const Engine& engine) {
   result["wasted_read_bytes"] = stats.wasted_read_bytes;
   result["pending_tasks"] = stats.pending_tasks;
   result["io_backend"] = to_string(stats.io_backend);
+  result["io_block_bytes"] = stats.io_tuning.block_bytes;
+  result["io_depth"] = stats.io_tuning.depth;
+  result["io_threads"] = stats.io_tuning.threads;
   result["direct_io"] = stats.direct_io;
   const MeterStats pace = engine.meter().stats();
   result["update_wait_seconds"] = pace.update_wait_seconds;
@@ -179,15 +180,22 @@ void bind_engine(nb::module_& module) {
       },
       "data"_a.noconvert());
 
+  nb::class_<IoTuning>(module, "IoTuning")
+      .def(nb::init<>())
+      .def_rw("block_bytes", &IoTuning::block_bytes)
+      .def_rw("depth", &IoTuning::depth)
+      .def_rw("threads", &IoTuning::threads);
+
   nb::class_<Engine>(module, "Engine")
       .def(
           "__init__",
           [](Engine* self, uint64_t memory_bytes, std::vector<std::filesystem::path> paths,
-             IoBackend io, size_t local_ranks, nb::handle end_a_copy) {
+             IoBackend io, size_t local_ranks, nb::handle end_a_copy, const IoTuning& io_tuning) {
             EngineOptions options;
             options.memory_bytes = memory_bytes;
             options.paths = std::move(paths);
             options.io = io;
+            options.io_tuning = io_tuning;
             options.check_interrupt = run_signal_handlers;
             options.warn = log_warning;
             options.local_ranks = local_ranks;
@@ -200,6 +208,7 @@ void bind_engine(nb::module_& module) {
             new (self) Engine(options);
           },
           "memory_bytes"_a, "paths"_a, "io"_a, "local_ranks"_a = 1, "end_a_copy"_a = nb::none(),
+          "io_tuning"_a = IoTuning(),
           "`end_a_copy` is borrowed, and must outlive the engine's tensors.")
       .def("notes", &Engine::notes)
       .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a,

@@ -59,5 +59,6 @@ NB_MODULE(_core, module) {
   overspill::bind_stage(module);
   overspill::bind_ranks(module);
   overspill::bind_config(module);
+  overspill::bind_plan(module);
   overspill::bind_checkpoint(module);
 }

@@ -2,6 +2,7 @@ find_package(CLI11 2.1 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(overspill ${sources})
+target_link_libraries(overspill PRIVATE overspill_advice)
 target_compile_definitions(overspill PRIVATE OVERSPILL_VERSION="${PROJECT_VERSION}")
 target_compile_options(overspill PRIVATE -Wall -Wextra)
 target_link_libraries(overspill PRIVATE overspill_bench overspill_checkpoint overspill_config

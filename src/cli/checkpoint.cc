@@ -8,13 +8,12 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/external.h"
+#include "cli/flags.h"
 #include "overspill/checkpoint.h"
 #include "overspill/error.h"
 
 namespace overspill::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 struct CheckpointFlags {
   std::string folder;
@@ -23,12 +22,6 @@ struct CheckpointFlags {
   bool tensors = false;
   bool json = false;
 };
-
-// Names come from files, and must not drive the terminal.
-std::string printable(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
-  return text;
-}
 
 CheckpointIo terminal_io() {
   return {.warn = [](const std::string& text) {
@@ -151,7 +144,7 @@ template <typename Command>
 void run(const Command& command, const CheckpointFlags& flags) {
   Json report = Json::object();
   const auto print = [&] {
-    if (flags.json) fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+    if (flags.json) emit_json(report);
   };
   try {
     command(flags, report);

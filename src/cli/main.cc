@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
-#include <nlohmann/json.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,8 +12,11 @@
 #include "base/spelling.h"
 #include "cli/bench.h"
 #include "cli/checkpoint.h"
+#include "cli/doctor.h"
 #include "cli/external.h"
+#include "cli/flags.h"
 #include "cli/launch.h"
+#include "cli/tune.h"
 #include "overspill/error.h"
 
 namespace overspill::cli {
@@ -31,6 +33,7 @@ struct PythonCommand {
 // The Python package installs each of these as overspill-NAME.
 constexpr std::array kPythonCommands{
     PythonCommand{"finetune", "Fine-tune a Hugging Face model on a text or JSONL file"},
+    PythonCommand{"plan", "Work out the RAM, disk, step time and drive wear of a run"},
 };
 
 std::vector<std::string> subcommand_names(const CLI::App& app) {
@@ -66,6 +69,8 @@ int run(std::span<char*> argv) {
   }
   add_launch(app);
   add_checkpoint(app);
+  add_doctor(app);
+  add_tune(app);
   add_bench(app);
 
   if (const auto status = run_launch(argv)) return *status;
@@ -73,13 +78,11 @@ int run(std::span<char*> argv) {
   hand_over_conversion(argv);
   try {
     app.parse(static_cast<int>(argv.size()), argv.data());
+  } catch (const CLI::RuntimeError& reported) {
+    return reported.get_exit_code();
   } catch (const CLI::ParseError& error) {
     if (app.exit(error) == 0) return 0;
-    if (app.got_subcommand("checkpoint") &&
-        std::ranges::count(argv, std::string_view("--json")) > 0) {
-      const nlohmann::json report{{"error", error.what()}};
-      fmt::print("{}\n", report.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
-    }
+    emit_json_error(argv, error.what());
     return kBadInput;
   }
   if (!app.get_subcommands().empty()) return 0;
@@ -87,7 +90,8 @@ int run(std::span<char*> argv) {
   return kBadInput;
 }
 
-int report(const std::exception& error, int status) {
+int report(std::span<char*> argv, const std::exception& error, int status) {
+  emit_json_error(argv, error.what());
   fmt::print(stderr, "overspill: error: {}\n", error.what());
   return status;
 }
@@ -97,11 +101,12 @@ int report(const std::exception& error, int status) {
 
 int main(int argc, char** argv) {
   namespace cli = overspill::cli;
+  const std::span arguments(argv, static_cast<size_t>(argc));
   try {
-    return cli::run({argv, static_cast<size_t>(argc)});
+    return cli::run(arguments);
   } catch (const overspill::ConfigError& error) {
-    return cli::report(error, cli::kBadInput);
+    return cli::report(arguments, error, cli::kBadInput);
   } catch (const std::exception& error) {
-    return cli::report(error, cli::kFailed);
+    return cli::report(arguments, error, cli::kFailed);
   }
 }

@@ -23,6 +23,16 @@ constexpr auto kKeys = std::to_array<Key>({
      "The `nvme_path`s, else `overspill` in `$XDG_CACHE_HOME` or `~/.cache`"},
     {"overspill.io", kHonoured, "`uring`, `aio` or `threads`. `auto` takes the first that works.",
      "`auto`"},
+    {"overspill.io_block_size", kHonoured,
+     "The largest request to a drive: a multiple of `4KiB`, up to `512KiB`. "
+     "[`overspill tune`](storage-tools.md#tune) finds this and the next two. They change no "
+     "result.",
+     "`512KiB`"},
+    {"overspill.io_depth", kHonoured,
+     "The most requests that each thread has in flight, up to 256.", "8"},
+    {"overspill.io_threads", kHonoured,
+     "Each rank's threads for reads, updates and writes, up to 256.",
+     "8 to 32, by the cores and the budget"},
     {"overspill.device", kHonoured, "Where the model computes: `auto`, `cpu` or `cuda`.",
      "The `OVERSPILL_DEVICE` variable, else `cuda` if PyTorch has a GPU, else `cpu`"},
     {"overspill.device_memory", kHonoured,
@@ -323,7 +333,8 @@ constexpr auto kKeys = std::to_array<Key>({
     {"checkpoint.parallel_write", kTuning, "Shares the writing within a pipeline stage."},
     {"checkpoint.load_universal", kTuning, "Every checkpoint loads on any number of ranks."},
 
-    {"aio", kTuning, "Request sizes and queue depths."},
+    {"aio", kTuning,
+     "Request sizes and queue depths, which suit only DeepSpeed's own I/O. See `io_block_size`."},
     {"activation_checkpointing", kTuning, "As in DeepSpeed, the block alone checkpoints nothing."},
     {"prescale_gradients", kTuning, "The order of dividing and reducing."},
     {"gradient_predivide_factor", kTuning, "The order of dividing and reducing."},

@@ -52,29 +52,39 @@ std::optional<uint64_t> read_number(const fs::path& file, std::string_view label
   return std::nullopt;
 }
 
-uint64_t room_in(const fs::path& folder, const Controller& controller) {
+struct Allowance {
+  uint64_t limit = kUnlimited;
+  uint64_t room = kUnlimited;
+
+  void narrow(Allowance other) {
+    *this = {std::min(limit, other.limit), std::min(room, other.room)};
+  }
+};
+
+Allowance allowance_in(const fs::path& folder, const Controller& controller) {
   const uint64_t limit =
       std::min(read_number(folder / controller.hard_limit).value_or(kUnlimited),
                read_number(folder / controller.throttle_limit).value_or(kUnlimited));
   const uint64_t usage = read_number(folder / controller.usage).value_or(0);
   const uint64_t cache = read_number(folder / "memory.stat", controller.active_cache).value_or(0) +
                          read_number(folder / "memory.stat", controller.inactive_cache).value_or(0);
-  return limit - std::min(limit, usage - std::min(usage, cache));
+  return {limit, limit - std::min(limit, usage - std::min(usage, cache))};
 }
 
 // A container may see its own group at the mount point, and none of the folders that `group` names.
-uint64_t room_along(const fs::path& root, const fs::path& group, const Controller& controller) {
+Allowance allowance_along(const fs::path& root, const fs::path& group,
+                          const Controller& controller) {
   fs::path folder = root / controller.mount;
-  uint64_t room = room_in(folder, controller);
+  Allowance allowance = allowance_in(folder, controller);
   for (const fs::path& part : group.relative_path()) {
     folder /= part;
-    room = std::min(room, room_in(folder, controller));
+    allowance.narrow(allowance_in(folder, controller));
   }
-  return room;
+  return allowance;
 }
 
-uint64_t room_in_cgroups(const fs::path& root) {
-  uint64_t room = kUnlimited;
+Allowance allowance_of_cgroups(const fs::path& root) {
+  Allowance allowance;
   std::ifstream stream(root / "proc/self/cgroup");
   std::string id;
   std::string controllers;
@@ -82,22 +92,29 @@ uint64_t room_in_cgroups(const fs::path& root) {
   while (std::getline(stream, id, ':') && std::getline(stream, controllers, ':') &&
          std::getline(stream, group)) {
     std::ranges::replace(controllers, ',', ' ');
-    if (controllers.empty()) room = std::min(room, room_along(root, group, kVersion2));
-    if (has_word(controllers, "memory")) room = std::min(room, room_along(root, group, kVersion1));
+    if (controllers.empty()) allowance.narrow(allowance_along(root, group, kVersion2));
+    if (has_word(controllers, "memory")) allowance.narrow(allowance_along(root, group, kVersion1));
   }
-  return room;
+  return allowance;
 }
 
 }  // namespace
 
-uint64_t default_memory_bytes(const fs::path& root) {
+std::optional<MemoryLimits> memory_limits(const fs::path& root) {
   const fs::path meminfo = root / "proc/meminfo";
   const std::optional<uint64_t> available_kib = read_number(meminfo, "MemAvailable:");
-  if (!available_kib) {
-    throw ConfigError(fmt::format("Cannot find the available memory in {}. Set overspill.memory.",
-                                  meminfo.string()));
-  }
-  return std::min(*available_kib * kKiB, room_in_cgroups(root)) / 2;
+  if (!available_kib) return std::nullopt;
+  const uint64_t total_bytes = read_number(meminfo, "MemTotal:").value_or(*available_kib) * kKiB;
+  const Allowance allowance = allowance_of_cgroups(root);
+  return MemoryLimits{
+      total_bytes, std::min(*available_kib * kKiB, allowance.room),
+      allowance.limit < total_bytes ? std::optional(allowance.limit) : std::nullopt};
+}
+
+uint64_t default_memory_bytes(const fs::path& root) {
+  if (const auto limits = memory_limits(root)) return limits->default_budget_bytes();
+  throw ConfigError(fmt::format("Cannot find the available memory in {}. Set overspill.memory.",
+                                (root / "proc/meminfo").string()));
 }
 
 }  // namespace overspill

@@ -7,6 +7,7 @@
 #include "config/readers.h"
 #include "config/text.h"
 #include "overspill/error.h"
+#include "overspill/io_tuning.h"
 #include "overspill/size.h"
 
 namespace overspill {
@@ -96,6 +97,17 @@ std::optional<IoBackend> read_backend(const Setting& setting) {
   return index ? std::optional(kBackends.at(*index)) : std::nullopt;
 }
 
+void read_io_tuning(Settings& settings, Config& config) {
+  const Setting block = settings.take("overspill.io_block_size");
+  config.io_block_bytes = read_size(block);
+  if (const auto size = config.io_block_bytes;
+      size && (*size % kIoAlignment != 0 || *size > IoTuning::kLargestBlockBytes)) {
+    block.expected(R"(a multiple of 4KiB up to 512KiB, such as "128KiB")");
+  }
+  config.io_depth = settings.take("overspill.io_depth").integer(1, IoTuning::kMostDepth);
+  config.io_threads = settings.take("overspill.io_threads").integer(1, IoTuning::kMostThreads);
+}
+
 std::optional<std::string> read_device(const Setting& setting) {
   if (setting.is_auto()) return "auto";
   if (!setting.choice({"auto", "cpu", "cuda"})) return std::nullopt;
@@ -108,6 +120,7 @@ void read_storage(Settings& settings, Config& config) {
   config.memory_bytes = read_size(settings.take("overspill.memory"));
   config.paths = read_paths(settings);
   config.io = read_backend(settings.take("overspill.io"));
+  read_io_tuning(settings, config);
   if (const auto index = settings.take("overspill.activations").choice({"memory", "disk"})) {
     config.activations_on_disk = *index == 1;
   }

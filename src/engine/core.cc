@@ -1,33 +1,43 @@
 #include "engine/core.h"
 
 #include <fmt/format.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <functional>
 
+#include "base/threads.h"
 #include "overspill/error.h"
 
 namespace overspill {
 namespace {
 
-constexpr size_t kQueueDepth = 8;
 constexpr uint64_t kMostElements = uint64_t{1} << 47;
 
 // A worker sleeps through its reads and writes, so even a small machine needs many to keep a drive
 // busy: as many as the staging buffers can serve, at three for an update.
 size_t worker_count(const Layout& layout) {
-  cpu_set_t cpus;
-  const size_t cores = sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
-  return std::clamp<size_t>(std::max<size_t>(cores, layout.staging_bytes / kMaxChunkBytes / 3), 8,
-                            32);
+  return std::clamp<size_t>(
+      std::max<size_t>(usable_cores(), layout.staging_bytes / kMaxChunkBytes / 3), 8,
+      IoTuning::kMostDefaultThreads);
+}
+
+IoTuning settled(IoTuning tuning, const Layout& layout) {
+  if (tuning.block_bytes == 0 || tuning.block_bytes % kIoAlignment != 0 ||
+      tuning.threads > IoTuning::kMostThreads) {
+    throw ConfigError(
+        fmt::format("The I/O block size must be a multiple of 4KiB, and the threads at most {}.",
+                    IoTuning::kMostThreads));
+  }
+  if (tuning.threads == 0) tuning.threads = worker_count(layout);
+  return tuning;
 }
 
 std::vector<BlockIo> make_ios(Core& core) {
   std::vector<BlockIo> ios;
-  for (size_t i = worker_count(core.frames.layout()); i > 0; --i)
-    ios.emplace_back(core.new_queue(), core.traffic);
+  for (size_t i = core.tuning.threads; i > 0; --i) {
+    ios.emplace_back(core.new_queue(), core.traffic, core.tuning.block_bytes);
+  }
   return ios;
 }
 
@@ -37,10 +47,11 @@ Core::Core(EngineOptions engine_options)
     : options(std::move(engine_options)),
       process_id(getpid()),
       backend(choose_backend(options.io)),
-      new_queue(queue_factory(backend.backend, kQueueDepth, options.wrap_queue)),
+      new_queue(queue_factory(backend.backend, options.io_tuning.depth, options.wrap_queue)),
       drives(options.paths, new_queue),
       frames(options.memory_bytes / std::max<size_t>(options.local_ranks, 1),
              {.local_ranks = options.local_ranks}, options.end_a_copy != nullptr),
+      tuning(settled(options.io_tuning, frames.layout())),
       read_ahead(frames, workers),
       pager(frames, workers, read_ahead, options),
       workers(mutex, frames, drives, traffic, meter, make_ios(*this),
@@ -49,11 +60,7 @@ Core::Core(EngineOptions engine_options)
                .offer = std::bind_front(Drain::offer, std::ref(*this)),
                .check_interrupt = options.check_interrupt}) {
   if (!backend.note.empty()) notes.push_back(backend.note);
-  if (!drives.direct()) {
-    notes.emplace_back(
-        "A folder in `paths` has no direct I/O, so ordinary file I/O through the page cache is "
-        "used. A local ext4 or XFS folder is faster.");
-  }
+  std::ranges::copy(drives.notes(), std::back_inserter(notes));
 }
 
 Lock Core::enter() {

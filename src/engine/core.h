@@ -54,6 +54,7 @@ struct Core {
 
   std::mutex mutex;  // guards all below
   Frames frames;
+  const IoTuning tuning;
   std::set<Node*, OlderFirst> nodes;  // those that have a Tensor
   uint64_t tensor_bytes = 0;          // of those, but for stashed ones
   uint64_t weight_bytes = 0;

@@ -74,10 +74,8 @@ void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t 
   const uint64_t paged_bytes =
       core_->weight_bytes + new_bytes - std::min(new_bytes, new_state_bytes);
   core_->pager.plan_for(lock, {core_->weight_bytes, paged_bytes, total_bytes});
-  const uint64_t resident_bytes = core_->frames.layout().resident_bytes;
-  if (total_bytes <= resident_bytes) return;
-  // Residents leave gaps, and an old gradient can overlap with its successor.
-  const uint64_t disk_bytes = total_bytes - resident_bytes + largest_tensor_bytes;
+  const uint64_t disk_bytes =
+      disk_bytes_for(total_bytes, core_->frames.layout(), largest_tensor_bytes);
   unlocked(lock, [&] { core_->drives.reserve(disk_bytes); });
   core_->expected_disk_bytes = std::max(core_->expected_disk_bytes, disk_bytes);
 }
@@ -245,6 +243,7 @@ EngineStats Engine::stats() const {
           .wasted_read_bytes = core_->frames.wasted_read_bytes(),
           .pending_tasks = core_->workers.pending_tasks(),
           .io_backend = core_->backend.backend,
+          .io_tuning = core_->tuning,
           .direct_io = core_->drives.direct(),
           .drives = core_->drives.stats()};
 }

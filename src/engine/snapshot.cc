@@ -20,7 +20,7 @@ void require_unread(const Version& version) {
 }
 
 void serve(Core& core, Drain& drain, const Snapshot::Consumer& consume) {
-  BlockIo io(core.new_queue(), core.traffic);
+  BlockIo io(core.new_queue(), core.traffic, core.tuning.block_bytes);
   Lock lock(core.mutex);
   while (const auto chunk = drain.next(lock, io)) {
     const Defer done([&] { drain.give_back(*chunk); });

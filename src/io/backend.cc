@@ -68,8 +68,10 @@ Descriptor open_probe_file() {
   return file;
 }
 
-// Says why the back end does not work, if so. Making a queue is not proof enough: a seccomp
-// profile can forbid its later calls, and io_uring is older than its read and write operations.
+}  // namespace
+
+// Making a queue is not proof enough: a seccomp profile can forbid its later calls, and io_uring is
+// older than its read and write operations.
 std::optional<std::string> find_obstacle(IoBackend backend) {
   const Descriptor file = open_probe_file();
   std::array<std::byte, kProbeBytes> zeros{};
@@ -94,8 +96,6 @@ std::optional<std::string> find_obstacle(IoBackend backend) {
   if (returned != zeros) return "a test read did not return what was written";
   return std::nullopt;
 }
-
-}  // namespace
 
 std::string_view to_string(IoBackend backend) {
   switch (backend) {

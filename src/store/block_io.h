@@ -22,8 +22,9 @@ struct BlockCopy {
 // For one thread at a time. Failures throw StorageError.
 class BlockIo {
  public:
-  BlockIo(std::unique_ptr<IoQueue> queue, Traffic& traffic)
-      : queue_(std::move(queue)), traffic_(traffic) {}
+  // A block above `request_bytes`, a multiple of kIoAlignment, goes in several requests.
+  BlockIo(std::unique_ptr<IoQueue> queue, Traffic& traffic, uint64_t request_bytes)
+      : queue_(std::move(queue)), traffic_(traffic), request_bytes_(request_bytes) {}
 
   [[nodiscard]] IoQueue& queue() const { return *queue_; }
   [[nodiscard]] Timeline& timeline() const { return traffic_.timeline; }
@@ -42,6 +43,7 @@ class BlockIo {
 
   std::unique_ptr<IoQueue> queue_;
   Traffic& traffic_;
+  uint64_t request_bytes_;
   std::vector<Transfer> transfers_;
 };
 

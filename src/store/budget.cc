@@ -96,4 +96,10 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
   return layout;
 }
 
+uint64_t disk_bytes_for(uint64_t total_bytes, const Layout& layout, uint64_t largest_tensor_bytes) {
+  if (total_bytes <= layout.resident_bytes) return 0;
+  // Residents leave gaps, and an old gradient can overlap with its successor.
+  return total_bytes - layout.resident_bytes + largest_tensor_bytes;
+}
+
 }  // namespace overspill

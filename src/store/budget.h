@@ -4,12 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "overspill/io_tuning.h"
 #include "overspill/size.h"
 
 namespace overspill {
 
 // The largest chunk, and so the size of a staging buffer.
-inline constexpr uint64_t kMaxChunkBytes = 512 * kKiB;
+inline constexpr uint64_t kMaxChunkBytes = IoTuning::kLargestBlockBytes;
 inline constexpr uint64_t kMinStagingBytes = 8 * kMaxChunkBytes;
 inline constexpr uint64_t kMaxStagingBytes = 96 * kMaxChunkBytes;
 
@@ -49,5 +50,8 @@ uint64_t minimum_budget(Demand demand);
 
 // Throws ConfigError, naming the minimum, if the budget is below it.
 Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint = {});
+
+// The disk space to set aside for tensors of `total_bytes`.
+uint64_t disk_bytes_for(uint64_t total_bytes, const Layout& layout, uint64_t largest_tensor_bytes);
 
 }  // namespace overspill

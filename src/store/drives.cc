@@ -9,6 +9,7 @@
 
 #include "base/threads.h"
 #include "overspill/error.h"
+#include "overspill/medium.h"
 #include "overspill/size.h"
 #include "store/striping.h"
 
@@ -117,8 +118,24 @@ void Drives::flush() const {
   run_together(drives_.size(), [this](size_t i) { drives_[i].file.flush(); });
 }
 
-bool Drives::any_in_memory() const {
-  return std::ranges::any_of(drives_, [](const Drive& drive) { return drive.file.in_memory(); });
+std::vector<std::string> Drives::notes() const {
+  std::vector<std::string> notes;
+  for (const Device& device : devices_) {
+    const std::filesystem::path& folder = device.drives.front()->folder;
+    Backing backing = find_backing(folder);
+    if (device.drives.front()->file.in_memory())
+      backing.medium = Medium::kRam;  // even with no /proc
+    if (const auto drawback = drawback_of(backing.medium)) {
+      notes.push_back(fmt::format("The folder {} is {}. {} {}", folder.string(), backing.describe(),
+                                  drawback->problem, drawback->cure));
+    }
+  }
+  if (!direct()) {
+    notes.emplace_back(
+        "A folder in `paths` has no direct I/O, so ordinary file I/O through the page cache is "
+        "used. A local ext4 or XFS folder is faster.");
+  }
+  return notes;
 }
 
 std::vector<DriveStats> Drives::stats() const {

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "overspill/drive_stats.h"
@@ -43,7 +44,8 @@ class Drives {
   void flush() const;  // File::flush, on all files at once
 
   [[nodiscard]] bool direct() const;
-  [[nodiscard]] bool any_in_memory() const;
+  // Lines for the user, about folders that are in RAM or slow.
+  [[nodiscard]] std::vector<std::string> notes() const;
   [[nodiscard]] uint64_t capacity_bytes() const;
   [[nodiscard]] std::vector<DriveStats> stats() const;
 

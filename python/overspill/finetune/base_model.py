@@ -10,6 +10,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from overspill import ConfigError
+from overspill.finetune import lora
+from overspill.finetune.options import Shape
 from overspill.messages import first_line
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
@@ -29,13 +31,7 @@ class BaseModel:
 
     @property
     def longest_sequence(self) -> int | None:
-        """None for a model with no limit, such as a recurrent one."""
-        text = self.config.get_text_config()
-        keys = (*_LENGTH_KEYS, "max_encoder_position_embeddings", "max_decoder_position_embeddings")
-        limits = [getattr(text, key, None) for key in keys]
-        return min(
-            (limit for limit in limits if isinstance(limit, int) and limit > 0), default=None
-        )
+        return longest_sequence(self.config)
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model with shapes and no weights."""
@@ -52,6 +48,29 @@ def find_model(name: str) -> BaseModel:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ConfigError(f"{name} has no tokenizer. Save the model's tokenizer in its folder.")
     return BaseModel(name, config, auto_class, tokenizer)
+
+
+def adapted(model: Any, options: Shape) -> Any:
+    if options.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise ConfigError(
+                f"{type(model).__name__} cannot recompute its activations. Leave out "
+                "--gradient-checkpointing."
+            )
+        # Newer releases of transformers have renamed it.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    # GPT-2 names no loss, and transformers would warn each user that it chose this one.
+    if model.loss_type is None and not model.config.is_encoder_decoder:
+        model.loss_type = "ForCausalLM"
+    return lora.add_adapters(model, options.lora) if options.lora else model
+
+
+def longest_sequence(config: Any) -> int | None:
+    """None for a model with no limit, such as a recurrent one."""
+    keys = (*_LENGTH_KEYS, "max_encoder_position_embeddings", "max_decoder_position_embeddings")
+    limits = [getattr(config.get_text_config(), key, None) for key in keys]
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
 def _load(auto_class: Any, name: str, what: str) -> Any:

@@ -7,21 +7,13 @@ import traceback
 import warnings
 
 from overspill import ConfigError, Error
-from overspill.commands import BAD_INPUT, FAILED, json_output
+from overspill.commands import BAD_INPUT, FAILED, json_output, with_flags
 from overspill.finetune import interrupts, team
 from overspill.finetune.console import PROGRAM, note
 from overspill.finetune.job import finetune
 from overspill.finetune.options import parse_options
 from overspill.finetune.report import Report
 from overspill.messages import first_line
-
-# The library names its settings; here they are flags.
-_FLAGS = {
-    "`memory`": "--memory",
-    "`paths`": "--path",
-    "`device`": "--device",
-    "`device_memory`": "--device-memory",
-}
 
 
 def main() -> int:
@@ -73,7 +65,4 @@ def _describe(error: Exception) -> str:
         # Nobody foresaw this one, so whoever mends it will need the traceback.
         traceback.print_exception(error)
         return f"{type(error).__name__}: {first_line(error)}"
-    message = str(error)
-    for setting, flag in _FLAGS.items():
-        message = message.replace(setting, flag)
-    return message
+    return with_flags(str(error))

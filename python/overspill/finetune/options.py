@@ -15,19 +15,16 @@ DEFAULT_SAVE_MINUTES = 15
 
 
 @dataclass(frozen=True)
-class Options:
-    """What was typed. None means that the flag was absent, so the config or a default decides."""
+class Shape:
+    """The flags that decide what a run costs. None means that the flag was absent, so the config or
+    a default decides."""
 
     model: str
-    data: Path
-    output: Path
     config: Path | None
     memory: str | None
     paths: list[Path] | None
     device: str | None
     device_memory: str | None
-    steps: int | None
-    lr: float | None
     seq_len: int | None
     batch_size: int | None
     accumulate: int | None
@@ -35,6 +32,14 @@ class Options:
     lora: int | None
     gradient_checkpointing: bool
     activations: str | None
+
+
+@dataclass(frozen=True)
+class Options(Shape):
+    data: Path
+    output: Path
+    steps: int | None
+    lr: float | None
     timeline: Path | None
     seed: int
     json: bool
@@ -75,13 +80,13 @@ def parse_options(arguments: Sequence[str]) -> Options:
     parser.add_argument(
         "--timeline", metavar="FILE", type=path, help="record I/O and compute, for Perfetto"
     )
-    _add_memory_flags(parser)
+    add_memory_flags(parser)
     _add_training_flags(parser)
     _add_checkpoint_flags(parser)
     return Options(**vars(parser.parse_args(arguments)))
 
 
-def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
+def add_memory_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("memory").add_argument
     add(
         "--memory",
@@ -127,9 +132,22 @@ def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_step_flags(group: argparse._ArgumentGroup) -> None:
+    add, count = group.add_argument, whole_number(1)
+    add(
+        "--seq-len",
+        metavar="N",
+        type=whole_number(2),
+        help=f"tokens in a sequence, up to the model's limit (default: {DEFAULT_SEQ_LEN})",
+    )
+    add("--batch-size", metavar="N", type=count, help="sequences in each rank's batch (default: 1)")
+    add("--accumulate", metavar="N", type=count, help="batches in a step (default: 1)")
+    add("--lora", metavar="RANK", type=count, help="train LoRA adapters, not every weight")
+
+
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("training").add_argument
-    count = _whole_number(1)
+    group = parser.add_argument_group("training")
+    add, count = group.add_argument, whole_number(1)
     add("--steps", metavar="N", type=count, help="updates (default: one pass over the data)")
     add(
         "--lr",
@@ -137,19 +155,11 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
         type=_learning_rate,
         help=f"learning rate (default: {DEFAULT_LR:g}, or {DEFAULT_LORA_LR:g} with --lora)",
     )
-    add(
-        "--seq-len",
-        metavar="N",
-        type=_whole_number(2),
-        help=f"tokens in a sequence, up to the model's limit (default: {DEFAULT_SEQ_LEN})",
-    )
-    add("--batch-size", metavar="N", type=count, help="sequences in each rank's batch (default: 1)")
-    add("--accumulate", metavar="N", type=count, help="batches in a step (default: 1)")
-    add("--lora", metavar="RANK", type=count, help="train LoRA adapters, not every weight")
+    add_step_flags(group)
     add(
         "--seed",
         metavar="N",
-        type=_whole_number(0, 2**32 - 1),
+        type=whole_number(0, 2**32 - 1),
         default=0,
         help="for data order, dropout and new weights (default: 0)",
     )
@@ -159,7 +169,7 @@ def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     summary = "Progress is saved now and then, and on SIGTERM or Ctrl-C. The same command resumes."
     add = parser.add_argument_group("checkpoints", summary).add_argument
     add("--checkpoints", metavar="DIR", type=path, help="(default: checkpoints, in the output)")
-    add("--save-every", metavar="N", type=_whole_number(0), help="steps between saves; 0 for never")
+    add("--save-every", metavar="N", type=whole_number(0), help="steps between saves; 0 for never")
     add(
         "--save-minutes",
         metavar="X",
@@ -169,7 +179,7 @@ def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--keep-last",
         metavar="N",
-        type=_whole_number(1),
+        type=whole_number(1),
         default=2,
         help="checkpoints to keep (default: 2)",
     )
@@ -181,7 +191,7 @@ def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add("--restart", action="store_true", help="delete the checkpoints and begin again")
 
 
-def _whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
             raise argparse.ArgumentTypeError(

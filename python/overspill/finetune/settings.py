@@ -8,18 +8,23 @@ from typing import Any
 from overspill import ConfigError
 from overspill.config import Config, load_config
 from overspill.finetune import team
-from overspill.finetune.options import DEFAULT_LORA_LR, DEFAULT_LR, Options
+from overspill.finetune.options import DEFAULT_LORA_LR, DEFAULT_LR, Options, Shape
 
 _SCHEDULE_RATE_KEYS = ("warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr")
 
 
 def resolve_config(options: Options) -> Config:
     """The result has an optimizer, a learning rate and batch sizes. Raises ConfigError."""
+    # The ranks would all write one file.
+    timeline = options.timeline if team.is_first() else False
+    config = _override(resolve_shape(options, team.size()), {"overspill": {"timeline": timeline}})
+    return _with_learning_rate(config, options)
+
+
+def resolve_shape(options: Shape, ranks: int) -> Config:
     config = load_config(options.config)
     config = _override(config, {"managed_gradient_accumulation": True})
-    config = _with_storage(config, options)
-    config = _with_batch_sizes(config, options)
-    config = _with_learning_rate(config, options)
+    config = _with_batch_sizes(_with_storage(config, options), options, ranks)
     return with_dtype(config, options.dtype) if options.dtype else config
 
 
@@ -28,7 +33,7 @@ def with_dtype(config: Config, dtype: str) -> Config:
     return _override(config, keys)
 
 
-def choose_dtype(config: Config, options: Options, stored_dtype: object) -> str:
+def choose_dtype(config: Config, options: Shape, stored_dtype: object) -> str:
     if options.dtype or options.config:
         return {"bf16": "bfloat16", "fp16": "float16"}.get(config.precision or "", "float32")
     # float16 is never chosen unasked: it overflows, and skips steps while it finds its scale.
@@ -39,7 +44,7 @@ def _override(config: Config, keys: dict[str, Any]) -> Config:
     return load_config(config, overrides=keys)
 
 
-def _with_storage(config: Config, options: Options) -> Config:
+def _with_storage(config: Config, options: Shape) -> Config:
     for key, size in {"memory": options.memory, "device_memory": options.device_memory}.items():
         try:
             config = _override(config, {"overspill": {key: size}})
@@ -48,9 +53,7 @@ def _with_storage(config: Config, options: Options) -> Config:
                 f"--{key.replace('_', '-')} {size!r} is not a size above 0. Write one such as "
                 "512MiB or 4GB."
             ) from None
-    # The ranks would all write one file.
-    timeline = options.timeline if team.is_first() else False
-    section = {"activations": options.activations, "timeline": timeline, "device": options.device}
+    section = {"activations": options.activations, "device": options.device}
     config = _override(config, {"overspill": section})
     if options.paths is None:
         return config
@@ -69,13 +72,13 @@ def _check_writable(folder: Path) -> None:
         ) from error
 
 
-def _with_batch_sizes(config: Config, options: Options) -> Config:
+def _with_batch_sizes(config: Config, options: Shape, ranks: int) -> Config:
     """The file's train_batch_size holds for as long as the flags leave it a way to."""
     keys = {
         "train_micro_batch_size_per_gpu": options.batch_size,
         "gradient_accumulation_steps": options.accumulate,
     }
-    ranks, micro, accumulation = team.size(), options.batch_size, options.accumulate
+    micro, accumulation = options.batch_size, options.accumulate
     if micro is None or accumulation is None:
         try:
             sizes = _override(config, keys).batch_sizes(ranks)

@@ -16,7 +16,7 @@ from overspill.checkpoint import peers
 from overspill.config import Config
 from overspill.device import choose_device
 from overspill.finetune import identity, interrupts, lora, team
-from overspill.finetune.base_model import BaseModel, find_model
+from overspill.finetune.base_model import BaseModel, adapted, find_model
 from overspill.finetune.checkpoints import Checkpoints
 from overspill.finetune.console import counted, note
 from overspill.finetune.data_file import Survey
@@ -46,7 +46,7 @@ def tune(
         base = find_model(options.model)
         dtype_name = choose_dtype(config, options, base.config.dtype)
         config, dtype = with_dtype(config, dtype_name), getattr(torch, dtype_name)
-        skeleton = _adapted(base.skeleton(dtype), options)
+        skeleton = adapted(base.skeleton(dtype), options)
         output_bytes = sum(p.nbytes for p in skeleton.parameters()) + _OUTPUT_MARGIN_BYTES
         if output is not None:
             output.check_room(output_bytes)
@@ -71,7 +71,7 @@ def tune(
         model = overspill.from_pretrained(
             base.name, config=config, dtype=dtype, model_class=base.auto_class
         )
-        model = _adapted(model, options).train()
+        model = adapted(model, options).train()
         engine, *_ = overspill.initialize(model=model, config=config, total_steps=steps)
         with team.agreed():
             # The scratch files may have taken the room, if they share the drive.
@@ -122,22 +122,6 @@ def _save_model(
         base.tokenizer.save_pretrained(folder)
         report.stats = overspill.stats(tuned)
     note(f"Saved the model and its tokenizer in {options.output}.")
-
-
-def _adapted(model: Any, options: Options) -> Any:
-    if options.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise ConfigError(
-                f"{type(model).__name__} cannot recompute its activations. Leave out "
-                "--gradient-checkpointing."
-            )
-        # Newer releases of transformers have renamed it.
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    # GPT-2 names no loss, and transformers would warn each user that it chose this one.
-    if model.loss_type is None and not model.config.is_encoder_decoder:
-        model.loss_type = "ForCausalLM"
-    return lora.add_adapters(model, options.lora) if options.lora else model
 
 
 def _check_training(skeleton: Any, config: Config) -> None:

@@ -33,12 +33,17 @@ class Budget:
         self._engine.set_aside(largest_bytes, 0)
         if not self._is_stated:
             self.device_bytes = max(self.device_bytes, least)
-        check_device_budget(self.device_bytes, largest_bytes, operand_bytes)
-        spare = self.device_bytes - least
-        # Up to a few large tensors, all spare room is better spent on hiding copies.
-        for_copies = min(spare, 4 * largest_bytes)
-        window = least + for_copies + min((spare - for_copies) // 4, _READ_AHEAD_BYTES)
-        return Sizes(window, self.device_bytes - window)
+        return divide_device_budget(self.device_bytes, largest_bytes, operand_bytes)
+
+
+def divide_device_budget(device_bytes: int, largest_bytes: int, operand_bytes: int = 0) -> Sizes:
+    check_device_budget(device_bytes, largest_bytes, operand_bytes)
+    least = max(_core.least_stage_bytes(largest_bytes), operand_bytes)
+    spare = device_bytes - least
+    # Up to a few large tensors, all spare room is better spent on hiding copies.
+    for_copies = min(spare, 4 * largest_bytes)
+    window = least + for_copies + min((spare - for_copies) // 4, _READ_AHEAD_BYTES)
+    return Sizes(window, device_bytes - window)
 
 
 def check_device_budget(device_bytes: int, largest_bytes: int, operand_bytes: int = 0) -> None:

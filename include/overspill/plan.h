@@ -1,0 +1,100 @@
+// What a training run will cost, worked out from the shapes of its weights.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "overspill/dtype.h"
+
+namespace overspill {
+
+struct PlannedWeight {
+  uint64_t count = 0;
+  DType type = DType::kFloat32;
+  std::optional<DType> gradient_type;  // none if it is frozen
+};
+
+enum class UseKind : uint8_t {
+  kFactor,  // read in both passes, as a matrix or a norm's scale is
+  kTerm,    // only in the forward pass, as a bias is
+  kLookup,  // a row for each token
+};
+
+struct PlannedUse {
+  size_t weight = 0;
+  UseKind kind = UseKind::kFactor;
+  std::optional<size_t> recomputed_layer;  // under gradient checkpointing
+};
+
+struct PlannedJob {
+  std::vector<PlannedWeight> weights;  // in the order in which they are loaded
+  std::vector<PlannedUse> uses;        // in a forward pass
+  size_t moments = 2;
+  uint64_t tokens = 1;  // in one rank's micro-batch
+  uint64_t accumulation = 1;
+  size_t ranks = 1;
+  size_t local_ranks = 1;  // that share a host's memory and drives
+  uint64_t memory_bytes = 0;
+  bool on_gpu = false;
+  uint64_t device_window_bytes = 0;
+  uint64_t device_resident_bytes = 0;
+  uint64_t stashed_bytes = 0;  // the activations of a micro-batch, if they go to disk
+};
+
+// Of one rank.
+struct PassTraffic {
+  double read_bytes = 0;
+  double written_bytes = 0;
+  double sent_bytes = 0;     // to other ranks
+  double updated_bytes = 0;  // that the optimizer reads or writes in RAM alone
+};
+
+struct MicroStep {
+  PassTraffic forward;
+  PassTraffic backward;
+};
+
+// Sizes are for a host. Traffic is for a rank, once the run has settled.
+struct StorePlan {
+  uint64_t state_bytes = 0;  // weights, gradients and optimizer state
+  uint64_t disk_bytes = 0;
+  MicroStep first;  // its forward pass applies the update
+  MicroStep further;
+  PassTraffic step;  // in all
+};
+
+// The least `memory` that works, and the least at which nothing spills.
+uint64_t least_memory_bytes(const PlannedJob& job);
+uint64_t memory_bytes_to_hold_all(const PlannedJob& job);
+
+// Plays a few steps on the engine's own rules of placement, with no data. Throws ConfigError,
+// naming the minimum, for a budget that is too small.
+StorePlan plan_store(const PlannedJob& job);
+
+// Of a host, with all of its ranks at work.
+struct PlannedSpeeds {
+  double read_bytes_per_second = 0;
+  double update_bytes_per_second = 0;  // read plus written
+  double stolen_seconds_per_byte = 0;  // what the drives' traffic takes from the arithmetic
+  double memory_bytes_per_second = 0;
+  double network_bytes_per_second = 0;  // that all of its ranks send
+  double forward_seconds = 0;           // of a micro-batch's arithmetic
+  double backward_seconds = 0;
+  double forward_seconds_per_token = 0;  // in a large micro-batch
+  double backward_seconds_per_token = 0;
+};
+
+struct TimePlan {
+  double step_seconds = 0;
+  double disk_seconds = 0;  // each as if it were alone
+  double compute_seconds = 0;
+  double network_seconds = 0;
+  uint64_t tokens_to_hide_disk = 0;  // in a step, over all ranks; 0 if nothing spills
+  double written_bytes_per_day = 0;  // by a host
+};
+
+TimePlan plan_time(const PlannedJob& job, const StorePlan& store, const PlannedSpeeds& speeds);
+
+}  // namespace overspill

@@ -1,0 +1,131 @@
+"""What a step does with a model's weights, read from its modules."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from overspill import _core
+from overspill.paging.storage import native_type
+
+_ROUTING_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
+
+
+class Product(NamedTuple):
+    inputs: int
+    outputs: int
+    trained: bool
+    recomputed: bool
+    dtype: torch.dtype
+    token_share: float = 1  # an expert sees only some
+
+
+@dataclass
+class Anatomy:
+    weights: list[_core.PlannedWeight] = field(default_factory=list)
+    uses: list[_core.PlannedUse] = field(default_factory=list)
+    products: Counter[Product] = field(default_factory=Counter)
+    attentions: int = 0
+    heads: int = 1
+    head_width: int = 64
+    vocabulary: int = 0
+    layers: int = 1
+    width: int = 0
+    recomputes: bool = False
+    merged_bytes: int = 0  # of weights that autograd keeps a copy of
+
+    def attention_flops(self, length: int) -> float:
+        """For a token, in a forward pass. A causal mask spares half."""
+        return 2 * self.attentions * self.heads * self.head_width * length
+
+    def values_per_token(self) -> float:
+        """The inputs and outputs of the products, which is about what autograd keeps."""
+        return sum(
+            count * product.token_share * (product.inputs + product.outputs)
+            for product, count in self.products.items()
+        )
+
+    def kept_values_per_token(self) -> float:
+        if not self.recomputes:
+            return self.values_per_token()
+        return self.layers * self.width + self.values_per_token() / self.layers
+
+
+def dissect(model: Any, gradient_dtype: torch.dtype | None, recomputes: bool) -> Anatomy:
+    text = model.config.get_text_config()
+    anatomy = Anatomy(recomputes=recomputes, width=_number(text, "hidden_size"))
+    anatomy.vocabulary = _number(text, "vocab_size")
+    anatomy.heads = _number(text, "num_attention_heads") or 1
+    anatomy.head_width = _number(text, "head_dim", "d_kv") or max(1, anatomy.width // anatomy.heads)
+
+    indices: dict[int, int] = {}
+    for _, parameter in sorted(model.named_parameters(), key=_loading_order):
+        if parameter.numel() > 0:
+            indices[id(parameter)] = len(indices)
+            gradient = (
+                native_type(gradient_dtype or parameter.dtype) if parameter.requires_grad else None
+            )
+            anatomy.weights.append(
+                _core.PlannedWeight(parameter.numel(), native_type(parameter.dtype), gradient)
+            )
+
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    anatomy.layers = max(1, len(layers))
+    layer_of = {module: i for i, layer in enumerate(layers) for module in layer.modules()}
+    # PEFT adds the adapters of fused experts to their weights, and multiplies by the sum.
+    wrappers = (each for each in model.modules() if type(each).__name__ == "ParamWrapper")
+    merged = {id(weight): weight.nbytes for weight in (each.get_param() for each in wrappers)}
+    anatomy.merged_bytes = sum(merged.values()) // (anatomy.layers if recomputes else 1)
+    for module in model.modules():
+        anatomy.attentions += _is_attention(module) and not any(
+            map(_is_attention, module.children())
+        )
+        layer = layer_of.get(module) if recomputes else None
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.numel() == 0:
+                continue
+            kind = _kind_of(module, name)
+            if kind == _core.UseKind.FACTOR and parameter.dim() > 1:
+                _count_products(anatomy, module, parameter, layer is not None, text)
+            kind = _core.UseKind.TERM if id(parameter) in merged else kind
+            anatomy.uses.append(_core.PlannedUse(indices[id(parameter)], kind, layer))
+    return anatomy
+
+
+def _number(config: Any, *keys: str) -> int:
+    values = (getattr(config, key, None) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+
+def _loading_order(named: tuple[str, torch.Tensor]) -> tuple[bool, str]:
+    """transformers loads by name, and adapters come afterwards. The first get the RAM."""
+    return "lora_" in named[0], re.sub(r"\d+", lambda digits: digits[0].zfill(8), named[0])
+
+
+def _is_attention(module: torch.nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention")
+
+
+def _kind_of(module: torch.nn.Module, name: str) -> _core.UseKind:
+    if isinstance(module, torch.nn.Embedding):
+        return _core.UseKind.LOOKUP
+    is_term = name.endswith("bias") and not isinstance(module, torch.nn.LayerNorm)
+    return _core.UseKind.TERM if is_term else _core.UseKind.FACTOR
+
+
+def _count_products(
+    anatomy: Anatomy, module: torch.nn.Module, weight: torch.Tensor, recomputed: bool, config: Any
+) -> None:
+    count, share = 1, 1.0
+    outputs, inputs = weight.shape[0], weight.numel() // weight.shape[0]
+    if isinstance(module, Conv1D):
+        outputs, inputs = inputs, outputs
+    elif weight.dim() == 3 and "Experts" in type(module).__name__:
+        count, outputs, inputs = weight.shape
+        share = min(1.0, (_number(config, *_ROUTING_KEYS) or 1) / count)
+    product = Product(inputs, outputs, weight.requires_grad, recomputed, weight.dtype, share)
+    anatomy.products[product] += count

@@ -1,0 +1,187 @@
+"""Short timings of PyTorch on this machine, in little memory whatever the model's size."""
+
+import itertools
+import os
+import socket
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import overspill
+from overspill import _core
+from overspill.device import Device
+
+_POOL_BYTES = 256 << 20  # beyond the caches, as a weight that has just come from the disk is
+_MOST_ROWS = 2048
+_PROBE_SECONDS = 0.12
+
+
+class Prober:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._pools: dict[torch.dtype, torch.Tensor] = {}
+        self._rates: dict[torch.dtype, float] = {}
+        self._products: dict[tuple[object, ...], tuple[float, float, float]] = {}
+
+    def product_seconds(
+        self, rows: float, inputs: int, outputs: int, dtype: torch.dtype
+    ) -> tuple[float, float, float]:
+        """For the output, the input's gradient and the weight's. A large one is timed in part."""
+        key = (rows, inputs, outputs, dtype)
+        if key not in self._products:
+            most_flops = self._rough_rate(dtype) * _PROBE_SECONDS / 3
+            most_elements = _POOL_BYTES // 4 // dtype.itemsize
+            sizes = [max(1, min(round(rows), _MOST_ROWS)), inputs, outputs]
+            while sizes[1] * sizes[2] > most_elements:
+                sizes[sizes.index(max(sizes[1:]), 1)] = max(sizes[1:]) // 2
+            while 2 * sizes[0] * sizes[1] * sizes[2] > most_flops and max(sizes) > 1:
+                sizes[sizes.index(max(sizes))] //= 2
+            scale = rows * inputs * outputs / (sizes[0] * sizes[1] * sizes[2])
+            forward, to_input, to_weight = map(
+                self._seconds, self._product_calls(*sizes, dtype=dtype)
+            )
+            self._products[key] = forward * scale, to_input * scale, to_weight * scale
+        return self._products[key]
+
+    def attention_flops_per_second(self, length: int, width: int, dtype: torch.dtype) -> float:
+        """Of a forward pass."""
+        length, heads = min(length, _MOST_ROWS), 16
+        while (
+            2 * heads * width * length**2 > self._rough_rate(dtype) * _PROBE_SECONDS / 6
+            and length > 1
+        ):
+            length //= 2
+        values = self._ones(1, heads, length, width, dtype=dtype)
+        seconds = self._seconds(
+            lambda: F.scaled_dot_product_attention(values, values, values, is_causal=True)
+        )
+        return 2 * heads * width * length**2 / seconds
+
+    def elementwise_values_per_second(self, count: int, dtype: torch.dtype) -> float:
+        """With the results kept, as activations are."""
+        count = min(count, _POOL_BYTES // 16 // dtype.itemsize)
+        pool, kept = self._pool(dtype), min(64, _POOL_BYTES // dtype.itemsize // count - 1)
+
+        def multiply() -> object:
+            return [pool[i * count : (i + 1) * count] * pool[:count] for i in range(kept)]
+
+        return count * kept / self._seconds(multiply)
+
+    def memory_bytes_per_second(self) -> float:
+        values = torch.zeros(_POOL_BYTES // 4)
+        return 2 * _POOL_BYTES / self._seconds(lambda: values.add_(1))
+
+    def seconds_per_paged_use(self, config: _core.Config) -> float:
+        """Python's part of using and training one weight. That of tiny ones is all there is."""
+        count, device = 32, self._device.torch_device
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(count)))
+        optimizer = overspill.AdamW(overspill.spill(model, config).parameters())
+
+        def step() -> None:
+            model(torch.ones(1, 8, device=device)).sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return self._seconds(step) / count
+
+    def stolen_seconds_per_byte(self, trial: _core.DriveTrial) -> float:
+        """Checksums, the update, the kernel and a virtual disk all run on the computing cores."""
+        multiply = next(iter(self._product_calls(512, 1024, 1024, dtype=torch.float32)))
+        costs = []
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(3):
+                alone = _calls_per_second(multiply, 0.25)
+                moving = pool.submit(trial.time_updates, 0.4)
+                beside = _calls_per_second(multiply, 0.4)
+                costs.append(max(0.0, 1 - beside / alone) / moving.result())
+        return statistics.median(costs)
+
+    def _product_calls(
+        self, rows: int, inputs: int, outputs: int, dtype: torch.dtype
+    ) -> list[Callable[[], object]]:
+        pool, size = self._pool(dtype), inputs * outputs
+        starts = itertools.cycle(range(0, len(pool) - size + 1, size))
+        x, y = self._ones(rows, inputs, dtype=dtype), self._ones(rows, outputs, dtype=dtype)
+
+        def weight() -> torch.Tensor:
+            return pool.narrow(0, next(starts), size).view(outputs, inputs)
+
+        return [
+            lambda: F.linear(x, weight()),
+            lambda: y @ weight(),
+            lambda: torch.mm(y.T, x, out=weight()),
+        ]
+
+    def _rough_rate(self, dtype: torch.dtype) -> float:
+        """Of the slowest kind of product: 16 bits can be very slow on a CPU."""
+        if dtype not in self._rates:
+            side = 32
+            while True:
+                seconds = max(map(self._seconds, self._product_calls(side, side, side, dtype)))
+                if seconds > 2e-3 or side >= 2048:
+                    break
+                side *= 4
+            self._rates[dtype] = 2 * side**3 / seconds
+        return self._rates[dtype]
+
+    def _pool(self, dtype: torch.dtype) -> torch.Tensor:
+        if dtype not in self._pools:
+            self._pools[dtype] = self._ones(_POOL_BYTES // dtype.itemsize, dtype=dtype)
+        return self._pools[dtype]
+
+    def _ones(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.ones(shape, dtype=dtype, device=self._device.torch_device)
+
+    def _seconds(self, call: Callable[[], object]) -> float:
+        times: list[float] = []
+        while len(times) < 3 or (sum(times) < _PROBE_SECONDS and len(times) < 50):
+            start = time.perf_counter()
+            call()
+            self._device.mark().synchronize()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+
+def _calls_per_second(call: Callable[[], object], seconds: float) -> float:
+    start, calls = time.perf_counter(), 0
+    while (passed := time.perf_counter() - start) < seconds:
+        call()
+        calls += 1
+    return calls / passed
+
+
+def busy_cores() -> float:
+    """That other programs are using just now."""
+
+    def busy_ticks() -> int:
+        user, nice, system = Path("/proc/stat").read_text().split(maxsplit=4)[1:4]
+        return int(user) + int(nice) + int(system)
+
+    before, seconds = busy_ticks(), 0.3
+    time.sleep(seconds)
+    return (busy_ticks() - before) / os.sysconf("SC_CLK_TCK") / seconds
+
+
+def loopback_bytes_per_core_second() -> float:
+    """CPU ranks of one host talk over TCP, which costs them the time of copying."""
+    block, count = bytearray(4 << 20), 64
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as out,
+        server.accept()[0] as into,
+    ):
+        start = time.process_time()
+        sender = threading.Thread(target=lambda: [out.sendall(block) for _ in range(count)])
+        sender.start()
+        target, left = bytearray(len(block)), len(block) * count
+        while left > 0 and (received := into.recv_into(target)):
+            left -= received
+        sender.join()
+    return len(block) * count / (time.process_time() - start)

@@ -1,0 +1,159 @@
+"""How fast the drives, the arithmetic and the network are: as the flags say, or as timed here."""
+
+import os
+import statistics
+
+import torch
+
+from overspill import ConfigError, _core
+from overspill.config import Config, load_config
+from overspill.device import choose_device
+from overspill.plan.anatomy import Anatomy
+from overspill.plan.options import Options
+from overspill.plan.probes import Prober, busy_cores, loopback_bytes_per_core_second
+from overspill.store import Settings
+
+_LARGE_BATCH_TOKENS = 2048
+_ASSUMED_NETWORK_BYTES_PER_SECOND = 12.5e9  # 100 Gb/s
+_ASSUMED_MEMORY_BYTES_PER_SECOND = 50e9
+# Passes of norms, activation functions and sums over the values that the products read and write.
+_FORWARD_PASSES, _BACKWARD_PASSES = 1.0, 2.0
+_LOGIT_PASSES = 4  # of the loss, in each direction
+_ATTENTION_BACKWARD = 2.5  # times its forward pass
+
+
+def find_speeds(
+    options: Options,
+    config: Config,
+    job: _core.PlannedJob,
+    anatomy: Anatomy,
+    length: int,
+    dtype: torch.dtype,
+    spills: bool,
+    notes: list[str],
+) -> _core.PlannedSpeeds:
+    speeds = _core.PlannedSpeeds()
+    prober = None if options.tflops else _prober_for(config)
+    if prober and (busy := busy_cores()) > max(0.4, (os.cpu_count() or 1) / 10):
+        notes.append(
+            f"Other programs were using {busy:.1f} cores, so the times may be far too long. "
+            "Plan again when the machine is idle."
+        )
+    if spills:
+        _set_drives(
+            speeds, options, Settings().overridden_by(config), None if job.on_gpu else prober, notes
+        )
+    if job.ranks > 1:
+        _set_network(speeds, options, timed=prober is not None and not job.on_gpu, notes=notes)
+
+    large = max(job.tokens, _LARGE_BATCH_TOKENS)
+    if prober is None:
+        assert options.tflops is not None
+        forward, backward = (flops / options.tflops / 1e12 for flops in _flops(anatomy, length))
+        times = [forward * job.tokens, backward * job.tokens, forward, backward]
+        speeds.memory_bytes_per_second = _ASSUMED_MEMORY_BYTES_PER_SECOND
+    else:
+        forward, backward = _timed(prober, anatomy, job.tokens, length, dtype)
+        python = _python_seconds(prober, config, job)
+        times = [forward + python / 3, backward + 2 * python / 3]
+        times += [seconds / large for seconds in _timed(prober, anatomy, large, length, dtype)]
+        speeds.memory_bytes_per_second = prober.memory_bytes_per_second()
+    sharers = 1 if job.on_gpu else job.local_ranks
+    speeds.forward_seconds, speeds.backward_seconds = times[0] * sharers, times[1] * sharers
+    speeds.forward_seconds_per_token = times[2] * sharers
+    speeds.backward_seconds_per_token = times[3] * sharers
+    return speeds
+
+
+def _prober_for(config: Config) -> Prober:
+    try:
+        return Prober(choose_device(config.device))
+    except ConfigError as error:
+        raise ConfigError(
+            f"{error} To plan for another machine's GPU, give its --tflops."
+        ) from None
+
+
+def _set_drives(
+    speeds: _core.PlannedSpeeds,
+    options: Options,
+    settings: Settings,
+    prober: Prober | None,
+    notes: list[str],
+) -> None:
+    if options.disk_speed:
+        speeds.read_bytes_per_second = speeds.update_bytes_per_second = options.disk_speed
+        return
+    try:
+        trial = _core.DriveTrial(
+            settings.folders(), settings.io or _core.IoBackend.AUTO, settings.io_tuning(), 1 << 30
+        )
+    except _core.StorageError as error:
+        raise ConfigError(f"{error} To plan without timing a drive, give --disk-speed.") from None
+    rounds = [(trial.time_updates(0.4), trial.time_reads(0.25)) for _ in range(3)]
+    speeds.update_bytes_per_second = statistics.median(updates for updates, _ in rounds)
+    speeds.read_bytes_per_second = statistics.median(reads for _, reads in rounds)
+    if prober is not None:
+        speeds.stolen_seconds_per_byte = prober.stolen_seconds_per_byte(trial)
+    notes.extend(trial.notes())
+
+
+def _set_network(
+    speeds: _core.PlannedSpeeds, options: Options, timed: bool, notes: list[str]
+) -> None:
+    if options.network_speed:
+        speeds.network_bytes_per_second = options.network_speed * options.local_ranks
+    elif timed and options.local_ranks == options.ranks:
+        cores = min(len(os.sched_getaffinity(0)), 2 * options.ranks)
+        speeds.network_bytes_per_second = cores * loopback_bytes_per_core_second()
+    else:
+        speeds.network_bytes_per_second = _ASSUMED_NETWORK_BYTES_PER_SECOND * options.local_ranks
+        notes.append("Each rank is taken to send 12.5 GB/s. Give --network-speed if it does not.")
+
+
+def _flops(anatomy: Anatomy, length: int) -> tuple[float, float]:
+    """For a token, in each pass."""
+    forward = anatomy.attention_flops(length)
+    backward = forward * (_ATTENTION_BACKWARD + anatomy.recomputes)
+    for product, count in anatomy.products.items():
+        flops = 2 * count * product.token_share * product.inputs * product.outputs
+        forward += flops
+        backward += flops * (1 + product.trained + product.recomputed)
+    return forward, backward
+
+
+def _timed(
+    prober: Prober, anatomy: Anatomy, tokens: int, length: int, dtype: torch.dtype
+) -> tuple[float, float]:
+    """The seconds of each pass, on all cores or one GPU."""
+    attention = (
+        tokens
+        * anatomy.attention_flops(length)
+        / prober.attention_flops_per_second(length, anatomy.head_width, dtype)
+    )
+    rate = prober.elementwise_values_per_second(tokens * max(1, anatomy.width), dtype)
+    one_pass, loss = (
+        tokens * values / rate
+        for values in (anatomy.values_per_token(), anatomy.vocabulary * _LOGIT_PASSES)
+    )
+    forward = attention + _FORWARD_PASSES * one_pass
+    backward = (
+        _ATTENTION_BACKWARD * attention
+        + _BACKWARD_PASSES * one_pass
+        + anatomy.recomputes * forward
+        + loss
+    )
+    forward += loss
+    for product, count in anatomy.products.items():
+        rows = tokens * product.token_share
+        output, to_input, to_weight = prober.product_seconds(
+            rows, product.inputs, product.outputs, product.dtype
+        )
+        forward += count * output
+        backward += count * (to_input + product.trained * to_weight + product.recomputed * output)
+    return forward, backward
+
+
+def _python_seconds(prober: Prober, config: Config, job: _core.PlannedJob) -> float:
+    small = {"memory": "64MiB", "device": config.device, "paths": config.paths or None}
+    return len(job.uses) * prober.seconds_per_paged_use(load_config({"overspill": small}))

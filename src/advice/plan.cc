@@ -1,0 +1,140 @@
+#include "overspill/plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "advice/rehearsal.h"
+#include "advice/shares.h"
+#include "overspill/error.h"
+
+namespace overspill {
+namespace {
+
+constexpr uint64_t kMostRehearsedMicroSteps = 3;
+constexpr size_t kSettledStep = 2;  // the first applies no update, and the second reads no state
+constexpr double kSecondsInDay = 86400;
+constexpr double kUpdateBytesPerWritten = 7.0 / 3;
+
+void check_job(const PlannedJob& job) {
+  const auto known = [&](const PlannedUse& use) { return use.weight < job.weights.size(); };
+  if (job.ranks == 0 || job.local_ranks == 0 || job.accumulation == 0 ||
+      !std::ranges::all_of(job.uses, known) ||
+      std::ranges::count(job.weights, 0U, &PlannedWeight::count) > 0) {
+    throw ConfigError("A plan needs ranks, micro-steps, and uses of weights that have elements.");
+  }
+}
+
+void add_traffic(PassTraffic& sum, const PassTraffic& pass, double times) {
+  sum.read_bytes += times * pass.read_bytes;
+  sum.written_bytes += times * pass.written_bytes;
+  sum.sent_bytes += times * pass.sent_bytes;
+  sum.updated_bytes += times * pass.updated_bytes;
+}
+
+double seconds_for(double bytes, double bytes_per_second) {
+  return bytes > 0 ? bytes / bytes_per_second : 0;
+}
+
+// The passes do not overlap each other. Within one, the drives work beside the arithmetic.
+class PassTimer {
+ public:
+  PassTimer(const PlannedJob& job, const PlannedSpeeds& speeds)
+      : job_(job), speeds_(speeds), ranks_(static_cast<double>(job.local_ranks)) {}
+
+  void add(const PassTraffic& pass, double arithmetic, double seconds_per_token, double times) {
+    if (times == 0) return;
+    const double moved_bytes = ranks_ * (pass.read_bytes + pass.written_bytes);
+    const double mixed_bytes =
+        std::min(moved_bytes, ranks_ * pass.written_bytes * kUpdateBytesPerWritten);
+    const double disk = seconds_for(mixed_bytes, speeds_.update_bytes_per_second) +
+                        seconds_for(moved_bytes - mixed_bytes, speeds_.read_bytes_per_second);
+    const double network = seconds_for(ranks_ * pass.sent_bytes, speeds_.network_bytes_per_second);
+    const double updates =
+        seconds_for(ranks_ * pass.updated_bytes, speeds_.memory_bytes_per_second);
+    const double cores =
+        arithmetic + updates + network + moved_bytes * speeds_.stolen_seconds_per_byte;
+    plan_.step_seconds += times * (job_.on_gpu ? std::max({disk, network, updates, arithmetic})
+                                               : std::max(disk, cores));
+    plan_.disk_seconds += times * disk;
+    plan_.network_seconds += times * network;
+    plan_.compute_seconds += times * (arithmetic + updates);
+    if (disk > 0) hiding_tokens_ = std::max(hiding_tokens_, disk / seconds_per_token);
+  }
+
+  TimePlan finish(const PassTraffic& step) {
+    plan_.tokens_to_hide_disk =
+        static_cast<uint64_t>(std::ceil(hiding_tokens_)) * job_.accumulation * job_.ranks;
+    plan_.written_bytes_per_day = ranks_ * step.written_bytes * kSecondsInDay / plan_.step_seconds;
+    return plan_;
+  }
+
+ private:
+  const PlannedJob& job_;
+  const PlannedSpeeds& speeds_;
+  double ranks_;
+  double hiding_tokens_ = 0;  // in a micro-batch
+  TimePlan plan_;
+};
+
+}  // namespace
+
+uint64_t least_memory_bytes(const PlannedJob& job) {
+  check_job(job);
+  return minimum_budget(demand_of(job)) * job.local_ranks;
+}
+
+uint64_t memory_bytes_to_hold_all(const PlannedJob& job) {
+  check_job(job);
+  const Demand demand = demand_of(job);
+  const Footprint footprint = footprint_of(job);
+  uint64_t budget_bytes = round_up(minimum_budget(demand) + footprint.total_bytes, kMiB);
+  while (divide_budget(budget_bytes, demand, footprint).resident_bytes < footprint.total_bytes) {
+    budget_bytes += round_up(budget_bytes / 200, kMiB);
+  }
+  return budget_bytes * job.local_ranks;
+}
+
+StorePlan plan_store(const PlannedJob& job) {
+  check_job(job);
+  const Demand demand = demand_of(job);
+  const Footprint footprint = footprint_of(job);
+  const Layout layout = divide_budget(job.memory_bytes / job.local_ranks, demand, footprint);
+  StorePlan plan;
+  plan.state_bytes = footprint.total_bytes * job.local_ranks;
+  plan.disk_bytes = (disk_bytes_for(footprint.total_bytes, layout, demand.largest_tensor_bytes) +
+                     job.stashed_bytes) *
+                    job.local_ranks;
+
+  const size_t micro_steps = std::min(job.accumulation, kMostRehearsedMicroSteps);
+  const uint64_t stage_bytes = job.on_gpu ? job.device_window_bytes : layout.stage_bytes;
+  const std::vector<PassTraffic> passes = rehearse(job, script_of(job, micro_steps, stage_bytes));
+  const auto micro_step = [&](size_t index) {
+    const size_t at = 2 * (kSettledStep * micro_steps + index);
+    MicroStep traffic{passes[at], passes[at + 1]};
+    traffic.forward.written_bytes += static_cast<double>(job.stashed_bytes);
+    traffic.backward.read_bytes += static_cast<double>(job.stashed_bytes);
+    return traffic;
+  };
+  plan.first = micro_step(0);
+  if (micro_steps > 1) plan.further = micro_step(micro_steps - 1);
+  const auto further = static_cast<double>(job.accumulation - 1);
+  for (const auto& [traffic, times] :
+       {std::pair(plan.first, 1.0), std::pair(plan.further, further)}) {
+    add_traffic(plan.step, traffic.forward, times);
+    add_traffic(plan.step, traffic.backward, times);
+  }
+  return plan;
+}
+
+TimePlan plan_time(const PlannedJob& job, const StorePlan& store, const PlannedSpeeds& speeds) {
+  PassTimer timer(job, speeds);
+  const auto further = static_cast<double>(job.accumulation - 1);
+  for (const auto& [traffic, times] :
+       {std::pair(store.first, 1.0), std::pair(store.further, further)}) {
+    timer.add(traffic.forward, speeds.forward_seconds, speeds.forward_seconds_per_token, times);
+    timer.add(traffic.backward, speeds.backward_seconds, speeds.backward_seconds_per_token, times);
+  }
+  return timer.finish(store.step);
+}
+
+}  // namespace overspill

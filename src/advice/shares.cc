@@ -1,0 +1,44 @@
+#include "advice/shares.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "overspill/file.h"
+#include "overspill/optimizer.h"
+#include "overspill/ranks.h"
+
+namespace overspill {
+
+WeightShare share_of(const PlannedJob& job, const PlannedWeight& weight) {
+  const uint64_t count = std::min(weight.count, slice_length(weight.count, job.ranks));
+  const auto bytes = [count](DType type) {
+    return round_up(count * element_bytes(type), kIoAlignment);
+  };
+  if (!weight.gradient_type) return {bytes(weight.type), 0, {}};
+  std::vector<uint64_t> state(job.moments, bytes(moment_type(weight.type)));
+  if (const auto remainder = remainder_type(weight.type)) state.push_back(bytes(*remainder));
+  return {bytes(weight.type), bytes(*weight.gradient_type), state};
+}
+
+Demand demand_of(const PlannedJob& job) {
+  uint64_t largest = 0;
+  for (const auto& [count, type, gradient_type] : job.weights) {
+    largest = std::max(largest, count * std::max(element_bytes(type),
+                                                 element_bytes(gradient_type.value_or(type))));
+  }
+  const bool staged_in_ram = job.ranks > 1 && !job.on_gpu;
+  return {largest, 0, staged_in_ram ? least_stage_bytes(largest) : 0, job.local_ranks};
+}
+
+Footprint footprint_of(const PlannedJob& job) {
+  Footprint sums;
+  for (const PlannedWeight& weight : job.weights) {
+    const auto [weight_bytes, gradient_bytes, state] = share_of(job, weight);
+    sums.weight_bytes += weight_bytes;
+    sums.paged_bytes += weight_bytes + gradient_bytes;
+    sums.total_bytes += std::reduce(state.begin(), state.end(), weight_bytes + gradient_bytes);
+  }
+  return sums;
+}
+
+}  // namespace overspill

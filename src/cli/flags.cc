@@ -1,0 +1,77 @@
+#include "cli/flags.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "overspill/config.h"
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill::cli {
+namespace {
+
+bool json_printed = false;
+
+}  // namespace
+
+void add_path_flag(CLI::App& command, std::vector<std::string>& paths) {
+  command
+      .add_option("--path", paths,
+                  "A folder on the drive; repeat for each drive (default: the user's cache)")
+      ->type_name("DIR")
+      ->default_str("")
+      ->allow_extra_args(false);
+}
+
+void add_backend_flag(CLI::App& command, IoBackend& io, const std::string& help) {
+  const auto choose = [&io](const std::string& name) {
+    for (const IoBackend each : {IoBackend::kUring, IoBackend::kAio, IoBackend::kThreads}) {
+      if (name == to_string(each)) io = each;
+    }
+  };
+  command.add_option_function<std::string>("--io", choose, help)
+      ->transform(CLI::IsMember({"auto", "uring", "aio", "threads"}, CLI::ignore_case))
+      ->default_str("auto");
+}
+
+std::vector<std::filesystem::path> existing_folders(const std::vector<std::string>& paths) {
+  std::error_code error;  // the scratch file's own error says more
+  if (paths.empty()) {
+    std::filesystem::create_directories(default_path(), error);
+    return {default_path()};
+  }
+  for (const std::string& path : paths) {
+    if (!std::filesystem::is_directory(path, error)) {
+      throw ConfigError(
+          fmt::format(R"(--path "{}" is not a folder. Give one that exists, on the drive.)", path));
+    }
+  }
+  return {paths.begin(), paths.end()};
+}
+
+uint64_t size_flag(const char* flag, const std::string& text) {
+  try {
+    return parse_size(text);
+  } catch (const ConfigError& error) {
+    throw ConfigError(fmt::format("{}: {}", flag, error.what()));
+  }
+}
+
+std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
+  return text;
+}
+
+void emit_json(const Json& report) {
+  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+  json_printed = true;
+}
+
+void emit_json_error(std::span<char*> argv, const std::string& message) {
+  if (!json_printed && std::ranges::count(argv, std::string_view("--json")) > 0) {
+    emit_json({{"error", message}});
+  }
+}
+
+}  // namespace overspill::cli

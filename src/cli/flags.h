@@ -1,0 +1,39 @@
+// Flags and output that several subcommands share. Bad values throw ConfigError.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "overspill/io_queue.h"
+
+namespace overspill::cli {
+
+using Json = nlohmann::ordered_json;
+
+void add_path_flag(CLI::App& command, std::vector<std::string>& paths);
+void add_backend_flag(CLI::App& command, IoBackend& io, const std::string& help);
+
+// Each of `paths` must be a folder. With none, it makes the default one.
+std::vector<std::filesystem::path> existing_folders(const std::vector<std::string>& paths);
+
+uint64_t size_flag(const char* flag, const std::string& text);
+
+// Names come from files, and must not drive the terminal.
+std::string printable(std::string text);
+
+void emit_json(const Json& report);
+
+// Under --json a failure gets an object too, unless one has been printed.
+void emit_json_error(std::span<char*> argv, const std::string& message);
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+}  // namespace overspill::cli

@@ -48,7 +48,7 @@ struct PassTraffic {
   double read_bytes = 0;
   double written_bytes = 0;
   double sent_bytes = 0;     // to other ranks
-  double updated_bytes = 0;  // that the optimizer reads or writes in RAM alone
+  double updated_bytes = 0;  // read or written in RAM alone, by updates and copies
 };
 
 struct MicroStep {
@@ -77,7 +77,9 @@ StorePlan plan_store(const PlannedJob& job);
 struct PlannedSpeeds {
   double read_bytes_per_second = 0;
   double update_bytes_per_second = 0;  // read plus written
-  double stolen_seconds_per_byte = 0;  // what the drives' traffic takes from the arithmetic
+  // The part of its speed that each keeps while the other is at work on the same cores.
+  double compute_pace_beside_disk = 1;
+  double disk_pace_beside_compute = 1;
   double memory_bytes_per_second = 0;
   double network_bytes_per_second = 0;  // that all of its ranks send
   double forward_seconds = 0;           // of a micro-batch's arithmetic

@@ -51,10 +51,9 @@ class PassTimer {
     const double network = seconds_for(ranks_ * pass.sent_bytes, speeds_.network_bytes_per_second);
     const double updates =
         seconds_for(ranks_ * pass.updated_bytes, speeds_.memory_bytes_per_second);
-    const double cores =
-        arithmetic + updates + network + moved_bytes * speeds_.stolen_seconds_per_byte;
-    plan_.step_seconds += times * (job_.on_gpu ? std::max({disk, network, updates, arithmetic})
-                                               : std::max(disk, cores));
+    plan_.step_seconds +=
+        times * (job_.on_gpu ? std::max({disk, network, updates, arithmetic})
+                             : sharing_cores(disk, arithmetic + updates + network));
     plan_.disk_seconds += times * disk;
     plan_.network_seconds += times * network;
     plan_.compute_seconds += times * (arithmetic + updates);
@@ -69,6 +68,14 @@ class PassTimer {
   }
 
  private:
+  // Both are slowed until one is done.
+  [[nodiscard]] double sharing_cores(double disk, double compute) const {
+    const double disk_pace = speeds_.disk_pace_beside_compute;
+    const double compute_pace = speeds_.compute_pace_beside_disk;
+    const double together = std::min(disk / disk_pace, compute / compute_pace);
+    return together + std::max(disk - together * disk_pace, compute - together * compute_pace);
+  }
+
   const PlannedJob& job_;
   const PlannedSpeeds& speeds_;
   double ranks_;

@@ -75,6 +75,7 @@ class Rehearsal {
     }
     tensor.used_at = now_;
     pass_.sent_bytes += request.sent_bytes;
+    if (request.sent_bytes > 0) pass_.updated_bytes += 2 * tensor.bytes();  // copied for the stage
 
     for (const Request* guess : guesses) {
       Parameter& next = parameters_[guess->weight];

@@ -79,29 +79,32 @@ class Prober:
 
     def seconds_per_paged_use(self, config: _core.Config) -> float:
         """Python's part of using and training one weight. That of tiny ones is all there is."""
-        count, device = 32, self._device.torch_device
-        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(count)))
+        count, device, evictor = 32, self._device.torch_device, _CacheEvictor()
+        layers = [(torch.nn.Linear(8, 8, bias=False), evictor) for _ in range(count)]
+        model = torch.nn.Sequential(*itertools.chain(*layers))
         optimizer = overspill.AdamW(overspill.spill(model, config).parameters())
-
-        def step() -> None:
+        times = []
+        for _ in range(5):
+            start, evictor.seconds = time.perf_counter(), 0
             model(torch.ones(1, 8, device=device)).sum().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
+            times.append(time.perf_counter() - start - evictor.seconds)
+        return statistics.median(times) / count
 
-        return self._seconds(step) / count
-
-    def stolen_seconds_per_byte(self, trial: _core.DriveTrial) -> float:
-        """Checksums, the update, the kernel and a virtual disk all run on the computing cores."""
-        multiply = next(iter(self._product_calls(512, 1024, 1024, dtype=torch.float32)))
-        costs = []
+    def paces_side_by_side(self, trial: _core.DriveTrial, disk_speed: float) -> tuple[float, float]:
+        """Of the arithmetic and of the drives. Checksums, the kernel and a virtual disk all run on
+        the computing cores."""
+        multiply = self._product_calls(128, 1024, 1024, dtype=torch.float32)[0]
+        compute, disk = [], []
         with ThreadPoolExecutor(1) as pool:
             for _ in range(3):
                 alone = _calls_per_second(multiply, 0.25)
-                moving = pool.submit(trial.time_updates, 0.4)
-                beside = _calls_per_second(multiply, 0.4)
-                costs.append(max(0.0, 1 - beside / alone) / moving.result())
-        return statistics.median(costs)
+                moving = pool.submit(trial.time_updates, 0.5)
+                compute.append(_calls_per_second(multiply, 0.5) / alone)
+                disk.append(moving.result() / disk_speed)
+        return min(1.0, statistics.median(compute)), min(1.0, statistics.median(disk))
 
     def _product_calls(
         self, rows: int, inputs: int, outputs: int, dtype: torch.dtype
@@ -147,6 +150,25 @@ class Prober:
             self._device.mark().synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(times[1:])
+
+
+class _CacheEvictor(torch.nn.Module):
+    """Leaves the CPU's caches in both passes as a large product would, and counts its own time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values = torch.zeros(_POOL_BYTES // 64)
+        self.seconds = 0.0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self._evict(x)
+        x.register_hook(self._evict)
+        return x
+
+    def _evict(self, _: torch.Tensor) -> None:
+        start = time.perf_counter()
+        self._values.add_(1)
+        self.seconds += time.perf_counter() - start
 
 
 def _calls_per_second(call: Callable[[], object], seconds: float) -> float:

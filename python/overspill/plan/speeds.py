@@ -18,6 +18,7 @@ _ASSUMED_NETWORK_BYTES_PER_SECOND = 12.5e9  # 100 Gb/s
 _ASSUMED_MEMORY_BYTES_PER_SECOND = 50e9
 # Passes of norms, activation functions and sums over the values that the products read and write.
 _FORWARD_PASSES, _BACKWARD_PASSES = 1.0, 2.0
+_RANKS_PYTHON = 2  # times that of one rank, for gathering and reducing
 _LOGIT_PASSES = 4  # of the loss, in each direction
 _ATTENTION_BACKWARD = 2.5  # times its forward pass
 
@@ -94,7 +95,8 @@ def _set_drives(
     speeds.update_bytes_per_second = statistics.median(updates for updates, _ in rounds)
     speeds.read_bytes_per_second = statistics.median(reads for _, reads in rounds)
     if prober is not None:
-        speeds.stolen_seconds_per_byte = prober.stolen_seconds_per_byte(trial)
+        paces = prober.paces_side_by_side(trial, speeds.update_bytes_per_second)
+        speeds.compute_pace_beside_disk, speeds.disk_pace_beside_compute = paces
     notes.extend(trial.notes())
 
 
@@ -156,4 +158,5 @@ def _timed(
 
 def _python_seconds(prober: Prober, config: Config, job: _core.PlannedJob) -> float:
     small = {"memory": "64MiB", "device": config.device, "paths": config.paths or None}
-    return len(job.uses) * prober.seconds_per_paged_use(load_config({"overspill": small}))
+    seconds = len(job.uses) * prober.seconds_per_paged_use(load_config({"overspill": small}))
+    return seconds * (_RANKS_PYTHON if job.ranks > 1 else 1)

@@ -11,7 +11,8 @@ def table_of(plan: dict[str, Any]) -> str:
     ranks, hosts = plan["ranks"], plan["ranks"] // plan["ranks_per_host"]
     lines = [
         f"{plan['model']}: {plan['trained_parameters']:,} of {plan['parameters']:,} parameters "
-        f"trained, in {plan['dtype']} on {plan['device']}, {plan['tokens_per_step']:,} tokens a step"
+        f"trained, in {plan['dtype']} on {plan['device']}, "
+        f"{plan['tokens_per_step']:,} tokens a step"
     ]
     if ranks > 1:
         where = f"{hosts} hosts, with figures for each" if hosts > 1 else "one host"

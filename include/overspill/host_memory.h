@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace overspill {
+
+// Zeroed, page-aligned memory. From 2 MiB up it is on huge pages, which make direct I/O much
+// cheaper. It takes RAM only where it has been touched or locked.
+class HostMemory {
+ public:
+  // Throws ConfigError if the system refuses.
+  explicit HostMemory(uint64_t size_bytes);
+  HostMemory(const HostMemory&) = delete;
+  HostMemory& operator=(const HostMemory&) = delete;
+  ~HostMemory();
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] uint64_t size_bytes() const { return size_bytes_; }
+
+  // Keeps it out of swap. Returns a note for the user if the system refuses, and else nothing.
+  [[nodiscard]] std::string lock() const;
+  void unlock() const;
+
+  // A forked child will not have it, so the parent never has to copy its pages.
+  void hide_from_children() const;
+
+ private:
+  uint64_t size_bytes_;
+  uint64_t mapping_bytes_;
+  void* mapping_;
+  std::byte* data_;
+};
+
+}  // namespace overspill

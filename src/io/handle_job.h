@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "io/mover.h"
+#include "io/open_files.h"
+#include "overspill/io_handle.h"
+
+namespace overspill {
+
+struct JobRange {
+  uint64_t begin;
+  uint64_t end;
+
+  static JobRange of(const std::byte* data, uint64_t size_bytes) {
+    const auto address = reinterpret_cast<uintptr_t>(data);
+    return {address, address + size_bytes};
+  }
+  [[nodiscard]] bool meets(JobRange other) const { return begin < other.end && other.begin < end; }
+};
+
+// An operation, or one slice of a write that was copied first. One thread reserves its blocks, any
+// number move its body, and the last of them moves its edges and validates.
+struct HandleJob {
+  HandleJob(FileUse file, const Transfer& transfer, bool validates, std::shared_ptr<IoTicket> owner)
+      : use(std::move(file)),
+        file_id(use.shared->id),
+        whole(transfer),
+        split(transfer),
+        pages{round_down(whole.offset_bytes, kIoAlignment),
+              round_up(whole.offset_bytes + whole.size_bytes, kIoAlignment)},
+        validate(validates),
+        ticket(std::move(owner)) {}
+
+  [[nodiscard]] bool reads() const { return whole.direction == Direction::kRead; }
+  [[nodiscard]] JobRange memory() const { return JobRange::of(whole.data, whole.size_bytes); }
+
+  // Whether the result could depend on which of the two runs first.
+  [[nodiscard]] bool must_follow(const HandleJob& earlier) const {
+    if ((reads() || earlier.reads()) && memory().meets(earlier.memory())) return true;
+    if (file_id != earlier.file_id || (reads() && earlier.reads())) return false;
+    return earlier.reserve_bytes > 0 || pages.meets(earlier.pages);
+  }
+
+  FileUse use;
+  FileId file_id;
+  Transfer whole;
+  PageSplit split;
+  JobRange pages;  // of the file, that it depends on
+  bool validate;
+  std::shared_ptr<IoTicket> ticket;
+  std::byte* copy = nullptr;   // to give back to the ring
+  uint64_t reserve_bytes = 0;  // from its offset; 0 once that is done
+  uint64_t taken_bytes = 0;    // of the body
+  size_t threads = 0;          // at work on it
+};
+
+}  // namespace overspill

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "io/open_files.h"
+#include "overspill/host_memory.h"
+#include "overspill/io_queue.h"
+#include "overspill/size.h"
+
+namespace overspill {
+
+// Bytes [from, to) of a transfer.
+Transfer part_of(Transfer whole, uint64_t from_bytes, uint64_t to_bytes);
+
+// A transfer, cut at the first and last page boundary of the file. Any part may be empty.
+struct PageSplit {
+  explicit PageSplit(const Transfer& whole);
+  Transfer head;
+  Transfer body;
+  Transfer tail;
+};
+
+// Gives the file blocks for the bytes that a write will add. File systems run direct writes that
+// extend a file one at a time. Throws StorageError.
+void reserve_blocks(const File& file, uint64_t offset_bytes, uint64_t size_bytes);
+
+// One thread's means of moving bytes. Failures throw StorageError.
+class Mover {
+ public:
+  Mover(std::unique_ptr<IoQueue> queue, uint64_t block_bytes);
+
+  // How much of a body to pass to move_pages() at a time.
+  [[nodiscard]] uint64_t stretch_bytes(const Transfer& body) const;
+
+  // Whole pages of the file, past the page cache even if the memory is not aligned.
+  void move_pages(const Transfer& pages, CacheGate& gate);
+  // The head and the tail, through the page cache.
+  void move_edges(const PageSplit& split, CacheGate& gate);
+  // Reads the range again, and throws if it differs from the memory.
+  void validate(const Transfer& whole, CacheGate& gate);
+
+ private:
+  void move_blocks(const Transfer& pages, CacheGate& gate);
+
+  HostMemory bounce_;
+  std::unique_ptr<IoQueue> queue_;  // after bounce_, because its destructor waits for requests
+  uint64_t block_bytes_;
+  std::vector<Transfer> blocks_;
+};
+
+}  // namespace overspill

@@ -1,0 +1,71 @@
+// The files that a handle's operations use, each open once however many use it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "overspill/io_handle.h"
+
+namespace overspill {
+
+using FileId = std::pair<dev_t, ino_t>;
+
+// Keeps direct writes to a file apart in time from transfers through its page cache. The kernel
+// does not keep the two coherent, and a page of its cache can be much larger than kIoAlignment.
+class CacheGate {
+ public:
+  enum Side : uint8_t { kDirectWrite, kCached };
+
+  void enter(Side side);
+  void leave(Side side);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable emptied_;
+  std::array<size_t, 2> inside_{};
+};
+
+struct SharedFile {
+  FileId id;
+  std::optional<File> for_reading;
+  std::optional<File> for_writing;  // reads too
+  CacheGate gate;
+  uint64_t promised_bytes = 0;  // where the queued writes end; under the handle's mutex
+};
+
+// Keeps the file open.
+struct FileUse {
+  std::shared_ptr<SharedFile> shared;
+  const File* file = nullptr;
+};
+
+// Thread-safe. It must outlive the uses.
+class OpenFiles {
+ public:
+  OpenFiles();
+
+  // Throws StorageError.
+  FileUse open(const FileName& name, Direction direction);
+
+  // Whether they take about a quarter of the descriptors that the process may have.
+  [[nodiscard]] bool full();
+
+ private:
+  std::shared_ptr<SharedFile> share(FileId id);
+  bool has_direct_io(dev_t device, const std::filesystem::path& path, Direction direction);
+
+  size_t most_files_;
+  std::mutex mutex_;  // guards files_
+  std::map<FileId, std::weak_ptr<SharedFile>> files_;
+  std::mutex opening_;  // guards direct_ and the opening of each SharedFile
+  std::map<dev_t, bool> direct_;
+};
+
+}  // namespace overspill

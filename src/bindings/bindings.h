@@ -28,6 +28,7 @@ nanobind::str readable(const std::string& text);
 void bind_checkpoint(nanobind::module_& module);
 void bind_config(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
+void bind_io_handle(nanobind::module_& module);
 void bind_optimizer(nanobind::module_& module);
 void bind_plan(nanobind::module_& module);
 void bind_ranks(nanobind::module_& module);

@@ -61,4 +61,5 @@ NB_MODULE(_core, module) {
   overspill::bind_config(module);
   overspill::bind_plan(module);
   overspill::bind_checkpoint(module);
+  overspill::bind_io_handle(module);
 }

@@ -3,9 +3,9 @@
 from typing import Any
 
 from overspill import unsupported
-from overspill.ops import adagrad, adam, lion, op_builder
+from overspill.ops import adagrad, adam, aio, lion, op_builder
 
-__all__ = ["adagrad", "adam", "lion", "op_builder"]
+__all__ = ["adagrad", "adam", "aio", "lion", "op_builder"]
 
 
 def __getattr__(name: str) -> Any:

@@ -39,6 +39,7 @@ struct IoOperation {
   uint64_t offset_bytes = 0;
   bool validate = false;    // reads the bytes back, and fails if they differ from the memory
   bool copy_first = false;  // for a write: the memory is free again once submit() returns
+  bool awaited = false;     // the caller will wait at once, so submit() may do a small one itself
 };
 
 // How one operation stands. It belongs to the handle that it is submitted to.

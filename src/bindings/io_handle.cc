@@ -49,15 +49,16 @@ void bind_io_handle(nb::module_& module) {
       .def(
           "submit",
           [](IoHandle& self, const TicketHandle& handle, bool writes, const FileName& file,
-             const HostBytes& memory, uint64_t offset_bytes, bool validate, bool copy_first) {
+             const HostBytes& memory, uint64_t offset_bytes, bool validate, bool copy_first,
+             bool awaited) {
             const nb::gil_scoped_release released;
             self.submit({writes ? Direction::kWrite : Direction::kRead, file,
                          std::as_writable_bytes(std::span(memory.data(), memory.size())),
-                         offset_bytes, validate, copy_first},
+                         offset_bytes, validate, copy_first, awaited},
                         handle.ticket);
           },
           "ticket"_a, "writes"_a, "file"_a, "memory"_a.noconvert(), "offset_bytes"_a, "validate"_a,
-          "copy_first"_a)
+          "copy_first"_a, "awaited"_a)
       .def(
           "wait",
           [](IoHandle& self, const TicketHandle& handle) {

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <limits>
 #include <list>
+#include <optional>
 #include <system_error>
 #include <thread>
 
@@ -34,8 +35,10 @@ class IoHandle::State {
     const BlockedSignals blocked;
     try {
       while (threads_.size() < count) add_thread(new_queue());
+      callers_mover_.emplace(new_queue(), options_.block_bytes);
     } catch (const std::exception& error) {
       if (threads_.empty()) throw;
+      if (threads_.size() == count) return;  // small operations will pass to a thread too
       backend_.note +=
           fmt::format("{}The I/O handle has only {} of its {} threads. {}",
                       backend_.note.empty() ? "" : " ", threads_.size(), count, error.what());
@@ -69,14 +72,18 @@ class IoHandle::State {
     HandleJob job(use, whole, operation.validate, ticket);
     check_range(job, file_bytes);
     const bool past_end = whole.offset_bytes + whole.size_bytes > file_bytes;
-    if (job.reads()) {
-      if (past_end)
-        job.pages.end = std::numeric_limits<uint64_t>::max();  // any write may extend it
-      return queue(std::move(job));
+    if (past_end && job.reads()) {
+      job.pages.end = std::numeric_limits<uint64_t>::max();  // any later page may extend the file
+    } else if (past_end && whole.size_bytes > options_.block_bytes) {
+      job.reserve_bytes = whole.size_bytes;
     }
-    if (past_end && whole.size_bytes > options_.block_bytes) job.reserve_bytes = whole.size_bytes;
-    if (operation.copy_first) return queue_copies(lock, job);
+    if (operation.copy_first && !job.reads()) return queue_copies(lock, job);
+    // Waking a thread, and being woken by it, takes as long as a small transfer.
+    const bool here =
+        operation.awaited && whole.size_bytes <= kSliceBytes && callers_mover_ && idle();
     queue(std::move(job));
+    if (here) work_on(lock, next_job(), *callers_mover_);
+    if (!waiting_.empty()) work_.notify_one();
   }
 
   std::exception_ptr wait(const IoTicket& ticket) {
@@ -87,7 +94,7 @@ class IoHandle::State {
 
   void finish() {
     Lock lock(mutex_);
-    job_ended_.wait(lock, [&] { return waiting_.empty() && running_.empty(); });
+    job_ended_.wait(lock, [&] { return idle(); });
   }
 
   [[nodiscard]] const std::string& note() const { return backend_.note; }
@@ -134,6 +141,8 @@ class IoHandle::State {
     }
   }
 
+  [[nodiscard]] bool idle() const { return waiting_.empty() && running_.empty(); }
+
   template <typename Ready>
   void await(Lock& lock, const Ready& ready) {
     while (!job_ended_.wait_for(lock, kCheckInterval, ready)) check_interrupt(lock);
@@ -154,7 +163,6 @@ class IoHandle::State {
       promised = std::max(promised, job.whole.offset_bytes + job.whole.size_bytes);
     }
     ++waiting_.emplace_back(std::move(job)).ticket->unfinished_;
-    work_.notify_one();
   }
 
   // The drive starts on each slice while the next is copied.
@@ -181,6 +189,7 @@ class IoHandle::State {
       part.copy = copy;
       if (from == 0) part.reserve_bytes = job.reserve_bytes;
       queue(std::move(part));
+      work_.notify_one();
       from = to;
       if (Clock::now() - checked_at < kCheckInterval) continue;
       check_interrupt(lock);
@@ -268,6 +277,7 @@ class IoHandle::State {
   BackendChoice backend_;
   OpenFiles files_;
   std::vector<std::thread> threads_;
+  std::optional<Mover> callers_mover_;  // for the one caller who found the handle idle
 
   std::mutex mutex_;  // guards everything below, and the tickets
   std::condition_variable work_;

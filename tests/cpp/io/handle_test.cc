@@ -78,7 +78,9 @@ class HandleTest : public testing::Test {
                                        {memory.data() + at, size},
                                        offset,
                                        random() % 4 == 0,
-                                       random() % 4 == 0}));
+                                       random() % 4 == 0,
+                                       random() % 2 == 0}));
+      if (random() % 16 == 0) complete(handle, tickets.back());
     }
     for (const Ticket& ticket : tickets) complete(handle, ticket);
     EXPECT_EQ(std::memcmp(memory.data(), model.data(), kBytes), 0);

@@ -201,7 +201,9 @@ def _whole(name: str, value: int, least: int = 0, most: int = _LARGEST) -> int:
 
 
 def _path_or_descriptor(file: File) -> str | int:
-    if isinstance(file, int) and not isinstance(file, bool):
+    if isinstance(file, bool):
+        raise TypeError("The file must be a path or a descriptor, not a bool.")
+    if isinstance(file, int):
         return _whole("fd", file, most=(1 << 31) - 1)
     path = os.fsdecode(file)
     if "\0" in path:

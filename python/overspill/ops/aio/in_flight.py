@@ -93,6 +93,7 @@ class InFlight:
                 offset_bytes,
                 validate,
                 operation.copy_first,
+                not operation.in_background,
             )
         except (_core.StorageError, TypeError):  # nothing was queued
             self._alive.remove(operation)

@@ -23,7 +23,7 @@ def new_tensor(elements: int, dtype: torch.dtype) -> torch.Tensor:
         logging.getLogger("overspill").warning("%s", note)
     storage = torch._C._from_dlpack(memory.bytes()).untyped_storage()
     _memories[storage.data_ptr()] = memory
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (elements,))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (elements,), (1,))
 
 
 def free_tensor(tensor: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ class Operation:
     def __init__(self, tensor: torch.Tensor, *, writes: bool, in_background: bool) -> None:
         check_tensor(tensor)
         self.ticket = _core.IoTicket()
-        self.writes = writes
+        self.writes, self.in_background = writes, in_background
         # As under DeepSpeed, a tensor that is not pinned may change as soon as the call returns.
         self.copy_first = writes and in_background and not locked.is_pinned(tensor)
         self._target = None if writes else tensor.detach()
@@ -28,8 +28,8 @@ class Operation:
         self._is_staged = False
         if _is_plain(tensor) and (holds.AVAILABLE or not tensor.untyped_storage().resizable()):
             storage = tensor.untyped_storage()
-            self._memory = _NO_BYTES.new_empty(0).set_(
-                storage, tensor.storage_offset() * tensor.itemsize, (tensor.nbytes,)
+            self._memory = _NO_BYTES.new().set_(
+                storage, tensor.storage_offset() * tensor.itemsize, (tensor.nbytes,), (1,)
             )
             if holds.AVAILABLE and not self.copy_first:
                 self._hold = holds.Hold.take(storage)

@@ -5,6 +5,7 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 
+#include "cli/bench_checkpoint.h"
 #include "overspill/config.h"
 #include "overspill/error.h"
 #include "overspill/io_bench.h"
@@ -119,6 +120,7 @@ void add_bench(CLI::App& app) {
       ->transform(CLI::IsMember({"auto", "uring", "aio", "threads"}, CLI::ignore_case));
   io->add_flag("--json", flags->json, "Print one JSON object");
   io->callback([flags] { run(*flags); });
+  add_bench_checkpoint(*bench);
 }
 
 }  // namespace overspill::cli

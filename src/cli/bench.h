@@ -4,7 +4,7 @@
 
 namespace overspill::cli {
 
-// `overspill bench io`.
+// `overspill bench io` and `overspill bench checkpoint`.
 void add_bench(CLI::App& app);
 
 }  // namespace overspill::cli

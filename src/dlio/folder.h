@@ -1,0 +1,52 @@
+// The workload's folder, as one rank uses it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "dlio/janitor.h"
+#include "dlio/layout.h"
+#include "dlio/sites.h"
+#include "overspill/file_system.h"
+#include "overspill/io_queue.h"
+
+namespace overspill::dlio {
+
+// The checks change nothing, and throw ConfigError. The rest throws StorageError. Thread-safe.
+class Folder {
+ public:
+  Folder(const Layout& layout, const Janitor& janitor, FileSystem& file_system);
+
+  // The folder, or if it is yet to be made, the nearest one above it.
+  [[nodiscard]] const std::filesystem::path& existing_part() const { return existing_part_; }
+
+  // That no name is taken. Tells the janitor which folders are new, so all ranks must have
+  // returned from this before any makes one.
+  void check_vacant(uint64_t rank) const;
+  // That an earlier run kept the files. Completes `site`, and returns that run's seed unless the
+  // files are too short to hold it.
+  std::optional<uint64_t> check_kept(uint64_t rank, IoQueue& queue, Site& site) const;
+
+  void make() const;
+  void begin_step(uint64_t step) const;
+  [[nodiscard]] File create(const PlannedFile& file, bool direct) const;
+  // These two sync if the workload asks for it.
+  void finish_file(const File& file) const;
+  void finish_step(uint64_t step) const;
+
+  [[nodiscard]] File open(const PlannedFile& file) const;
+  // Drops the rank's files of all steps that are read from this machine's page cache.
+  void evict(uint64_t rank) const;
+
+ private:
+  const Layout& layout_;
+  const Workload& workload_;
+  const Janitor& janitor_;
+  FileSystem& file_system_;
+  std::filesystem::path existing_part_;
+  std::vector<std::filesystem::path> missing_parts_;  // outermost first
+};
+
+}  // namespace overspill::dlio

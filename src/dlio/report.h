@@ -1,0 +1,13 @@
+// The plan and the results as one JSON object. docs/bench-checkpoint.md has the keys.
+#pragma once
+
+#include "dlio/layout.h"
+#include "dlio/replay.h"
+#include "dlio/team.h"
+
+namespace overspill::dlio {
+
+Json plan_report(const Layout& layout);
+Json run_report(const Layout& layout, const Options& options, const Outcome& outcome);
+
+}  // namespace overspill::dlio

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/checksum.h"
+#include "dlio/folder.h"
 #include "dlio/local_ranks.h"
 #include "dlio/mpi_ranks.h"
 #include "dlio/replay.h"
@@ -87,6 +88,11 @@ std::optional<Json> run_bench(const Options& options) {
   }
   const HeldInterrupts interrupts;
   const Janitor janitor;
+  if (layout.workload().writes > 0) {
+    // The ranks check this too, but starting a thousand of them only to be refused is slow.
+    const Folder folder(layout, janitor, *options.file_system);
+    check_space(layout, std::vector(layout.ranks(), examine_site(folder.existing_part(), true)));
+  }
   const auto work = [&](Team& team) {
     const Outcome outcome = replay(layout, options, team, janitor);
     return team.rank() == 0 ? run_report(layout, options, outcome) : Json();

@@ -24,7 +24,8 @@ uint64_t scramble(uint64_t value) {
 [[gnu::always_inline]] inline void generate(uint64_t key, uint64_t offset_bytes, std::byte* unit) {
   const uint64_t place = scramble(scramble(key) + offset_bytes) ^ key;
   Words older = {scramble(place), scramble(place + 1), scramble(place + 2), scramble(place + 3)};
-  Words newer = {scramble(place + 4), scramble(place + 5), scramble(place + 6), scramble(place + 7)};
+  Words newer = {scramble(place + 4), scramble(place + 5), scramble(place + 6),
+                 scramble(place + 7)};
 #pragma GCC unroll 4
   for (size_t at = 0; at < Contents::kUnitBytes; at += sizeof(Words)) {
     const Words mixed = older ^ (older << 23);

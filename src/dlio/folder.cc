@@ -65,7 +65,8 @@ std::optional<uint64_t> Folder::check_kept(uint64_t rank, IoQueue& queue, Site& 
   const auto refuse = [&](const PlannedFile& file, std::string_view problem) {
     throw ConfigError(fmt::format(
         "{} {}. A run that writes no checkpoint reads those that one with --keep, the same "
-        "workload and the same ranks has left. To write them, set checkpoint.num_checkpoints_write.",
+        "workload and the same ranks has left. To write them, set "
+        "checkpoint.num_checkpoints_write.",
         (workload_.folder / file.name).string(), problem));
   };
   std::optional<uint64_t> seed;

@@ -56,7 +56,8 @@ void serve(int socket) {
   std::set<std::string> folders;
   std::array<char, sizeof(Notice) + PATH_MAX> packet{};
   ssize_t size = 0;
-  while ((size = uninterrupted([&] { return recv(socket, packet.data(), packet.size(), 0); })) > 0) {
+  while ((size = uninterrupted([&] { return recv(socket, packet.data(), packet.size(), 0); })) >
+         0) {
     Notice notice{};
     std::memcpy(&notice, packet.data(), sizeof(notice));
     const std::string path(packet.data() + sizeof(notice), packet.data() + size);

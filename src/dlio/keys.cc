@@ -103,10 +103,12 @@ const Key* find_key(std::string_view path) {
 std::string_view nearest_key(std::string_view path) {
   constexpr size_t kLongestPath = 100;
   path = path.substr(0, kLongestPath);
-  return std::ranges::min(kKeys, {}, [&](const Key& key) {
-           return 2 * edit_distance(last_name(path), last_name(key.path)) +
-                  std::min<size_t>(edit_distance(path, key.path), 5);
-         }).path;
+  return std::ranges::min(kKeys, {},
+                          [&](const Key& key) {
+                            return 2 * edit_distance(last_name(path), last_name(key.path)) +
+                                   std::min<size_t>(edit_distance(path, key.path), 5);
+                          })
+      .path;
 }
 
 // A slip in the indentation must not hide a key that matters inside a section that does not.

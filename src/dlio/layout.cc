@@ -74,12 +74,12 @@ void Layout::count_ranks(std::optional<uint64_t> ranks) {
   }
   if (ranks_ % unit != 0) {
     const uint64_t nearest = std::max(unit, round_down(ranks_, unit));
-    throw ConfigError(fmt::format(
-        "The rank count, {}, is not a multiple of {} ({}). Use {} or {} ranks{}.", ranks_, unit,
-        parallelism, nearest, nearest + unit,
-        workload_.old_layout
-            ? ""
-            : ", or replay a part of the job with checkpoint.mode=subset model.parallelism.data=N"));
+    throw ConfigError(
+        fmt::format("The rank count, {}, is not a multiple of {} ({}). Use {} or {} ranks{}.",
+                    ranks_, unit, parallelism, nearest, nearest + unit,
+                    workload_.old_layout ? ""
+                                         : ", or replay a part of the job with "
+                                           "checkpoint.mode=subset model.parallelism.data=N"));
   }
   replicas_ = ranks_ / unit;
 }
@@ -235,11 +235,13 @@ std::string Layout::folder_of(uint64_t step) const {
 std::string Layout::name_of(FileKind kind, uint64_t layer, uint64_t rank, uint64_t step) const {
   if (workload_.old_layout) {
     if (kind == FileKind::kLayer) return fmt::format("layer-{}-1-{}-{}.pt", layer, step, rank);
-    return fmt::format("{}-1-{}-{}.pt", kind == FileKind::kBlob ? "model" : "optimizer", step, rank);
+    return fmt::format("{}-1-{}-{}.pt", kind == FileKind::kBlob ? "model" : "optimizer", step,
+                       rank);
   }
   const uint64_t part = rank % ranks_per_replica();
   if (kind == FileKind::kBlob) return fmt::format("model_states-{}.pt", rank);
-  if (kind == FileKind::kLayer) return fmt::format("layer_{}-model_{}_model_states.pt", layer, part);
+  if (kind == FileKind::kLayer)
+    return fmt::format("layer_{}-model_{}_model_states.pt", layer, part);
   if (kind == FileKind::kModel && (workload_.zero_stage == 1 || workload_.zero_stage == 2)) {
     return fmt::format("model_{}_model_states.pt", part);
   }

@@ -94,8 +94,8 @@ class Hub {
     const uint64_t rank = processes_.size();
     const auto refuse = [&] {
       return Error(fmt::format(
-          "Cannot start rank {}: {}. Use fewer ranks, or raise the limits (ulimit -n and -u).", rank,
-          describe_errno(errno)));
+          "Cannot start rank {}: {}. Use fewer ranks, or raise the limits (ulimit -n and -u).",
+          rank, describe_errno(errno)));
     };
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) throw refuse();
@@ -157,11 +157,11 @@ class Hub {
 
   RankError death_of(size_t rank) {
     const int status = reap(rank);
-    return RankError(WIFSIGNALED(status)
-                         ? fmt::format("Rank {} was ended by signal {} ({}).", rank,
-                                       WTERMSIG(status), strsignal(WTERMSIG(status)))
-                         : fmt::format("Rank {} exited early, with status {}.", rank,
-                                       WEXITSTATUS(status)));
+    return RankError(
+        WIFSIGNALED(status)
+            ? fmt::format("Rank {} was ended by signal {} ({}).", rank, WTERMSIG(status),
+                          strsignal(WTERMSIG(status)))
+            : fmt::format("Rank {} exited early, with status {}.", rank, WEXITSTATUS(status)));
   }
 
   const HeldInterrupts& interrupts_;

@@ -99,9 +99,11 @@ void move_stretch(Direction direction, const Stretch& stretch, IoQueue& queue, s
 
 Mover::Mover(MoverShape shape, const QueueFactory& new_queue)
     : shape_(shape), buffers_(shape.buffer_bytes()) {
-  std::memset(buffers_.at(0), 0, shape.buffer_bytes());
+  clear_buffers();
   for (uint64_t i = 0; i < shape.threads; ++i) queues_.push_back(new_queue());
 }
+
+void Mover::clear_buffers() { std::memset(buffers_.at(0), 0, shape_.buffer_bytes()); }
 
 uint64_t Mover::run(const Pass& pass) {
   const uint64_t stretch_bytes = shape_.depth * shape_.block_bytes;

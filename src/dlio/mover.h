@@ -37,6 +37,9 @@ class Mover {
   // Faults the buffers in, so that no pass is charged for that.
   Mover(MoverShape shape, const QueueFactory& new_queue);
 
+  // So that a read that moves nothing cannot pass on what a write left in the buffers.
+  void clear_buffers();
+
   // Returns the bytes moved. A file may start while the one before it ends. Throws StorageError,
   // also for a byte that is not what was written.
   uint64_t run(const Pass& pass);

@@ -106,8 +106,9 @@ class Replay {
     if (outcome_.in_memory) {
       note("The folder is in RAM, so this is not the speed of a drive.");
     } else if (!outcome_.direct) {
-      note("The folder has no direct I/O. Files are dropped from the page cache before they are "
-           "read, but the file system may have a cache of its own.");
+      note(
+          "The folder has no direct I/O. Files are dropped from the page cache before they are "
+          "read, but the file system may have a cache of its own.");
     }
   }
 
@@ -121,8 +122,8 @@ class Replay {
 
   void choose_shape(uint64_t neighbours) {
     MoverShape& shape = outcome_.shape;
-    shape = {options_.threads.value_or(std::clamp(kThreadsPerMachine / neighbours, kFewestThreads,
-                                                  kMostDefaultThreads)),
+    shape = {options_.threads.value_or(
+                 std::clamp(kThreadsPerMachine / neighbours, kFewestThreads, kMostDefaultThreads)),
              options_.depth, options_.block_bytes};
     uint64_t largest_bytes = 1;
     for (const uint64_t rank : {rank_, tally_.source}) {
@@ -178,14 +179,14 @@ class Replay {
 
   void load_all(Mover& mover) {
     if (workload_.writes == 0) folder_.evict(tally_.source);
+    mover.clear_buffers();
     for (uint64_t step = 1; step <= workload_.reads; ++step) {
       const std::vector<PlannedFile> files = layout_.files_of(tally_.source, step);
       const uint64_t before_bytes = device_read_bytes();
       const double seconds = time_round(tally_.load_seconds, [&] {
-        tally_.read_bytes +=
-            mover.run({Direction::kRead, seed_, files,
-                       [&](const PlannedFile& file) { return folder_.open(file); },
-                       [](const File&) {}});
+        tally_.read_bytes += mover.run({Direction::kRead, seed_, files,
+                                        [&](const PlannedFile& file) { return folder_.open(file); },
+                                        [](const File&) {}});
       });
       tally_.device_read_bytes += device_read_bytes() - before_bytes;
       outcome_.load_seconds.push_back(seconds);

@@ -29,8 +29,8 @@ struct Outcome {
   std::vector<double> load_seconds;
   std::vector<RankTally> ranks;
   uint64_t machines = 1;
-  bool direct = true;      // on all ranks
-  bool in_memory = false;  // on any
+  bool direct = true;                    // on all ranks
+  bool in_memory = false;                // on any
   IoBackend backend = IoBackend::kAuto;  // this and the rest are the calling rank's
   MoverShape shape{};
   std::vector<std::string> notes;

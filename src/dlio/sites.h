@@ -14,10 +14,10 @@ namespace overspill::dlio {
 // One rank's machine, and its view of the folder.
 struct Site {
   std::string host;
-  std::string volume;        // equal for ranks that draw on the same space
-  bool local = true;         // a drive or the RAM of that machine
-  uint64_t free_bytes = 0;   // 0 if the run only reads
-  bool direct = false;       // has direct I/O
+  std::string volume;       // equal for ranks that draw on the same space
+  bool local = true;        // a drive or the RAM of that machine
+  uint64_t free_bytes = 0;  // 0 if the run only reads
+  bool direct = false;      // has direct I/O
   bool in_memory = false;
 };
 

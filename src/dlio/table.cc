@@ -73,12 +73,12 @@ std::string group_lines(const Json& group, uint64_t ranks_per_replica) {
 }
 
 std::string results_of(const Json& report) {
-  std::string text = fmt::format(
-      "{}, {} I/O, {}; rank 0 has {} of depth {} and blocks of {}\n\n",
-      text_at(report, "io_backend"), report.at("direct_io") ? "direct" : "buffered",
-      counted(number_at(report, "machines"), "machine"),
-      counted(number_at(report, "threads"), "thread"), number_at(report, "depth"),
-      format_size(number_at(report, "block_bytes")));
+  std::string text =
+      fmt::format("{}, {} I/O, {}; rank 0 has {} of depth {} and blocks of {}\n\n",
+                  text_at(report, "io_backend"), report.at("direct_io") ? "direct" : "buffered",
+                  counted(number_at(report, "machines"), "machine"),
+                  counted(number_at(report, "threads"), "thread"), number_at(report, "depth"),
+                  format_size(number_at(report, "block_bytes")));
   for (const auto& [name, value] : report.at("metric").items()) {
     text += fmt::format("{:<40}{:>12.6f}\n", name, value.get<double>());
   }
@@ -88,11 +88,11 @@ std::string results_of(const Json& report) {
                                : "Writes were not synced; --fsync includes that.\n";
   }
   if (report.at("checkpoints_read") != 0) {
-    text += fmt::format("{} was read and verified, {}; the kernel counts {} from a device.\n",
-                        format_size(number_at(report, "read_bytes")),
-                        report.at("reads_may_be_cached") ? "possibly from a cache"
-                                                         : "past the page cache",
-                        format_size(number_at(report, "device_read_bytes")));
+    text += fmt::format(
+        "{} was read and verified, {}; the kernel counts {} from a device.\n",
+        format_size(number_at(report, "read_bytes")),
+        report.at("reads_may_be_cached") ? "possibly from a cache" : "past the page cache",
+        format_size(number_at(report, "device_read_bytes")));
   }
   return text + (report.at("kept") ? "The files are kept.\n" : "The files were removed.\n");
 }

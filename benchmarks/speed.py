@@ -13,6 +13,8 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import aio_handle
+import dlio
 import drive
 import gpu
 import kernel
@@ -40,7 +42,10 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "accumulation": scale.accumulation,
     "plan": planning.beside_real_runs,
     "tune": planning.tuned_beside_defaults,
+    "checkpoint-fio": dlio.beside_fio,
+    "checkpoint-dlio": dlio.beside_dlio,
     # These come last, as they run in this process and take RAM.
+    "aio-handle": aio_handle.beside_deepspeed,
     "saving": saving.beside_peers,
     "kernel": kernel.beside_other_kernels,
 }

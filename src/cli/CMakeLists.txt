@@ -2,11 +2,10 @@ find_package(CLI11 2.1 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(overspill ${sources})
-target_link_libraries(overspill PRIVATE overspill_advice)
 target_compile_definitions(overspill PRIVATE OVERSPILL_VERSION="${PROJECT_VERSION}")
 target_compile_options(overspill PRIVATE -Wall -Wextra)
-target_link_libraries(overspill PRIVATE overspill_bench overspill_checkpoint overspill_config
-                                        overspill_dlio overspill_launch CLI11::CLI11)
+target_link_libraries(overspill PRIVATE overspill_advice overspill_checkpoint overspill_dlio
+                                        overspill_launch CLI11::CLI11)
 
 # In a wheel it goes where pip puts the Python subcommands, so that it finds them beside itself.
 if(SKBUILD)

@@ -3,11 +3,9 @@
 #include <fmt/format.h>
 
 #include <memory>
-#include <nlohmann/json.hpp>
 
 #include "cli/bench_checkpoint.h"
-#include "overspill/config.h"
-#include "overspill/error.h"
+#include "cli/flags.h"
 #include "overspill/io_bench.h"
 
 namespace overspill::cli {
@@ -18,48 +16,24 @@ struct BenchFlags {
   std::vector<std::string> paths;
   std::string size = "1GiB";
   std::string block_size = "4MiB";
-  std::string io = "auto";
   bool json = false;
 };
 
-uint64_t size_of(const char* flag, const std::string& text) {
-  try {
-    return parse_size(text);
-  } catch (const ConfigError& error) {
-    throw ConfigError(fmt::format("{}: {}", flag, error.what()));
-  }
-}
-
 IoBenchOptions resolve(const BenchFlags& flags) {
   IoBenchOptions options = flags.options;
-  options.size_bytes = size_of("--size", flags.size);
-  options.block_bytes = size_of("--block-size", flags.block_size);
-  for (const IoBackend backend : {IoBackend::kUring, IoBackend::kAio, IoBackend::kThreads}) {
-    if (flags.io == to_string(backend)) options.io = backend;
-  }
-  std::error_code error;  // the scratch file's own error says more
-  for (const std::string& path : flags.paths) {
-    if (!std::filesystem::is_directory(path, error)) {
-      throw ConfigError(
-          fmt::format(R"(--path "{}" is not a folder. Give one that exists, on the drive.)", path));
-    }
-    options.paths.emplace_back(path);
-  }
-  if (options.paths.empty()) {
-    options.paths = {default_path()};
-    std::filesystem::create_directories(options.paths.front(), error);
-  }
+  options.size_bytes = size_flag("--size", flags.size);
+  options.block_bytes = size_flag("--block-size", flags.block_size);
+  options.paths = existing_folders(flags.paths);
   return options;
 }
 
 void print_json(const IoBenchOptions& options, const IoBenchResult& result) {
-  using Json = nlohmann::ordered_json;
   Json drives = Json::array();
   for (const DriveStats& drive : result.drives) {
     drives.push_back(
         {{"path", drive.path.string()},
          {"stored_bytes", drive.stored_bytes},
-         {"bytes_per_second", drive.bytes_per_second ? Json(*drive.bytes_per_second) : Json()}});
+         {"bytes_per_second", or_null(drive.bytes_per_second)}});
   }
   const Json report{{"read_bytes_per_second", result.read_bytes_per_second},
                     {"write_bytes_per_second", result.write_bytes_per_second},
@@ -71,7 +45,7 @@ void print_json(const IoBenchOptions& options, const IoBenchResult& result) {
                     {"io_backend", to_string(result.io_backend)},
                     {"direct_io", result.direct_io},
                     {"drives", drives}};
-  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+  emit_json(report);
 }
 
 void print_table(const IoBenchOptions& options, const IoBenchResult& result) {
@@ -104,11 +78,7 @@ void add_bench(CLI::App& app) {
       "io", "Write random data past the page cache, read it back, then do both at once");
   const auto flags = std::make_shared<BenchFlags>();
   io->option_defaults()->always_capture_default();
-  io->add_option("--path", flags->paths,
-                 "A folder on the drive; repeat for each drive (default: the user's cache)")
-      ->type_name("DIR")
-      ->default_str("")
-      ->allow_extra_args(false);
+  add_path_flag(*io, flags->paths);
   io->add_option("--size", flags->size, "The data in all; make it larger than the drive's cache")
       ->type_name("SIZE");
   io->add_option("--block-size", flags->block_size, "One request")->type_name("SIZE");
@@ -116,8 +86,7 @@ void add_bench(CLI::App& app) {
       ->type_name("N");
   io->add_option("--depth", flags->options.depth, "Requests in flight for each thread")
       ->type_name("N");
-  io->add_option("--io", flags->io, "The back end")
-      ->transform(CLI::IsMember({"auto", "uring", "aio", "threads"}, CLI::ignore_case));
+  add_backend_flag(*io, flags->options.io, "The back end");
   io->add_flag("--json", flags->json, "Print one JSON object");
   io->callback([flags] { run(*flags); });
   add_bench_checkpoint(*bench);

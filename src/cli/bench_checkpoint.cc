@@ -4,9 +4,9 @@
 
 #include <memory>
 
+#include "cli/flags.h"
 #include "dlio/bench.h"
 #include "dlio/table.h"
-#include "overspill/error.h"
 
 namespace overspill::cli {
 namespace {
@@ -16,7 +16,6 @@ struct ReplayFlags {
   std::string workload;
   std::optional<std::string> path;
   std::optional<std::string> block_size;
-  std::string io = "auto";
   bool json = false;
 };
 
@@ -24,29 +23,15 @@ dlio::Options replay_options(const ReplayFlags& flags) {
   dlio::Options options = flags.options;
   options.workload = flags.workload;
   options.folder = flags.path;
-  try {
-    if (flags.block_size) options.block_bytes = parse_size(*flags.block_size);
-  } catch (const ConfigError& error) {
-    throw ConfigError(fmt::format("--block-size: {}", error.what()));
-  }
-  for (const IoBackend backend : {IoBackend::kUring, IoBackend::kAio, IoBackend::kThreads}) {
-    if (flags.io == to_string(backend)) options.io = backend;
-  }
+  if (flags.block_size) options.block_bytes = size_flag("--block-size", *flags.block_size);
   options.say = [](const std::string& line) { fmt::print(stderr, "overspill: {}\n", line); };
   return options;
 }
 
-void print_replay_json(const dlio::Json& report) {
-  fmt::print("{}\n", report.dump(-1, ' ', false, dlio::Json::error_handler_t::replace));
-}
-
-void run_replay(const ReplayFlags& flags) try {
+void run_replay(const ReplayFlags& flags) {
   const std::optional<dlio::Json> report = dlio::run_bench(replay_options(flags));
   if (!report) return;
-  flags.json ? print_replay_json(*report) : fmt::print("{}", dlio::format_report(*report));
-} catch (const std::exception& error) {
-  if (flags.json) print_replay_json({{"error", error.what()}});
-  throw;
+  flags.json ? emit_json(*report) : fmt::print("{}", dlio::format_report(*report));
 }
 
 // CLI11 alone would take an empty value for none, -1 for 2^64 - 1, and 010 for 8.
@@ -95,9 +80,7 @@ void add_bench_checkpoint(CLI::App& bench) {
       ->default_str(format_size(options.block_bytes));
   add_count("--threads", options.threads, "For each rank (default: 2 to 8, by the rank count)");
   add_count("--depth", options.depth, "Requests in flight for each thread")->capture_default_str();
-  command->add_option("--io", flags->io, "The back end")
-      ->transform(CLI::IsMember({"auto", "uring", "aio", "threads"}, CLI::ignore_case))
-      ->capture_default_str();
+  add_backend_flag(*command, options.io, "The back end");
   command->add_flag("--json", flags->json, "Print one JSON object");
   command->callback([flags] { run_replay(*flags); });
 }

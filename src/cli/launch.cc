@@ -7,10 +7,10 @@
 #include <array>
 #include <cstdio>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/spelling.h"
+#include "cli/flags.h"
 #include "config/text.h"
 #include "launch/environment.h"
 #include "launch/host.h"
@@ -23,7 +23,6 @@
 namespace overspill::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using launch::Words;
 
 constexpr const char* kSummary = "Start a script on several GPUs or hosts, with DeepSpeed's flags";
@@ -272,7 +271,7 @@ int launch_command(const Words& arguments) {
   Flags flags;
   Json report{{"ok", false}};
   const auto print = [&] {
-    if (flags.json) fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+    if (flags.json) emit_json(report);
   };
   try {
     if (!parse(arguments, flags)) return 0;

@@ -3,7 +3,7 @@ find_package(GTest REQUIRED)
 # One program for each folder of src/ that has tests.
 set(folders base io store optim engine checkpoint bench launch dlio)
 if(NOT OVERSPILL_SANITIZE STREQUAL "thread")
-  list(APPEND folders config ranks) # these start no thread
+  list(APPEND folders config ranks advice) # these start no thread
 endif()
 foreach(folder ${folders})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)

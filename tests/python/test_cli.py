@@ -131,4 +131,5 @@ def test_bench_io_says_when_it_measures_ram():
 )
 def test_bench_io_refuses(flags, status, message, tmp_path):
     result = run("bench", "io", "--path", tmp_path, "--json", *flags)
-    assert (result.returncode, result.stdout) == (status, "") and message in result.stderr
+    assert result.returncode == status and message in result.stderr
+    assert message in json.loads(result.stdout)["error"]

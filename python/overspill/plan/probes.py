@@ -43,9 +43,8 @@ class Prober:
             while 2 * sizes[0] * sizes[1] * sizes[2] > most_flops and max(sizes) > 1:
                 sizes[sizes.index(max(sizes))] //= 2
             scale = rows * inputs * outputs / (sizes[0] * sizes[1] * sizes[2])
-            forward, to_input, to_weight = map(
-                self._seconds, self._product_calls(*sizes, dtype=dtype)
-            )
+            calls = self._product_calls(sizes[0], sizes[1], sizes[2], dtype)
+            forward, to_input, to_weight = map(self._seconds, calls)
             self._products[key] = forward * scale, to_input * scale, to_weight * scale
         return self._products[key]
 
@@ -199,8 +198,13 @@ def loopback_bytes_per_core_second() -> float:
         socket.create_connection(server.getsockname()) as out,
         server.accept()[0] as into,
     ):
+
+        def send() -> None:
+            for _ in range(count):
+                out.sendall(block)
+
         start = time.process_time()
-        sender = threading.Thread(target=lambda: [out.sendall(block) for _ in range(count)])
+        sender = threading.Thread(target=send)
         sender.start()
         target, left = bytearray(len(block)), len(block) * count
         while left > 0 and (received := into.recv_into(target)):

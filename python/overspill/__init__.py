@@ -11,15 +11,15 @@ from overspill._core import CheckpointError, ConfigError, Error, RankError, Stor
 # The commands answer --help and check their input before they spend seconds on importing PyTorch.
 if TYPE_CHECKING or not os.path.basename([*sys.argv, ""][0]).startswith("overspill-"):
     from overspill import zero
-    from overspill.checkpoint.functions import load_checkpoint, save_checkpoint
+    from overspill.data.loader import DataLoader
     from overspill.engine import Engine
-    from overspill.initializing import add_config_arguments, initialize
-    from overspill.loader import DataLoader
-    from overspill.model import check_training, spill, stats
+    from overspill.engine.functions import load_checkpoint, save_checkpoint
+    from overspill.engine.initializing import add_config_arguments, initialize
+    from overspill.model.spilling import check_training, spill, stats
     from overspill.optim import SGD, Adagrad, Adam, AdamW, Lion
-    from overspill.ranks.starting import init_distributed
+    from overspill.process_group import init_distributed
 if TYPE_CHECKING:
-    from overspill.pretrained import from_pretrained
+    from overspill.model.pretrained import from_pretrained
 
 __all__ = [
     "SGD",
@@ -54,16 +54,16 @@ unsupported.install()
 # Where the names that are not imported above come from, on first use.
 _HOMES = {
     **dict.fromkeys(("SGD", "Adagrad", "Adam", "AdamW", "Lion"), "optim"),
-    **dict.fromkeys(("check_training", "spill", "stats"), "model"),
-    **dict.fromkeys(("add_config_arguments", "initialize"), "initializing"),
+    **dict.fromkeys(("check_training", "spill", "stats"), "model.spilling"),
+    **dict.fromkeys(("add_config_arguments", "initialize"), "engine.initializing"),
     **dict.fromkeys(("log_dist", "logger", "OnDevice"), "utils"),
-    **dict.fromkeys(("load_checkpoint", "save_checkpoint"), "checkpoint.functions"),
-    "DataLoader": "loader",
+    **dict.fromkeys(("load_checkpoint", "save_checkpoint"), "engine.functions"),
+    "DataLoader": "data.loader",
     "DeepSpeedEngine": "runtime.engine",
     "Engine": "engine",
-    "from_pretrained": "pretrained",
+    "from_pretrained": "model.pretrained",
     "get_accelerator": "accelerator",
-    "init_distributed": "ranks.starting",
+    "init_distributed": "process_group",
 }
 _MODULES = {
     **{name: name for name in ("accelerator", "comm", "config", "hf", "ops", "runtime", "utils")},

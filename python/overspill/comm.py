@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from overspill.process_group import init_distributed
 from overspill.ranks import job
-from overspill.ranks.starting import init_distributed
 
 __all__ = [
     "get_local_rank",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from overspill import ConfigError
+from overspill._core import ConfigError
 
 FAILED = 1
 BAD_INPUT = 2

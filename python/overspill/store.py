@@ -70,6 +70,19 @@ class Settings:
             config.io_threads or self.io_threads,
         )
 
+    def as_section(self) -> dict[str, Any]:
+        """An `overspill` section that gives equal settings, and so the same engine."""
+        return {
+            "memory": self.memory_bytes,
+            "paths": self.paths or None,
+            "io": self.io and self.io.name,
+            "device": self.device,
+            "device_memory": self.device_memory_bytes,
+            "io_block_size": self.io_block_bytes,
+            "io_depth": self.io_depth,
+            "io_threads": self.io_threads,
+        }
+
     def io_tuning(self) -> _core.IoTuning:
         tuning = _core.IoTuning()
         tuning.block_bytes = self.io_block_bytes or tuning.block_bytes

@@ -1,30 +1,23 @@
-"""Builds or loads a model straight into the store."""
+"""DeepSpeed's `zero`: `Init` builds a model straight into the store."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
 import importlib
-import os
-import sys
-import weakref
-from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
 import torch
 
-from overspill import _core, placement, sharing, unsupported
+from overspill import process_group, unsupported
 from overspill.config import ConfigSource, load_config
-from overspill.gathering import GatheredParameters
-from overspill.model import page_model, place_activations, start_timeline
-from overspill.paging.tensor import swap_contents
+from overspill.model import placement
+from overspill.model.building import building
+from overspill.model.gathering import GatheredParameters
+from overspill.model.spilling import page_model
 from overspill.paging.zero_attributes import ZeroParamStatus
-from overspill.ranks import starting
-from overspill.store import Runtime, Settings
 
-__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "building"]
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus"]
 
 
 def __getattr__(name: str) -> Any:
@@ -66,8 +59,8 @@ class Init:
         self._config = load_config(config if config_dict_or_path is None else config_dict_or_path)
         if zero_quantized_weights or zero_quantized_nontrainable_weights:
             raise unsupported.refusal("zero.Init(zero_quantized_weights)", unsupported.QUANTIZING)
-        starting.follow_launcher(self._config)
-        starting.require_data_parallel(
+        process_group.follow_launcher(self._config)
+        process_group.require_data_parallel(
             mpu, groups=(data_parallel_group, sequence_data_parallel_group)
         )
         self._dtype = dtype or placement.DTYPES.get(self._config.precision or "")
@@ -92,168 +85,3 @@ class Init:
     ) -> None:
         if self._enabled:
             self._blocks.pop().__exit__(kind, error, traceback)
-
-
-_builders: list[_Builder] = []  # nested blocks; the innermost takes the parameters
-
-
-@contextlib.contextmanager
-def building(config: _core.Config, dtype: torch.dtype | None) -> Iterator[None]:
-    outer = _builders[-1].settings if _builders else Settings()
-    builder = _Builder(outer.overridden_by(config), dtype)
-    modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-    if builder.runtime is not None:
-        start_timeline(builder.runtime, config)
-    with contextlib.ExitStack() as stack:
-        _builders.append(builder)
-        stack.callback(_builders.pop)
-        hook = torch.nn.modules.module.register_module_parameter_registration_hook(builder.register)
-        stack.callback(hook.remove)
-        stack.enter_context(
-            torch.nn.modules.module.register_module_module_registration_hook(
-                lambda parent, *_: modules.__setitem__(id(parent), parent)
-            )
-        )
-        if dtype is not None:
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(dtype)
-        _make_transformers_stream(stack)
-        stack.enter_context(sharing.building(builder.runtime))
-        try:
-            yield
-        except Exception:
-            builder.check_budget()  # the likely cause
-            raise
-        runtime = builder.finish()
-    if runtime.stage is not None:
-        gc.collect()  # or the ranks might differ in the modules that they have thrown away
-        for model in _outermost([*modules.values(), *builder.modules.values()]):
-            placement.move_the_rest(runtime, model.modules())
-            sharing.share_model(runtime, model)
-    if config.activations_on_disk:
-        for module in (*modules.values(), *builder.modules.values()):
-            place_activations(module, runtime, config)
-
-
-def _outermost(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    children = {id(child) for module in modules for child in module.children()}
-    return list({id(module): module for module in modules if id(module) not in children}.values())
-
-
-def _make_transformers_stream(stack: contextlib.ExitStack) -> None:
-    """Left alone, it reads all tensors ahead on threads, from files that stay mapped."""
-    variable = "HF_DEACTIVATE_ASYNC_LOAD"
-    if variable in os.environ:
-        stack.callback(os.environ.__setitem__, variable, os.environ[variable])
-    else:
-        stack.callback(os.environ.pop, variable, None)
-    os.environ[variable] = "1"
-
-    if "transformers" in sys.modules:
-        loader: Any = importlib.import_module("transformers.modeling_utils")
-        if loader.is_deepspeed_zero3_enabled():
-            raise _core.ConfigError(
-                "transformers has started DeepSpeed, which would empty this model's weights. "
-                "Import TrainingArguments and HfDeepSpeedConfig from overspill.hf."
-            )
-        original = loader.safe_open
-        stack.callback(setattr, loader, "safe_open", original)
-        loader.safe_open = functools.wraps(original)(
-            lambda *args, **kwargs: original(*args, **{**kwargs, "backend": "pread"})
-        )
-
-
-class _Builder:
-    """Pages a parameter at a later registration, once nothing else refers to its memory.
-
-    So a constructor can still initialise the tensor that it made the parameter from.
-    """
-
-    def __init__(self, settings: Settings, dtype: torch.dtype | None) -> None:
-        self.settings = settings
-        self._dtype = dtype
-        self._budget_bytes = settings.budget_bytes()
-        self._largest_bytes = 0
-        settings.join_ranks()
-        self.runtime = Runtime(settings) if self._fits() else None
-        self._waiting: weakref.WeakValueDictionary[int, torch.Tensor] = (
-            weakref.WeakValueDictionary()
-        )
-        self.modules: weakref.WeakValueDictionary[int, torch.nn.Module] = (
-            weakref.WeakValueDictionary()
-        )
-        self._announced_bytes = 0
-        self._has_loaded = False  # a weight from transformers' files
-
-    def register(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
-        if _builders[-1] is not self or not placement.can_page(parameter):
-            return
-        size_bytes = placement.stored_bytes(parameter, self._dtype)
-        self._largest_bytes = max(self._largest_bytes, size_bytes)
-        if parameter.is_meta:  # transformers lays the whole model out before it loads any of it
-            if self.runtime is not None:
-                self._announced_bytes += placement.kept_bytes(self.runtime, parameter, self._dtype)
-        elif parameter.is_cpu or parameter.is_cuda:
-            if self._announced_bytes:
-                self.check_budget()
-                self._require_runtime().expect(self._largest_bytes, self._announced_bytes, 0)
-                self._announced_bytes = 0
-            self._page([p for p in self._unpaged() if p is not parameter and _has_no_alias(p)])
-            self._waiting[id(parameter)] = parameter
-            self.modules[id(module)] = module
-            self._page_if_out_of_order(module._parameters.get(name), parameter)
-
-    def _page_if_out_of_order(self, old: torch.Tensor | None, parameter: torch.Tensor) -> None:
-        """transformers makes the weights that its files lack in the order of a set, which differs
-        between processes. They are shared when it initialises them, in the model's order."""
-        is_loaded = getattr(parameter, "_is_hf_initialized", False)
-        self._has_loaded |= is_loaded
-        ranks = self.runtime.ranks if self.runtime else None
-        if ranks and self._has_loaded and not is_loaded and old is not None and old.is_meta:
-            with ranks.beside_the_build():
-                self._page([parameter])
-
-    def finish(self) -> Runtime:
-        self.check_budget()
-        others = placement.other_tensors(self.modules.values())
-        runtime = self._require_runtime()
-        placement.page(runtime, self._unpaged(), self._dtype, others)
-        runtime.engine.trim_heap()
-        return runtime
-
-    def check_budget(self) -> None:
-        try:
-            self.settings.check_budgets(self._budget_bytes, self._largest_bytes)
-        except _core.ConfigError as error:
-            raise error from None
-
-    def _fits(self) -> bool:
-        try:
-            self.check_budget()
-        except _core.ConfigError:
-            return False
-        return True
-
-    def _require_runtime(self) -> Runtime:
-        assert self.runtime is not None, "it exists if the budget has been checked"
-        return self.runtime
-
-    def _unpaged(self) -> list[torch.Tensor]:
-        for key, parameter in list(self._waiting.items()):
-            if not placement.can_page(parameter) or parameter.is_meta:
-                del self._waiting[key]
-        return list(self._waiting.values())
-
-    def _page(self, parameters: list[torch.Tensor]) -> None:
-        if self._fits():
-            placement.page(self._require_runtime(), parameters, self._dtype)
-            return
-        # The rest is built without values, to learn the budget that the error should ask for.
-        for parameter in parameters:
-            empty = torch.empty_like(parameter, device="meta")
-            swap_contents(parameter, empty.requires_grad_(parameter.requires_grad), type(parameter))
-
-
-def _has_no_alias(tensor: torch.Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor's, and this one

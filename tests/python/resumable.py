@@ -13,7 +13,7 @@ import support
 import torch
 
 import overspill
-from overspill import masters
+from overspill.optim import masters
 
 
 class Net(torch.nn.Module):

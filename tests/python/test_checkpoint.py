@@ -20,7 +20,8 @@ from safetensors.torch import load_file
 from support import assert_identical, mlp, mlp_loss, roomy, tight, train
 
 import overspill
-from overspill import CheckpointError, masters
+from overspill import CheckpointError
+from overspill.optim import masters
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:A gradient is not finite", "ignore:.*(has a schedule and|takes the settings)"

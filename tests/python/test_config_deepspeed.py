@@ -17,7 +17,7 @@ import torch
 
 from overspill import _core
 from overspill.config import load_config
-from overspill.schedule import ConfigScheduler
+from overspill.optim.schedule import ConfigScheduler
 
 WARMUP = {"warmup_num_steps": 4, "warmup_min_lr": 1e-4}
 CYCLE = {"cycle_min_lr": 1e-4, "cycle_max_lr": 1e-2, "cycle_first_step_size": 4}

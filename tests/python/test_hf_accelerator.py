@@ -247,8 +247,10 @@ def test_conflicts_with_the_config_are_named(tmp_path):
         Accelerator(overspill=on_disk(tmp_path)).prepare(DummyOptim(model.parameters()))
 
 
-def test_all_models_share_one_budget(tmp_path):
-    first, second = Accelerator().prepare(overspill.spill(mlp(), on_disk(tmp_path)), mlp(seed=1))
+@pytest.mark.parametrize("tuning", [{}, {"io_block_size": "64KiB", "io_depth": 2, "io_threads": 3}])
+def test_all_models_share_one_budget(tuning, tmp_path):
+    config = {"overspill": on_disk(tmp_path)["overspill"] | tuning}
+    first, second = Accelerator().prepare(overspill.spill(mlp(), config), mlp(seed=1))
     engines = {p._paged_storage.runtime.engine for p in (*first.parameters(), *second.parameters())}
     assert len(engines) == 1
     assert overspill.stats(second)["memory_budget_bytes"] == 8 << 20

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 
 import overspill
 from overspill import random_state
-from overspill.training_loader import TrainingLoader
+from overspill.data.training_loader import TrainingLoader
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from overspill import _core, masters
+from overspill import _core
 from overspill.checkpoint import model_state
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.tensors import Reader
-from overspill.convert.weights import tensors_of, weights_of
-from overspill.gathering import spread
+from overspill.checkpoint.weights import tensors_of, weights_of
+from overspill.model.gathering import spread
+from overspill.optim import masters
 from overspill.paging import PagedTensor
 from overspill.store import Settings
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from overspill import _core, random_state, sharing
-from overspill.checkpoint import background, model_state, optimizer_state, peers, progress, refusal
+from overspill import _core, random_state
+from overspill.checkpoint import background, model_state, optimizer_state, peers, refusal
 from overspill.checkpoint.custom_loading import CustomRestorer
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.saving import RANKS_OWN, Folder, resolved, resumed_tags, tag_text
 from overspill.checkpoint.tensors import Reader
 from overspill.checkpoint.values import read_state
 from overspill.messages import first_line
+from overspill.model import sharing
 from overspill.paging import PagedTensor, page_gradient
 from overspill.ranks import settling
 from overspill.ranks.exchange import Exchange
@@ -163,8 +164,8 @@ def restore(
                 stacklevel=4,
             )
         counters = None
-        if run.engine is not None and not module_only:
-            counters = progress.plan(run.engine, reader, state.get("engine"), with_optimizer)
+        if run.progress is not None and not module_only:
+            counters = run.progress.plan(reader, state.get("engine"), with_optimizer)
         client_state = dict(state["client_state"])
         targets = list(model.targets().values())
         if run.ranks is not None:
@@ -172,9 +173,9 @@ def restore(
 
     with _changing(run, reader, targets), sharing.changing_slices(run.ranks), torch.no_grad():
         _restore_tensors(run, model, optimizer, with_masters=not module_only)
-        if run.engine is not None:
-            progress.restore(run.engine, counters)
-            if run.engine._has_gradients:
+        if run.progress is not None:
+            run.progress.restore(counters)
+            if run.progress.has_gradients:
                 _restore_gradients(run, reader, model.sources)
         _restore_companions(run, companions, with_optimizer)
         if not module_only and state.get("random") is not None:

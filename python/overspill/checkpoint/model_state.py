@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from overspill import _core, masters
+from overspill import _core
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.tensors import Collector, Reader, is_storable
 from overspill.messages import first_line
+from overspill.optim import masters
 
 Part = _core.Part
 _CONVERTIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

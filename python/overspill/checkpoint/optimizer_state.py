@@ -10,7 +10,7 @@ import torch
 from overspill import _core
 from overspill.checkpoint.run import Run, without_functions
 from overspill.checkpoint.tensors import Collector, Reader
-from overspill.paged_optimizer import PagedOptimizer, new_moment
+from overspill.optim.base import PagedOptimizer, new_moment
 from overspill.paging import PagedTensor
 
 _CURE = "Build the optimizer as before, or load with load_optimizer_states=False."
@@ -22,7 +22,7 @@ _SCHEDULED = ("lr", "betas", "momentum")
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
     """The same for optimizers whose state means the same."""
     for kind in type(optimizer).__mro__:
-        library = kind.__module__.startswith(("overspill.optim", "torch.optim."))
+        library = kind.__module__.startswith(("overspill.optim.algorithms", "torch.optim."))
         if library and kind is not torch.optim.Optimizer:
             return "Adam" if kind.__name__ == "AdamW" else kind.__name__
     return type(optimizer).__name__

@@ -11,7 +11,7 @@ import torch
 
 from overspill import _core
 from overspill.checkpoint.run import Run
-from overspill.paged_optimizer import PagedOptimizer
+from overspill.optim.base import PagedOptimizer
 from overspill.paging import PagedTensor
 from overspill.ranks import job
 
@@ -67,7 +67,7 @@ def lift(run: Run, parameters: Iterable[torch.Tensor]) -> None:
 
 
 def check(run: Run) -> None:
-    if getattr(run.optimizer, "stepping", False) or (run.engine and run.engine._stepping):
+    if getattr(run.optimizer, "stepping", False) or (run.progress and run.progress.is_stepping):
         raise _core.CheckpointError(
             "A step is half done, since a signal or an error came in the middle of it, so there is "
             "no whole state to save. In a signal handler, set a flag, and save after the step."

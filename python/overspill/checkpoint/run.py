@@ -4,20 +4,38 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
-from overspill import _core, placement
-from overspill.paged_optimizer import PagedOptimizer
+from overspill import _core
+from overspill.checkpoint.tensors import Reader
+from overspill.model import placement
+from overspill.optim.base import PagedOptimizer
 from overspill.ranks.exchange import Exchange
 from overspill.store import Runtime
 
-if TYPE_CHECKING:
-    from overspill.engine import Engine
-
 # Each has state_dict and load_state_dict, and is saved under this name.
 COMPANIONS = ("lr_scheduler", "loader", "scaler")
+
+
+class Progress(Protocol):
+    """How far a loop that counts its own steps has come. PyTorch's loop has none."""
+
+    @property
+    def step(self) -> int: ...
+    @property
+    def is_stepping(self) -> bool: ...
+    @property
+    def has_gradients(self) -> bool: ...
+
+    def collect(self) -> dict[str, Any]: ...
+    def plan(
+        self, reader: Reader, saved: dict[str, Any] | None, with_optimizer: bool
+    ) -> dict[str, Any]:
+        """What `restore` is to set. It may raise, and changes nothing."""
+
+    def restore(self, planned: dict[str, Any] | None) -> None: ...
 
 
 @dataclass
@@ -27,7 +45,7 @@ class Run:
     lr_scheduler: Any = None
     loader: Any = None
     scaler: Any = None
-    engine: Engine | None = None
+    progress: Progress | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, torch.nn.Module):

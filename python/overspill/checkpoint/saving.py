@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from overspill import _core, random_state
-from overspill.checkpoint import background, model_state, optimizer_state, peers, progress, refusal
+from overspill.checkpoint import background, model_state, optimizer_state, peers, refusal
 from overspill.checkpoint.run import Run, without_functions
 from overspill.checkpoint.tensors import Collector
 from overspill.checkpoint.values import write_state
@@ -53,7 +53,7 @@ def save(
     failure = background.unreported_failure()
 
     root = resolved(folder)
-    step = run.engine.global_steps if run.engine else optimizer_state.steps_of(run.optimizer)
+    step = run.progress.step if run.progress else optimizer_state.steps_of(run.optimizer)
     tag = _default_tag(root, step) if tag is None else tag_text(tag)
     runtime = run.runtime
     ranks = runtime.ranks if runtime else None
@@ -155,7 +155,7 @@ def _collect(
     state: dict[str, Any] = {
         "model": model_state.collect(run, collector, exclude_frozen=exclude_frozen),
         "optimizer": optimizer_state.collect(run, collector),
-        "engine": progress.collect(run.engine) if run.engine else None,
+        "engine": run.progress.collect() if run.progress else None,
         "random": random_state.capture(),
         "client_state": dict(client_state or {}),
         "transformers": model_state.describe_for_export(run.model),

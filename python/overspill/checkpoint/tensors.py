@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from overspill import _core, masters
+from overspill import _core
+from overspill.optim import masters
 from overspill.paging import PagedTensor, Storage, View
 from overspill.store import Runtime
 

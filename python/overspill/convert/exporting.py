@@ -15,9 +15,9 @@ import torch
 from overspill import _core
 from overspill.checkpoint.loading import open_checkpoint, understanding
 from overspill.checkpoint.tensors import produced
+from overspill.checkpoint.weights import Weight, weights_of
 from overspill.commands import sync
 from overspill.convert import hugging_face
-from overspill.convert.weights import Weight, weights_of
 
 _STAGING = ".overspill-exporting"
 _CONFIGS = ("config.json", "adapter_config.json")

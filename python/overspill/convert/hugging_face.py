@@ -15,7 +15,7 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from overspill import _core
-from overspill.convert.weights import Weight
+from overspill.checkpoint.weights import Weight
 from overspill.messages import first_line
 
 

@@ -22,13 +22,14 @@ from accelerate.utils.deepspeed import (
     HfDeepSpeedConfig,
 )
 
-from overspill import _core, optim
+from overspill import _core
 from overspill.config import Argument, Config, ConfigSource
 from overspill.device import choose_device
 from overspill.hf import loaders, settings
 from overspill.hf.accelerator_state import SavingAccelerator
 from overspill.hf.stepping import PreparedOptimizer
-from overspill.schedule import ConfigScheduler
+from overspill.optim.algorithms import from_rule
+from overspill.optim.schedule import ConfigScheduler
 
 _SIGNATURE = inspect.signature(accelerate.Accelerator)
 
@@ -170,7 +171,7 @@ class Accelerator(SavingAccelerator):
                 "A DummyOptim stands for the config's `optimizer` block, and there is none. Add "
                 "one, or pass a real optimizer."
             )
-        return optim.from_rule(dummy.params, block.rule)
+        return from_rule(dummy.params, block.rule)
 
     def _make_schedule(self, dummy: DummyScheduler) -> Any:
         """The optimizer steps it once an update, on any number of ranks."""

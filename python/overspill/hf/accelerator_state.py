@@ -11,8 +11,8 @@ import torch
 from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 
 from overspill.checkpoint import loading, peers
-from overspill.checkpoint.functions import save_checkpoint
 from overspill.checkpoint.run import Run
+from overspill.engine.functions import save_checkpoint
 from overspill.hf import stored_run
 from overspill.hf.attributes import replaced
 from overspill.hf.files import sync_files

@@ -12,10 +12,11 @@ import safetensors
 import torch
 import transformers
 
-from overspill import _core, zero
+from overspill import _core
 from overspill.commands import sync
 from overspill.config import Config
 from overspill.messages import first_line
+from overspill.model.building import building
 
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -106,7 +107,7 @@ def _tensors(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _converted(model: Any, folder: Path, config: Config) -> dict[str, torch.Tensor]:
     """Saving has renamed or split some weights, and only a whole load undoes that."""
-    with zero.building(config, dtype=None):
+    with building(config, dtype=None):
         twin, report = type(model).from_pretrained(
             folder, config=copy.deepcopy(model.config), dtype="auto", output_loading_info=True
         )

@@ -8,9 +8,9 @@ from typing import Any
 
 import transformers
 
-from overspill import zero
 from overspill.config import Config, ConfigSource, load_config
-from overspill.placement import DTYPES
+from overspill.model.building import building
+from overspill.model.placement import DTYPES
 from overspill.ranks import job
 
 _announced: list[tuple[weakref.ref[Any], Config]] = []
@@ -44,7 +44,7 @@ def _streaming(load: Any) -> Any:
             return load(*args, **kwargs)
         if config.precision and not (kwargs.get("dtype") or kwargs.get("torch_dtype")):
             kwargs["dtype"] = DTYPES[config.precision]
-        with zero.building(config, dtype=None):
+        with building(config, dtype=None):
             return load(*args, **kwargs)
 
     return staticmethod(stream)

@@ -9,14 +9,14 @@ import accelerate
 import torch
 
 from overspill import _core
-from overspill.adoption import adopted
 from overspill.config import Config
 from overspill.device import choose_device
 from overspill.hf import settings
 from overspill.hf.stepping import LossScale, PreparedOptimizer, gradients_of, norm_of
-from overspill.model import page_model
+from overspill.model.placement import DTYPES
+from overspill.model.spilling import page_model
+from overspill.optim.adoption import adopted
 from overspill.paging.execute import map_tensors
-from overspill.placement import DTYPES
 from overspill.ranks import job
 
 _PLAIN_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU")

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import DeepSpeedPlugin
 
-from overspill import _core, placement
+from overspill import _core
 from overspill.config import Argument, Config, ConfigSource, load_config, with_arguments
 from overspill.device import choose_device
+from overspill.model import placement
 from overspill.ranks import job
 
 _LAUNCHED_FOR_DEEPSPEED = "ACCELERATE_USE_DEEPSPEED"
@@ -65,14 +66,7 @@ def sharing_budget(config: Config, models: Iterable[Any]) -> Config:
     runtime = placement.runtime_of(p for module in modules for p in module.parameters())
     if runtime is None:
         return config
-    settings = runtime.settings.overridden_by(config)
-    section = {
-        "memory": settings.memory_bytes,
-        "paths": settings.paths or None,
-        "io": settings.io and settings.io.name,
-        "device": settings.device,
-        "device_memory": settings.device_memory_bytes,
-    }
+    section = runtime.settings.overridden_by(config).as_section()
     return load_config(config, overrides={"overspill": section})
 
 

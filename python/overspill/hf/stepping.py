@@ -11,7 +11,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from overspill import _core
-from overspill.paged_optimizer import warn_of_skipped_step
+from overspill.optim.base import warn_of_skipped_step
 
 _SCALER_STATE = {"scale": float, "hysteresis_left": int, "clean_updates": int}
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 from accelerate.utils import DistributedType
 
-from overspill import _core, optim, zero
+from overspill import _core
 from overspill.config import Config, ConfigSource
 from overspill.device import choose_device
 from overspill.hf import filling, settings
@@ -21,8 +21,10 @@ from overspill.hf.arguments import TrainingArgumentsMixin
 from overspill.hf.attributes import replaced
 from overspill.hf.preparing import PagingAccelerator
 from overspill.hf.trainer_checkpoints import CheckpointsMixin
+from overspill.model.building import building
+from overspill.optim.algorithms import from_rule
+from overspill.optim.schedule import ConfigScheduler
 from overspill.ranks import job
-from overspill.schedule import ConfigScheduler
 
 
 class TrainerMixin(CheckpointsMixin):
@@ -42,7 +44,7 @@ class TrainerMixin(CheckpointsMixin):
                 stack.enter_context(replaced(arguments, deepspeed=None))
             self._written_config = settings.sharing_budget(config, given)
             # TRL's trainers load models that are given by name, and reference models.
-            stack.enter_context(zero.building(self._written_config, dtype=None))
+            stack.enter_context(building(self._written_config, dtype=None))
             super().__init__(*args, **kwargs)
         self.accelerator.page(self.model)
 
@@ -83,7 +85,7 @@ class TrainerMixin(CheckpointsMixin):
         self.accelerator.page(model)
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
-        with zero.building(self._written_config, dtype=None):
+        with building(self._written_config, dtype=None):
             return super().call_model_init(trial)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
@@ -107,7 +109,7 @@ class TrainerMixin(CheckpointsMixin):
         ]
         # DeepSpeed decays every parameter, and a run that it began goes on as it was.
         parameters = trained.values() if self._resumes_one_group() else groups
-        self.optimizer: Any = optim.from_rule(parameters, block.rule)
+        self.optimizer: Any = from_rule(parameters, block.rule)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

@@ -5,15 +5,17 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 
 from overspill import optim
+from overspill.optim.algorithms import Rate
+from overspill.optim.owners import MadeEarly
 
 
-class DeepSpeedCPUAdagrad(optim.Adagrad, optim.MadeEarly):
+class DeepSpeedCPUAdagrad(optim.Adagrad, MadeEarly):
     """Weight decay is as in torch.optim. `amsgrad` has no effect in DeepSpeed's either."""
 
     def __init__(
         self,
         model_params: ParamsT,
-        lr: optim.Rate = 1e-2,
+        lr: Rate = 1e-2,
         eps: float = 1e-10,
         weight_decay: float = 0,
         amsgrad: bool = False,

@@ -5,13 +5,15 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 
 from overspill import optim
+from overspill.optim.algorithms import Rate
+from overspill.optim.owners import MadeEarly
 
 
-class DeepSpeedCPULion(optim.Lion, optim.MadeEarly):
+class DeepSpeedCPULion(optim.Lion, MadeEarly):
     def __init__(
         self,
         model_params: ParamsT,
-        lr: optim.Rate = 1e-3,
+        lr: Rate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         weight_decay: float = 0,
         fp32_optimizer_states: bool = True,
@@ -19,11 +21,11 @@ class DeepSpeedCPULion(optim.Lion, optim.MadeEarly):
         super().__init__(model_params, lr, betas, weight_decay)
 
 
-class FusedLion(optim.Lion, optim.MadeEarly):
+class FusedLion(optim.Lion, MadeEarly):
     def __init__(
         self,
         params: ParamsT,
-        lr: optim.Rate = 1e-3,
+        lr: Rate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         weight_decay: float = 0.0,
         set_grad_none: bool = True,

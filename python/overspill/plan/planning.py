@@ -11,7 +11,7 @@ from overspill.device import choose_device
 from overspill.finetune.base_model import adapted, longest_sequence
 from overspill.finetune.options import DEFAULT_SEQ_LEN
 from overspill.finetune.settings import choose_dtype
-from overspill.placement import DTYPES, state_bytes
+from overspill.model.placement import DTYPES, state_bytes
 from overspill.plan.anatomy import Anatomy, dissect
 from overspill.plan.options import Options
 from overspill.plan.skeleton import build_skeleton, read_model_config

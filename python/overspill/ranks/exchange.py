@@ -129,6 +129,9 @@ class Exchange:
         if self._built and tensor.role is Role.WEIGHT:
             self._built[-1][id(tensor)] = tensor
 
+    def drop_share(self, share: int) -> None:
+        self.slices.drop(share)
+
     def bring(
         self, stage: Stage, needed: list[Staged], guesses: list[Staged], *, may_start: bool
     ) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from overspill import _core
-from overspill.loader import DataLoader
+from overspill.data.loader import DataLoader
 
 DeepSpeedDataLoader = DataLoader
 

@@ -9,7 +9,7 @@ import torch
 
 from overspill import _core
 from overspill.config import load_config
-from overspill.schedule import ConfigScheduler
+from overspill.optim.schedule import ConfigScheduler
 
 Rates = float | Sequence[float]  # one for all groups, or one for each
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from overspill import _core, store
+from overspill import _core, process_group, store
 from overspill.accelerator import get_accelerator
-from overspill.ranks import job, starting
+from overspill.ranks import job
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:
@@ -40,5 +40,5 @@ def empty_cache() -> None:
 def clip_grad_norm_(
     parameters: Any, max_norm: float, norm_type: float = 2, mpu: Any = None
 ) -> torch.Tensor:
-    starting.require_data_parallel(mpu)
+    process_group.require_data_parallel(mpu)
     return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)

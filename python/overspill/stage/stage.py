@@ -10,7 +10,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -22,14 +22,27 @@ from overspill.stage.copies import Copier
 from overspill.stage.room import Buffer, aligned, tensor_over
 from overspill.stage.staged import Role, Staged
 
-if TYPE_CHECKING:
-    from overspill.ranks.exchange import Exchange
-
 Mode = _core.AccessMode
 Access = tuple[Staged, _core.AccessMode, Sequence[tuple[int, int]]]
 
 _GRADIENT_BIT = 1 << 62
 _STEP_KEY = 0  # in the order of use: every weight after it has another value
+
+
+class OtherRanks(Protocol):
+    """What a stage needs of the ranks that hold the other slices."""
+
+    size: int
+    lock: threading.RLock
+
+    def before_use(self, accesses: Sequence[Access]) -> None: ...
+    def bring(
+        self, stage: Stage, needed: list[Staged], guesses: list[Staged], *, may_start: bool
+    ) -> None: ...
+    def check_readable(self, tensor: Staged) -> None: ...
+    def after_write(self, tensor: Staged) -> None: ...
+    def drop_share(self, share: int) -> None: ...
+    def end_a_reduction(self) -> bool: ...
 
 
 class StageLease:
@@ -58,7 +71,11 @@ class StageLease:
 
 class Stage:
     def __init__(
-        self, engine: _core.Engine, device: Device, ranks: Exchange | None, device_bytes: int | None
+        self,
+        engine: _core.Engine,
+        device: Device,
+        ranks: OtherRanks | None,
+        device_bytes: int | None,
     ) -> None:
         self.engine, self.device, self.ranks = engine, device, ranks
         self.rank_count = 1 if ranks is None else ranks.size

@@ -64,4 +64,4 @@ class Staged:
         if self.buffer is not None:
             self.stage.cache.orphans.append(self.buffer)
         if self.share is not None and self.stage.ranks is not None:
-            self.stage.ranks.slices.drop(self.share)
+            self.stage.ranks.drop_share(self.share)

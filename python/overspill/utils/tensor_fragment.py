@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
-from overspill import _core, masters, optim
-from overspill.paged_optimizer import PagedOptimizer, new_moment
+from overspill import _core
+from overspill.optim import masters
+from overspill.optim.base import PagedOptimizer, new_moment
+from overspill.optim.owners import owner_of
 from overspill.paging import PagedTensor, page_gradient
 from overspill.ranks import job
 from overspill.ranks.collectives import GlooTransfer
@@ -36,7 +38,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     if not param.requires_grad:
         param.copy_(value)
         return
-    if isinstance(optimizer := optim.owner_of(param), PagedOptimizer):
+    if isinstance(optimizer := owner_of(param), PagedOptimizer):
         optimizer.page_parameters([param])  # an adapter needs a place for its master
     holder = _master_holder(param)
     masters.write(holder, value)
@@ -123,7 +125,7 @@ def _by_itself() -> contextlib.AbstractContextManager[None]:
 
 
 def _master_holder(param: Tensor) -> Tensor:
-    optimizer = optim.owner_of(param)
+    optimizer = owner_of(param)
     return optimizer.master_holder(param) if isinstance(optimizer, PagedOptimizer) else param
 
 
@@ -146,7 +148,7 @@ def _require_trained(param: Tensor, what: str) -> None:
 
 
 def _optimizer_of(param: Tensor) -> torch.optim.Optimizer:
-    optimizer = optim.owner_of(param)
+    optimizer = owner_of(param)
     if optimizer is None:
         raise _core.Error(
             "This parameter is in no optimizer that Overspill knows. Pass the optimizer to "

@@ -22,8 +22,8 @@ import torch
 from overspill import _core
 from overspill.checkpoint.loading import open_checkpoint, understanding
 from overspill.checkpoint.saving import Folder, resolved, tag_text
+from overspill.checkpoint.weights import Weight, tensors_of, weights_of
 from overspill.convert import exporting
-from overspill.convert.weights import Weight, tensors_of, weights_of
 from overspill.engine import Engine
 from overspill.messages import first_line
 from overspill.utils.tensor_fragment import safe_set_full_fp32_param

@@ -3,15 +3,17 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 
 from overspill import optim
+from overspill.optim.algorithms import Rate
+from overspill.optim.owners import MadeEarly
 
 
-class DeepSpeedCPUAdam(optim.Adam, optim.MadeEarly):
+class DeepSpeedCPUAdam(optim.Adam, MadeEarly):
     """AdamW, unless `adamw_mode` is off. Its moments are always fp32."""
 
     def __init__(
         self,
         model_params: ParamsT,
-        lr: optim.Rate = 1e-3,
+        lr: Rate = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,

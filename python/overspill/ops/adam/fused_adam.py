@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from torch.optim.optimizer import ParamsT
 
-from overspill import optim
 from overspill.ops.adam.cpu_adam import DeepSpeedCPUAdam
+from overspill.optim.algorithms import Rate
 
 
 class FusedAdam(DeepSpeedCPUAdam):
@@ -12,7 +12,7 @@ class FusedAdam(DeepSpeedCPUAdam):
     def __init__(
         self,
         params: ParamsT,
-        lr: optim.Rate = 1e-3,
+        lr: Rate = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch.utils.checkpoint
 
-from overspill import unsupported
+from overspill import process_group, unsupported
 from overspill.config import ConfigSource, load_config
-from overspill.ranks import starting
 
 _is_configured = False
 
@@ -45,7 +44,7 @@ def configure(
 ) -> None:
     """The options change no result, and have no effect. `activations: disk` offloads the inputs."""
     global _is_configured
-    starting.require_data_parallel(mpu_)
+    process_group.require_data_parallel(mpu_)
     load_config(deepspeed_config)
     _is_configured = True
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from overspill import _core, placement, unsupported
+from overspill import _core, unsupported
 from overspill.engine import Engine
+from overspill.model import placement
 from overspill.stage.budget import check_device_budget
 
 

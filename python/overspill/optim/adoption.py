@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import inspect
 import logging
+import weakref
 from typing import Any
 
 import torch
 
-from overspill import _core, optim
-from overspill.paged_optimizer import PagedOptimizer
+from overspill import _core
+from overspill.optim.algorithms import SGD, Adagrad, Adam, AdamW
+from overspill.optim.base import PagedOptimizer
+from overspill.optim.owners import MadeEarly, enlist
 from overspill.ranks import job
 
 # The optimizers of these packages hand several weights' addresses to native code at once.
@@ -29,9 +32,9 @@ def adopted(optimizer: Any) -> torch.optim.Optimizer:
         raise _core.ConfigError(
             f"The optimizer is a {name}. Give a torch.optim.Optimizer, or a function to make one."
         )
-    if isinstance(optimizer, optim.MadeEarly):
+    if isinstance(optimizer, MadeEarly):
         optimizer.follow_paging()
-    if isinstance(optim.take_over(optimizer), PagedOptimizer):
+    if isinstance(_take_over(optimizer), PagedOptimizer):
         return optimizer
     if problem := _problem_with(optimizer):
         raise _core.ConfigError(f"{name} {problem}")
@@ -61,3 +64,37 @@ def _problem_with(optimizer: torch.optim.Optimizer) -> str | None:
             "Adagrad, or train in fp32."
         )
     return None
+
+
+_TWINS: dict[type, type[Adam | SGD | Adagrad]] = {
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.SGD: SGD,
+    torch.optim.Adagrad: Adagrad,
+}
+
+
+def _take_over(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Turns a torch.optim optimizer into our twin of it, if there is one.
+
+    It stays the same object, so its schedulers, hooks and state stay with it.
+    """
+    kind = _TWINS.get(type(optimizer))
+    if kind is None:
+        enlist(optimizer)
+        return optimizer
+    twin = kind(optimizer.param_groups)  # checks the groups, and adds our defaults to them
+    enlist(optimizer)
+    optimizer.defaults = {**twin.defaults, **optimizer.defaults}
+    optimizer.__class__ = kind
+    if "step" in vars(optimizer):  # a scheduler's wrapper of the old method, which notes each call
+        reference = weakref.ref(optimizer)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            self: Any = reference()
+            self._opt_called = True
+            return kind.step(self, *args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = True
+        vars(optimizer)["step"] = step
+    return optimizer

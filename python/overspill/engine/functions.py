@@ -9,7 +9,7 @@ import torch
 
 from overspill.checkpoint import loading, saving
 from overspill.checkpoint.run import Run
-from overspill.engine import Engine
+from overspill.engine.loop import Engine
 
 
 def save_checkpoint(

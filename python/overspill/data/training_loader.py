@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from overspill import _core
-from overspill.dealing import Course, Pass
-from overspill.loader import DataLoader
+from overspill.data.dealing import Course, Pass
+from overspill.data.loader import DataLoader
 from overspill.ranks import job
 from overspill.ranks.exchange import Exchange
 

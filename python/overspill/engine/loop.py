@@ -14,20 +14,22 @@ from typing import Any
 
 import torch
 
-from overspill import _core, placement
-from overspill.autocast import Autocast
+from overspill import _core
 from overspill.checkpoint import loading, saving
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.weights_file import copied_state, save_weights, state_of
+from overspill.data.training_loader import make_loader
 from overspill.device import choose_device
-from overspill.engine_settings import EngineSettings
-from overspill.optimizer_wrapper import show_loss_scale
-from overspill.paged_optimizer import warn_of_skipped_step
+from overspill.engine.autocast import Autocast
+from overspill.engine.optimizer_wrapper import show_loss_scale
+from overspill.engine.progress import EngineProgress
+from overspill.engine.settings import EngineSettings
+from overspill.model import placement
+from overspill.optim.base import warn_of_skipped_step
 from overspill.paging import rank_gradients
 from overspill.paging.dispatch import whole_gradient
 from overspill.paging.execute import map_tensors
 from overspill.ranks import job
-from overspill.training_loader import make_loader
 
 _log = logging.getLogger("overspill")
 
@@ -312,7 +314,7 @@ class Engine(EngineSettings):
             lr_scheduler or self.lr_scheduler,
             self.training_dataloader if loader is None else loader,
             scaler,
-            self,
+            EngineProgress(self),
         )
 
     def is_gradient_accumulation_boundary(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from overspill import _core
-from overspill.placement import DTYPES
+from overspill.model.placement import DTYPES
 
 
 @dataclasses.dataclass

@@ -13,7 +13,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.optim.optimizer import ParamsT
 
-from overspill import _core, masters, pace, placement, sharing
+from overspill import _core
+from overspill.model import placement, sharing
+from overspill.optim import masters, pace
 from overspill.paging import PagedTensor, Storage, View, page_gradient, rank_gradients
 from overspill.paging.storage import moment_dtype
 from overspill.paging.tensor import matches, require_pageable

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from overspill import _core, activations, placement, sharing
+from overspill import _core
 from overspill.config import ConfigSource, load_config
+from overspill.model import activations, placement, sharing
+from overspill.model.placement import DTYPES, kept_bytes, stored_bytes, stored_dtype
 from overspill.paging import PagedTensor
 from overspill.paging.tensor import require_pageable
-from overspill.placement import DTYPES, kept_bytes, stored_bytes, stored_dtype
 from overspill.store import Runtime, Settings
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from overspill import _core, sharing
+from overspill import _core
+from overspill.model import sharing
 from overspill.paging import PagedTensor, View, rank_gradients
 from overspill.ranks import job, settling
 from overspill.ranks.collectives import GlooTransfer

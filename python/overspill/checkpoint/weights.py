@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from overspill import _core, masters
+from overspill import _core
 from overspill.checkpoint.tensors import ReadElements, Reader, as_bytes
+from overspill.optim import masters
 
 _LEAST_MAPPED_BYTES = 1 << 16
 

@@ -2,62 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from overspill import _core
-from overspill.paged_optimizer import Group, PagedOptimizer
-from overspill.paging import PagedTensor, rank_gradients
-from overspill.ranks import job
+from overspill.optim.base import PagedOptimizer
+from overspill.optim.owners import Listed
 
 Rate = float | torch.Tensor
 
-_newest_last: list[weakref.ref[torch.optim.Optimizer]] = []
 
-
-class _Listed(PagedOptimizer):
-    """`owner_of` finds it from any of its parameters."""
-
-    def __init__(self, params: ParamsT, defaults: Group, implementation: dict[str, Any]) -> None:
-        super().__init__(params, defaults, implementation)
-        _enlist(self)
-
-
-class MadeEarly(_Listed):
-    """Scripts make DeepSpeed's optimizers before `initialize` has read the config."""
-
-    def _share(self, parameters: list[Any]) -> None:
-        """Sharing pages them. A model that is not paged yet must wait for its config's folders."""
-        in_models = rank_gradients.names_in_models()
-        if any(isinstance(p, PagedTensor) or id(p) in in_models for p in self._parameters()):
-            super()._share(parameters)
-
-    def follow_paging(self) -> None:
-        """Does what had to wait for the model."""
-        if job.world_size() > 1:
-            super()._share(list(self._parameters()))
-        self._reserve()
-
-
-def _enlist(optimizer: torch.optim.Optimizer) -> None:
-    others = [each for each in _newest_last if each() is not None and each() is not optimizer]
-    _newest_last[:] = [*others, weakref.ref(optimizer)]
-
-
-def owner_of(parameter: torch.Tensor) -> torch.optim.Optimizer | None:
-    """The newest optimizer that has it, of ours and of those that `take_over` has seen."""
-    for optimizer in filter(None, (each() for each in reversed(_newest_last))):
-        if parameter in optimizer.state or any(
-            each is parameter for group in optimizer.param_groups for each in group["params"]
-        ):
-            return optimizer
-    return None
-
-
-class Adam(_Listed):
+class Adam(Listed):
     def __init__(
         self,
         params: ParamsT,
@@ -109,7 +66,7 @@ class AdamW(Adam):
         return _core.Algorithm.ADAMW  # even with groups that were loaded from an Adam
 
 
-class SGD(_Listed):
+class SGD(Listed):
     def __init__(
         self,
         params: ParamsT,
@@ -142,7 +99,7 @@ class SGD(_Listed):
         return (1 if state.get("momentum_buffer") is None else 2), {}
 
 
-class Lion(_Listed):
+class Lion(Listed):
     """Sign of the interpolated momentum, with decoupled weight decay (Chen et al., 2023)."""
 
     def __init__(
@@ -164,7 +121,7 @@ class Lion(_Listed):
         return _core.Algorithm.LION
 
 
-class Adagrad(_Listed):
+class Adagrad(Listed):
     def __init__(
         self,
         params: ParamsT,
@@ -222,37 +179,3 @@ def from_rule(params: ParamsT, rule: _core.UpdateRule) -> PagedOptimizer:
         bias_correction=rule.bias_correction,
         **common,
     )
-
-
-_TWINS: dict[type, type[Adam | SGD | Adagrad]] = {
-    torch.optim.Adam: Adam,
-    torch.optim.AdamW: AdamW,
-    torch.optim.SGD: SGD,
-    torch.optim.Adagrad: Adagrad,
-}
-
-
-def take_over(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Turns a torch.optim optimizer into our twin of it, if there is one.
-
-    It stays the same object, so its schedulers, hooks and state stay with it.
-    """
-    kind = _TWINS.get(type(optimizer))
-    if kind is None:
-        _enlist(optimizer)
-        return optimizer
-    twin = kind(optimizer.param_groups)  # checks the groups, and adds our defaults to them
-    _enlist(optimizer)
-    optimizer.defaults = {**twin.defaults, **optimizer.defaults}
-    optimizer.__class__ = kind
-    if "step" in vars(optimizer):  # a scheduler's wrapper of the old method, which notes each call
-        reference = weakref.ref(optimizer)
-
-        def step(*args: Any, **kwargs: Any) -> Any:
-            self: Any = reference()
-            self._opt_called = True
-            return kind.step(self, *args, **kwargs)
-
-        vars(step)["_wrapped_by_lr_sched"] = True
-        vars(optimizer)["step"] = step
-    return optimizer

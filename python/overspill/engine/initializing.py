@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from overspill import _core, optim
-from overspill.adoption import adopted
+from overspill import _core, process_group
 from overspill.config import ConfigSource, load_config
-from overspill.engine import Engine
-from overspill.model import page_model
-from overspill.ranks import job, starting
-from overspill.schedule import ConfigScheduler
-from overspill.training_loader import make_loader
+from overspill.data.training_loader import make_loader
+from overspill.engine.loop import Engine
+from overspill.model.spilling import page_model
+from overspill.optim.adoption import adopted
+from overspill.optim.algorithms import from_rule
+from overspill.optim.schedule import ConfigScheduler
+from overspill.ranks import job
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -35,7 +36,7 @@ def initialize(
     model_parameters: Any = None,
     training_data: torch.utils.data.Dataset[Any] | None = None,
     lr_scheduler: Any = None,
-    distributed_port: int = starting.DEFAULT_PORT,
+    distributed_port: int = process_group.DEFAULT_PORT,
     mpu: Any = None,
     dist_init_required: bool | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -53,8 +54,8 @@ def initialize(
     if model is None:
         raise _core.ConfigError("initialize needs a model. Call it as initialize(model=...).")
     parsed = load_config(_config_source(args, config, config_params))
-    starting.follow_launcher(parsed, distributed_port, dist_init_required)
-    starting.require_data_parallel(mpu, mesh_param)
+    process_group.follow_launcher(parsed, distributed_port, dist_init_required)
+    process_group.require_data_parallel(mpu, mesh_param)
     sizes = parsed.batch_sizes(job.world_size())  # refuses a mismatch before the model is touched
     if training_data is not None and sizes.micro is None:
         raise _core.ConfigError(
@@ -74,7 +75,7 @@ def initialize(
         )
     parameters = model.parameters() if model_parameters is None else model_parameters
     if block is not None:
-        optimizer = optim.from_rule(parameters, block.rule)
+        optimizer = from_rule(parameters, block.rule)
     elif optimizer is not None:
         if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
             optimizer = optimizer(parameters)

@@ -10,7 +10,7 @@ import torch
 
 from overspill import _core, random_state
 from overspill.messages import first_line
-from overspill.placement import DTYPES
+from overspill.model.placement import DTYPES
 
 _MISMATCH = re.compile(r"same dtype|scalar type|should be the same|mixed dtype")
 

@@ -8,10 +8,11 @@ from typing import Any
 import safetensors
 import transformers
 
-from overspill import _core, zero
+from overspill import _core
 from overspill.config import ConfigSource, load_config
 from overspill.messages import first_line
-from overspill.placement import DTYPES
+from overspill.model.building import building
+from overspill.model.placement import DTYPES
 
 _HUB_KEYWORDS = (
     "cache_dir",
@@ -46,7 +47,7 @@ def from_pretrained(
     if parsed.precision is not None and not kwargs.keys() & {"dtype", "torch_dtype"}:
         kwargs["dtype"] = DTYPES[parsed.precision]
 
-    with zero.building(parsed, dtype=None):
+    with building(parsed, dtype=None):
         model_config = _read_model_config(name, kwargs)
         model_class = model_class or _class_for(name, model_config)
         try:

@@ -1,0 +1,96 @@
+"""The engine's counters and loss scale, as a checkpoint holds them."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from overspill.checkpoint.tensors import Reader
+
+if TYPE_CHECKING:
+    from overspill.engine.loop import Engine
+
+_COUNTERS = ("global_steps", "micro_steps", "global_samples", "skipped_steps")
+_SCALER = {"scale": float, "hysteresis_left": int, "clean_updates": int}
+
+
+class EngineProgress:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def step(self) -> int:
+        return self._engine.global_steps
+
+    @property
+    def is_stepping(self) -> bool:
+        return self._engine._stepping
+
+    @property
+    def has_gradients(self) -> bool:
+        return self._engine._has_gradients
+
+    def collect(self) -> dict[str, Any]:
+        engine = self._engine
+        scaler = _dynamic_scaler(engine)
+        accumulation = engine.gradient_accumulation_steps()
+        counters = {name: getattr(engine, name) for name in _COUNTERS}
+        if engine._in_backward:  # its gradients are incomplete, so the batch is given up
+            counters["micro_steps"] -= engine.micro_steps % accumulation
+        return {
+            **counters,
+            "accumulation_steps": accumulation,
+            "has_gradients": engine._has_gradients and not engine._in_backward,
+            "gradient_scale": engine.loss_scale,
+            "grad_norm": engine._grad_norm,
+            "loss_scaler": scaler and {name: getattr(scaler, name) for name in _SCALER},
+        }
+
+    def plan(
+        self, reader: Reader, saved: dict[str, Any] | None, with_optimizer: bool
+    ) -> dict[str, Any]:
+        """What `restore` is to set. A checkpoint from PyTorch's loop has only its step."""
+        engine = self._engine
+        accumulation = engine.gradient_accumulation_steps()
+        saved = saved or {"global_steps": reader.step}
+        planned: dict[str, Any] = {name: int(saved.get(name, 0)) for name in _COUNTERS}
+        planned["grad_norm"] = saved.get("grad_norm")
+        scale = engine.loss_scale
+        if _dynamic_scaler(engine) and (scaler := saved.get("loss_scaler")):
+            planned["loss_scaler"] = {name: kind(scaler[name]) for name, kind in _SCALER.items()}
+            scale = planned["loss_scaler"]["scale"]
+
+        alike = saved.get("accumulation_steps") == accumulation
+        unfinished = bool(saved.get("has_gradients"))
+        planned["has_gradients"] = (
+            unfinished and alike and with_optimizer and saved["gradient_scale"] == scale
+        )
+        if not alike or unfinished != planned["has_gradients"]:
+            planned["micro_steps"] = planned["global_steps"] * accumulation
+        if unfinished and with_optimizer and not planned["has_gradients"]:
+            warnings.warn(
+                f"{reader.path} was saved in the middle of a batch, with another accumulation or "
+                "loss scale. That batch's gradients are dropped.",
+                stacklevel=5,
+            )
+        return planned
+
+    def restore(self, planned: dict[str, Any] | None) -> None:
+        """With no plan only the weights were loaded, which ends the batch that was under way."""
+        engine = self._engine
+        engine._step_applied = engine._awaits_step = engine._in_backward = engine._stepping = False
+        if planned is None:
+            engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
+            engine._has_gradients = False
+            return
+        for name in _COUNTERS:
+            setattr(engine, name, planned[name])
+        for name, value in planned.get("loss_scaler", {}).items():
+            setattr(engine._scaler, name, value)
+        engine._has_gradients = planned["has_gradients"]
+        engine._grad_norm = planned["grad_norm"]
+        engine._show_loss_scale()
+
+
+def _dynamic_scaler(engine: Engine) -> Any:
+    return engine._scaler if engine._config.loss_scale.dynamic else None

@@ -1,0 +1,1 @@
+"""Whole models in the store: building, loading, spilling, and keeping the ranks' alike."""

@@ -1,0 +1,95 @@
+"""Checks that each folder uses only those above it in the tables of docs/architecture.md.
+
+A row's first cell names folders or modules, which also may use only those before them. In the table
+of C++, the second cell names the public headers that belong to the folder.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_PAGE = "docs/architecture.md"
+_PYTHON_HEADERS = re.compile(r"#\s*include\s*[<\"](nanobind|Python\.h|torch|ATen|c10)\b")
+
+
+def _rows(root: Path, heading: str) -> list[list[list[str]]]:
+    """For each row of the table whose first column has this heading, the names in each cell."""
+    table = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", (root / _PAGE).read_text(), re.M)
+    if table is None:
+        raise SystemExit(f"{_PAGE} has no table whose first column is {heading}.")
+    lines = table[1].splitlines()
+    return [[re.findall(r"`([^`]+)`", cell) for cell in line.split("|")[1:]] for line in lines]
+
+
+def _judge(order: list[str], user: str | None, uses: dict[str, str | None]) -> Iterator[str]:
+    """`uses` has the folder of each thing that a file of the folder `user` names."""
+    if user not in order:
+        yield f"has no place in {_PAGE}. Add it to the table"
+        return
+    for name, used in uses.items():
+        if used in order and order.index(used) > order.index(user):
+            yield f"uses {name}, but {used} is below {user} in {_PAGE}"
+
+
+def check_cpp(root: Path) -> Iterator[str]:
+    rows = _rows(root, "`src/`")
+    order = [folder for row in rows for folder in row[0]]
+    owners = {f"overspill/{header}.h": row[0][0] for row in rows for header in row[1]}
+    listed = [*(f"src/{folder}" for folder in order), *(f"include/{name}" for name in owners)]
+    yield from (f"{_PAGE} names {path}, which is gone" for path in listed if _is_gone(root, path))
+
+    def folder_of(name: str) -> str | None:
+        return owners.get(name) if name.startswith("overspill/") else name.split("/")[0]
+
+    for top in (root / "include", root / "src"):
+        for file in sorted(each for each in top.rglob("*") if each.suffix in (".h", ".cc")):
+            text, user = file.read_text(), folder_of(file.relative_to(top).as_posix())
+            names = re.findall(r'#\s*include\s*["<]([\w./-]+/[\w.-]+)[">]', text)
+            problems = list(_judge(order, user, {name: folder_of(name) for name in names}))
+            problems += [f"includes {name} by a relative path" for name in names if name[0] == "."]
+            if top.name == "include":
+                private = (name for name in names if name.split("/")[0] in order)
+                problems += [f"is public, but includes {name}" for name in private]
+            if user != "bindings" and _PYTHON_HEADERS.search(text):
+                problems.append("knows of Python or PyTorch, which only src/bindings may")
+            yield from (f"{file.relative_to(root)} {problem}" for problem in problems)
+
+
+def check_python(root: Path) -> Iterator[str]:
+    package = root / "python/overspill"
+    order = [name for row in _rows(root, "`python/overspill/`") for name in row[0]]
+    for name in order:
+        if name != "_core" and _is_gone(package, f"{name}.py") and _is_gone(package, name):
+            yield f"{_PAGE} names python/overspill/{name}, which is gone"
+    for file in sorted(package.rglob("*.py")):
+        parts = file.relative_to(package).with_suffix("").parts
+        uses: dict[str, str | None] = {}
+        for module in _imports(ast.parse(file.read_text()), ("overspill", *parts[:-1])):
+            first, second, *_ = [*module.split("."), ""]
+            if first == "overspill":
+                uses[module] = second if second in order else "__init__"
+        yield from (f"{file.relative_to(root)} {each}" for each in _judge(order, parts[0], uses))
+
+
+def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[str]:
+    """Those in functions and those for type checking too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            module = ".".join(filter(None, (*base, node.module)))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _is_gone(folder: Path, name: str) -> bool:
+    return not (folder / name).exists()
+
+
+if __name__ == "__main__":
+    checkout = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1]
+    sys.exit("\n".join((*check_cpp(checkout), *check_python(checkout))) or None)

@@ -67,12 +67,3 @@ def json_output(arguments: list[str]) -> Callable[[str], None]:
             print(text, file=stream)
 
     return print_json
-
-
-def sync(path: Path) -> None:
-    """Of a file's bytes, or a folder's names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -16,9 +16,9 @@ from typing import Any
 
 from overspill import _core
 from overspill.device import choose_device
+from overspill.files import nearest_existing
 from overspill.ranks import job
 from overspill.ranks.exchange import Exchange
-from overspill.stage.budget import check_device_budget
 from overspill.stage.copies import end_a_copy
 from overspill.stage.stage import Stage
 
@@ -110,7 +110,7 @@ class Settings:
             stage_bytes if ranks and device.is_host else 0,
         )
         if self.device_memory_bytes is not None and not device.is_host:
-            check_device_budget(self.device_memory_bytes, largest_tensor_bytes)
+            _core.divide_device_budget(self.device_memory_bytes, largest_tensor_bytes)
 
 
 class Runtime:
@@ -255,7 +255,7 @@ def _make_offload_folders(paths: list[str]) -> None:
     The engine reports any that is still missing."""
     for folder in (Path(os.path.abspath(path)) for path in paths if not os.path.lexists(path)):
         with contextlib.suppress(OSError):
-            if str(next(each for each in folder.parents if each.exists())) not in _MOUNT_ROOTS:
+            if str(nearest_existing(folder)) not in _MOUNT_ROOTS:
                 folder.mkdir(parents=True, exist_ok=True)
 
 

@@ -8,6 +8,7 @@
 #include "bindings/bindings.h"
 #include "engine/use_order.h"
 #include "store/budget.h"
+#include "store/device_budget.h"
 #include "store/range_allocator.h"
 #include "store/stretch.h"
 
@@ -18,6 +19,14 @@ namespace overspill {
 
 void bind_stage(nb::module_& module) {
   module.def("least_stage_bytes", &least_stage_bytes, "largest_tensor_bytes"_a);
+  module.def(
+      "divide_device_budget",
+      [](uint64_t budget_bytes, uint64_t largest_bytes, uint64_t operand_bytes) {
+        const DeviceLayout layout =
+            divide_device_budget(budget_bytes, largest_bytes, operand_bytes);
+        return std::tuple(layout.window_bytes, layout.resident_bytes);
+      },
+      "budget_bytes"_a, "largest_tensor_bytes"_a, "operand_bytes"_a = 0);
 
   using Item = std::tuple<uint64_t, uint64_t, std::optional<double>>;
   module.def(

@@ -16,8 +16,8 @@ from overspill import _core
 from overspill.checkpoint.loading import open_checkpoint, understanding
 from overspill.checkpoint.tensors import produced
 from overspill.checkpoint.weights import Weight, weights_of
-from overspill.commands import sync
 from overspill.convert import hugging_face
+from overspill.files import sync
 
 _STAGING = ".overspill-exporting"
 _CONFIGS = ("config.json", "adapter_config.json")

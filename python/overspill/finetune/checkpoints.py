@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from overspill import CheckpointError, ConfigError, _core
 from overspill.checkpoint import loading
 from overspill.checkpoint.tensors import Reader
+from overspill.files import check_writable, nearest_existing
 from overspill.finetune import identity, team
 from overspill.finetune.console import note, warn
 from overspill.finetune.options import DEFAULT_SAVE_MINUTES, Options
@@ -182,7 +182,7 @@ class Checkpoints:
 
     def _has_room(self, engine: Any) -> bool:
         """A checkpoint must not take the room that the tuned model needs."""
-        here, output = _nearest(self.folder), _nearest(self._options.output)
+        here, output = nearest_existing(self.folder), nearest_existing(self._options.output)
         spare_bytes = self._output_bytes if here.stat().st_dev == output.stat().st_dev else 0
         return all(team.exchange(shutil.disk_usage(here).free >= _size_of(engine) + spare_bytes))
 
@@ -196,16 +196,12 @@ class Checkpoints:
 
 def _check_writable(folder: Path) -> None:
     try:
-        tempfile.TemporaryFile(dir=_nearest(folder)).close()
+        check_writable(folder)
     except OSError as error:
         raise ConfigError(
             f"Cannot save checkpoints in {folder}: {error.strerror}. Give --checkpoints a folder "
             "that you can write to."
         ) from error
-
-
-def _nearest(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
 def _size_of(engine: Any) -> int:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from overspill import ConfigError, StorageError
-from overspill.commands import sync
+from overspill.files import check_writable, nearest_existing, sync
 from overspill.finetune import interrupts
 from overspill.messages import first_line
 
@@ -30,21 +30,17 @@ class Output:
         """Raises ConfigError unless a model can be saved in `folder`. Creates nothing."""
         self.folder = Path(os.path.realpath(folder))
         try:
-            tempfile.TemporaryFile(dir=self.nearest_folder()).close()
+            check_writable(self.folder)
             self._check_contents()
         except OSError as error:
             raise ConfigError(
                 f"Cannot save in {folder}: {error.strerror}. Give --output a folder that you can "
                 "write to."
             ) from error
-        _remove_abandoned(self.nearest_folder())
-
-    def nearest_folder(self) -> Path:
-        """The output folder or, until that exists, the folder that it will be created under."""
-        return next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        _remove_abandoned(nearest_existing(self.folder))
 
     def check_room(self, size_bytes: int) -> None:
-        free_bytes = shutil.disk_usage(self.nearest_folder()).free
+        free_bytes = shutil.disk_usage(nearest_existing(self.folder)).free
         if free_bytes < size_bytes:
             raise ConfigError(
                 f"The tuned model needs {size_bytes / 2**20:,.1f} MiB in {self.folder}, and "
@@ -59,7 +55,7 @@ class Output:
         This must be a job's last act: signals are ignored from the moment that files move.
         """
         try:
-            with _staging(self.nearest_folder()) as staging:
+            with _staging(nearest_existing(self.folder)) as staging:
                 new = staging / "new"
                 new.mkdir()
                 yield new

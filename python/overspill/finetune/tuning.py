@@ -15,6 +15,7 @@ from overspill import ConfigError
 from overspill.checkpoint import peers
 from overspill.config import Config
 from overspill.device import choose_device
+from overspill.files import nearest_existing
 from overspill.finetune import identity, interrupts, lora, team
 from overspill.finetune.base_model import BaseModel, adapted, find_model
 from overspill.finetune.checkpoints import Checkpoints
@@ -105,7 +106,9 @@ def tune(
 
 def _folder_for_tokens(config: Config, output: Output | None) -> Path:
     """On a drive, because the system's temporary folder is often in RAM."""
-    return output.nearest_folder() if output else Settings().overridden_by(config).folders()[0]
+    if output is not None:
+        return nearest_existing(output.folder)
+    return Settings().overridden_by(config).folders()[0]
 
 
 def _seed_dropout(options: Options, engine: Any) -> None:

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from overspill import _core
-from overspill.commands import sync
 from overspill.config import Config
+from overspill.files import sync
 from overspill.messages import first_line
 from overspill.model.building import building
 

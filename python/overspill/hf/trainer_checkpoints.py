@@ -23,8 +23,8 @@ from overspill import _core
 from overspill.checkpoint import loading, peers, refusal
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.tensors import Reader
-from overspill.commands import sync
 from overspill.engine.functions import save_checkpoint
+from overspill.files import sync
 from overspill.hf import files, stored_run
 from overspill.hf.attributes import replaced
 from overspill.messages import first_line

@@ -16,7 +16,6 @@ from overspill.plan.anatomy import Anatomy, dissect
 from overspill.plan.options import Options
 from overspill.plan.skeleton import build_skeleton, read_model_config
 from overspill.plan.speeds import find_speeds
-from overspill.stage.budget import divide_device_budget
 from overspill.store import Settings
 
 _LOGIT_COPIES = 3  # the logits in fp32, their log-softmax, and a gradient
@@ -121,7 +120,7 @@ def _set_device_budget(job: _core.PlannedJob, config: Config, model: Any, notes:
         notes.append(
             f"`device_memory` is taken to be the least that works, {_core.format_size(least)}."
         )
-    job.device_window_bytes, job.device_resident_bytes = divide_device_budget(budget, largest)
+    job.device_window_bytes, job.device_resident_bytes = _core.divide_device_budget(budget, largest)
 
 
 def _budget(job: _core.PlannedJob, config: Config, notes: list[str]) -> int:

@@ -7,9 +7,6 @@ from typing import NamedTuple
 from overspill import _core
 from overspill.device import Device
 
-_MIB = 1 << 20
-_READ_AHEAD_BYTES = 512 * _MIB
-
 
 class Sizes(NamedTuple):
     window_bytes: int
@@ -33,29 +30,4 @@ class Budget:
         self._engine.set_aside(largest_bytes, 0)
         if not self._is_stated:
             self.device_bytes = max(self.device_bytes, least)
-        return divide_device_budget(self.device_bytes, largest_bytes, operand_bytes)
-
-
-def divide_device_budget(device_bytes: int, largest_bytes: int, operand_bytes: int = 0) -> Sizes:
-    check_device_budget(device_bytes, largest_bytes, operand_bytes)
-    least = max(_core.least_stage_bytes(largest_bytes), operand_bytes)
-    spare = device_bytes - least
-    # Up to a few large tensors, all spare room is better spent on hiding copies.
-    for_copies = min(spare, 4 * largest_bytes)
-    window = least + for_copies + min((spare - for_copies) // 4, _READ_AHEAD_BYTES)
-    return Sizes(window, device_bytes - window)
-
-
-def check_device_budget(device_bytes: int, largest_bytes: int, operand_bytes: int = 0) -> None:
-    usual = _core.least_stage_bytes(largest_bytes)
-    least = -(-max(usual, operand_bytes) // _MIB) * _MIB
-    if device_bytes >= max(usual, operand_bytes):
-        return
-    reason = f"a largest tensor of {_core.format_size(largest_bytes)}"
-    if operand_bytes > usual:
-        reason = f"one operator that uses {_core.format_size(operand_bytes)} of paged tensors"
-    raise _core.ConfigError(
-        f"The GPU's budget is too small: set `device_memory` to at least {least // _MIB}MiB "
-        f"({least} bytes). That is the minimum for {reason}, and it is now "
-        f"{_core.format_size(device_bytes)}."
-    )
+        return Sizes(*_core.divide_device_budget(self.device_bytes, largest_bytes, operand_bytes))

@@ -16,7 +16,6 @@ import torch
 from overspill import _core, unsupported
 from overspill.engine import Engine
 from overspill.model import placement
-from overspill.stage.budget import check_device_budget
 
 
 class _Needs(NamedTuple):
@@ -86,7 +85,7 @@ def _needs(total: float, largest: float, ranks: int, nodes: int, dtype: torch.dt
     stage_bytes = _core.least_stage_bytes(largest_bytes) if ranks * nodes > 1 else 0
     return _Needs(
         _least(_core.check_budget, largest_bytes, ranks),
-        _least(check_device_budget, largest_bytes),
+        _least(_core.divide_device_budget, largest_bytes),
         _least(_core.check_budget, largest_bytes, ranks, stage_bytes),
         2 * count * dtype.itemsize + placement.state_bytes(count, dtype, moments=2),
     )

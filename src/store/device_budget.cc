@@ -1,0 +1,37 @@
+#include "store/device_budget.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "overspill/error.h"
+#include "overspill/size.h"
+#include "store/budget.h"
+
+namespace overspill {
+
+DeviceLayout divide_device_budget(uint64_t budget_bytes, uint64_t largest_tensor_bytes,
+                                  uint64_t operand_bytes) {
+  constexpr uint64_t kMostReadAheadBytes = 512 * kMiB;
+  const uint64_t usual = least_stage_bytes(largest_tensor_bytes);
+  const uint64_t least = std::max(usual, operand_bytes);
+  if (budget_bytes < least) {
+    const uint64_t mebibytes = (least + kMiB - 1) / kMiB;
+    throw ConfigError(fmt::format(
+        "The GPU's budget is too small: set `device_memory` to at least {}MiB ({} bytes). That is "
+        "the minimum for {}, and it is now {}.",
+        mebibytes, mebibytes * kMiB,
+        operand_bytes > usual
+            ? fmt::format("one operator that uses {} of paged tensors", format_size(operand_bytes))
+            : fmt::format("a largest tensor of {}", format_size(largest_tensor_bytes)),
+        format_size(budget_bytes)));
+  }
+  const uint64_t spare = budget_bytes - least;
+  // Up to a few large tensors, all spare room is better spent on hiding copies.
+  const uint64_t for_copies = std::min(spare, 4 * largest_tensor_bytes);
+  const uint64_t window =
+      least + for_copies + std::min((spare - for_copies) / 4, kMostReadAheadBytes);
+  return {.window_bytes = window, .resident_bytes = budget_bytes - window};
+}
+
+}  // namespace overspill

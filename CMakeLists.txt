@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(overspill VERSION 0.1.0 LANGUAGES CXX)
+
+# The version stands only in pyproject.toml. CMake's own has no room for a suffix such as "rc1".
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "([0-9]+\\.[0-9]+\\.[0-9]+)[^\"]*" OVERSPILL_VERSION "${version_line}")
+project(overspill VERSION ${CMAKE_MATCH_1} LANGUAGES NONE) # dependencies.cmake finds the compiler
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 
 option(OVERSPILL_PYTHON "Build the Python module" OFF)
 option(OVERSPILL_TESTS "Build the C++ tests" OFF)
@@ -33,6 +38,7 @@ function(overspill_library folder)
   target_include_directories(overspill_${folder} PUBLIC include src)
   target_compile_options(overspill_${folder} PRIVATE -Wall -Wextra)
   target_link_libraries(overspill_${folder} PUBLIC ${ARGN})
+  set_property(GLOBAL APPEND PROPERTY overspill_folders overspill_${folder})
 endfunction()
 
 overspill_library(base fmt::fmt PkgConfig::xxhash Threads::Threads ${CMAKE_DL_LIBS})
@@ -47,7 +53,6 @@ overspill_library(bench overspill_store)
 overspill_library(advice overspill_bench overspill_config)
 overspill_library(launch overspill_config)
 overspill_library(dlio overspill_config overspill_store)
-target_include_directories(overspill_io SYSTEM PRIVATE ${AIO_INCLUDE_DIR})
 if(HAVE_XXHASH_DISPATCH)
   target_compile_definitions(overspill_base PRIVATE OVERSPILL_XXHASH_DISPATCH)
 endif()
@@ -62,6 +67,12 @@ if(CMAKE_UNITY_BUILD)
                             <map> <optional> <vector> <fmt/format.h>)
 endif()
 
+# For the binaries that a wheel takes to other machines.
+add_library(older_libstdcxx STATIC cmake/older_libstdcxx.cc)
+add_library(portable INTERFACE)
+target_link_libraries(portable INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,older_libstdcxx>)
+target_link_options(portable INTERFACE LINKER:--exclude-libs,libolder_libstdcxx.a)
+
 add_subdirectory(src/cli)
 
 add_executable(mock_drives EXCLUDE_FROM_ALL benchmarks/mock_drives.cc)
@@ -72,6 +83,10 @@ add_subdirectory(tests/cpp/simulator EXCLUDE_FROM_ALL)
 
 if(OVERSPILL_PYTHON)
   add_subdirectory(src/bindings)
+endif()
+include(cmake/install.cmake)
+if(SKBUILD)
+  include(cmake/wheel.cmake)
 endif()
 if(OVERSPILL_TESTS)
   enable_testing()

@@ -1,15 +1,68 @@
+# Finds all that the build needs, and names all that is missing in one message.
 include(CheckCXXSymbolExists)
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-pkg_check_modules(hwy REQUIRED IMPORTED_TARGET GLOBAL libhwy>=1.0.3)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET GLOBAL libxxhash>=0.8)
-pkg_check_modules(yaml REQUIRED IMPORTED_TARGET GLOBAL yaml-cpp>=0.7)
+include(CheckLanguage)
 
-# Static where possible, so that the result needs one library fewer at run time.
-find_library(URING_LIBRARY NAMES liburing.a uring REQUIRED)
-find_path(AIO_INCLUDE_DIR libaio.h REQUIRED)  # the library itself is opened at run time
+set(missing_packages "")
+macro(require found debian_package)
+  if(NOT ${found})
+    list(APPEND missing_packages ${debian_package})
+  endif()
+endmacro()
+
+check_language(CXX)
+require(CMAKE_CXX_COMPILER g++)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+else()
+  unset(CMAKE_CXX_COMPILER CACHE) # so that the next run looks again
+endif()
+find_package(PkgConfig QUIET)
+require(PKG_CONFIG_FOUND pkg-config)
+
+# Without those two the libraries cannot be looked for, and so are all named.
+if(NOT missing_packages)
+  find_package(Threads REQUIRED)
+  find_package(CLI11 2.1 QUIET)
+  find_package(fmt 9 QUIET)
+  find_package(nlohmann_json 3.11 QUIET)
+  pkg_check_modules(hwy QUIET IMPORTED_TARGET GLOBAL libhwy>=1.0.3)
+  pkg_check_modules(xxhash QUIET IMPORTED_TARGET GLOBAL libxxhash>=0.8)
+  pkg_check_modules(yaml QUIET IMPORTED_TARGET GLOBAL yaml-cpp>=0.7)
+  # Static where possible, so that the result needs one library fewer at run time.
+  find_library(URING_LIBRARY NAMES liburing.a uring)
+endif()
+require(CLI11_FOUND libcli11-dev)
+require(fmt_FOUND libfmt-dev)
+require(hwy_FOUND libhwy-dev)
+require(URING_LIBRARY liburing-dev)
+require(xxhash_FOUND libxxhash-dev)
+require(yaml_FOUND libyaml-cpp-dev)
+require(nlohmann_json_FOUND nlohmann-json3-dev)
+
+if(OVERSPILL_PYTHON)
+  if(CMAKE_CXX_COMPILER)
+    find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+  endif()
+  require(Python_FOUND python3-dev)
+endif()
+if(SKBUILD_STATE STREQUAL "wheel")
+  find_program(PATCHELF patchelf)
+  require(PATCHELF patchelf)
+endif()
+if(OVERSPILL_TESTS)
+  if(CMAKE_CXX_COMPILER)
+    find_package(GTest QUIET)
+  endif()
+  require(GTest_FOUND libgtest-dev)
+endif()
+
+if(missing_packages)
+  list(JOIN missing_packages " " names)
+  message(FATAL_ERROR
+          "Overspill cannot be built, because packages are missing or too old. Install them, or "
+          "your distribution's equivalents (docs/installing.md has the versions):\n"
+          "  sudo apt-get install ${names}\n")
+endif()
 
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)
 check_cxx_symbol_exists(XXH3_64bits_dispatch xxh_x86dispatch.h HAVE_XXHASH_DISPATCH)

@@ -1,4 +1,3 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -7,4 +6,10 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE overspill_advice overspill_checkpoint overspill_config overspill_ranks)
-install(TARGETS _core LIBRARY DESTINATION overspill)
+target_link_libraries(_core PRIVATE portable)
+
+# Written from the module at each build, so it cannot go stale. The module is imported alone,
+# because the package needs PyTorch and claims the module's errors as its own.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/stubs/overspill)
+nanobind_add_stub(_core_stub MODULE _core PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core
+                  OUTPUT ${PROJECT_BINARY_DIR}/stubs/overspill/_core.pyi)

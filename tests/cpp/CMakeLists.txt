@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 # One program for each folder of src/ that has tests.
 set(folders base io store optim engine checkpoint bench launch dlio)
 if(NOT OVERSPILL_SANITIZE STREQUAL "thread")

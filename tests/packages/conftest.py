@@ -1,0 +1,10 @@
+import pytest
+
+pytest.register_assert_rewrite("installing")
+
+from installing import make_job  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    return make_job(tmp_path_factory.mktemp("job"))

@@ -3,4 +3,7 @@
 
 def first_line(error: BaseException) -> str:
     """Libraries follow the cause with advice that is meant for programmers."""
-    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
+    line, _, rest = str(error).strip().partition("\n")
+    if line.rstrip().endswith(":"):  # it only announces the cause
+        line = line.rstrip() + " " + rest.strip().partition("\n")[0]
+    return line.rstrip(". ") or type(error).__name__

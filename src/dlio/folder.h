@@ -31,7 +31,7 @@ class Folder {
 
   void make() const;
   void begin_step(uint64_t step) const;
-  [[nodiscard]] File create(const PlannedFile& file, bool direct) const;
+  [[nodiscard]] File create(const PlannedFile& planned, bool direct) const;
   // These two sync if the workload asks for it.
   void finish_file(const File& file) const;
   void finish_step(uint64_t step) const;

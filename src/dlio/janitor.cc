@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstring>
@@ -72,7 +73,7 @@ void serve(int socket) {
   }
   for (const auto& [path, inode] : files) remove_if_ours(path, inode);
   // Deepest first. One that still has another janitor's files is left for that janitor.
-  for (auto folder = folders.rbegin(); folder != folders.rend(); ++folder) rmdir(folder->c_str());
+  std::for_each(folders.rbegin(), folders.rend(), [](const auto& path) { rmdir(path.c_str()); });
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "base/threads.h"
 #include "dlio/contents.h"
@@ -114,7 +115,8 @@ uint64_t Mover::run(const Pass& pass) {
       move_stretch(pass.direction, *stretch, *queues_[thread], buffers_.at(thread * stretch_bytes),
                    shape_.block_bytes);
       moved_bytes += stretch->size_bytes;
-      if ((stretch->of->unmoved_bytes -= stretch->size_bytes) == 0) pass.finish(stretch->of->file);
+      const uint64_t left_bytes = stretch->of->unmoved_bytes -= stretch->size_bytes;
+      if (left_bytes == 0) pass.finish(stretch->of->file);
     }
   };
   if (!pass.files.empty()) run_together(shape_.threads, work, [&] { dealer.stop(); });

@@ -102,7 +102,8 @@ def test_a_config_as_windows_saves_it(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("text", "flags", "named"),
     [
-        ("{", "", "Cannot load the model"),
+        ("{", "", "not JSON at line 1"),
+        ('{"model_type": "llama", "vocab_size": "many"}', "", "vocab_size.*many"),
         ("[" * 100_000, "", "Cannot load the model"),
         ('{"train_batch_size": 8}', "", "goes after --config"),
         ('{"model_type": "novel"}', "", "does not know the model type"),
@@ -112,7 +113,7 @@ def test_a_config_as_windows_saves_it(encoding, tmp_path):
         ("", "--disk-speed 3000", "such as 3GB"),
         ("", "--tflops inf", "--tflops"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input_is_named(text, flags, named, tmp_path):
     (tmp_path / "config.json").write_text(text)

@@ -58,7 +58,10 @@ def build_skeleton(name: str, config: Any, dtype: torch.dtype) -> Any:
 def _read_json(file: Path) -> Any:
     if not file.is_file() or file.stat().st_size > 16 << 20:
         raise ValueError(f"it is not a file of up to {_core.format_size(16 << 20)}")
-    return json.loads(file.read_bytes())  # which knows UTF-16 and byte-order marks
+    try:
+        return json.loads(file.read_bytes())  # which knows UTF-16 and byte-order marks
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON at line {error.lineno}: {error.msg}") from error
 
 
 def _check_values(name: str, values: Any) -> None:
@@ -70,8 +73,8 @@ def _check_values(name: str, values: Any) -> None:
         )
     if kind not in transformers.CONFIG_MAPPING:
         raise ConfigError(
-            f"transformers does not know the model type {kind!r} of {name}. Upgrade it; a model "
-            "with code of its own cannot be planned."
+            f"transformers does not know the model type {kind!r} of {name}. Check its spelling, or "
+            "upgrade transformers; a model with code of its own cannot be planned."
         )
     if values.get("quantization_config"):
         raise ConfigError(f"{name} is quantized. Plan for the model that it was made from.")

@@ -33,6 +33,7 @@ struct TunerResult {
   uint64_t size_bytes = 0;
   uint64_t written_bytes = 0;
   std::vector<std::string> notes;
+  bool complete = true;  // false if the time ran out
 };
 
 // Throws ConfigError for a back end that does not work, and StorageError for a drive that fails.

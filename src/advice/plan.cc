@@ -56,7 +56,8 @@ class PassTimer {
                              : sharing_cores(disk, arithmetic + updates + network));
     plan_.disk_seconds += times * disk;
     plan_.network_seconds += times * network;
-    plan_.compute_seconds += times * (arithmetic + updates);
+    plan_.compute_seconds +=
+        times * (job_.on_gpu ? std::max(arithmetic, updates) : arithmetic + updates);
     if (disk > 0) hiding_tokens_ = std::max(hiding_tokens_, disk / seconds_per_token);
   }
 

@@ -104,7 +104,7 @@ class Search {
     std::ranges::sort(field.begin() + 1, field.end(), std::greater(), by_speed());
     field.resize(std::min(field.size(), kChallengers + 1));
     const std::vector<TunerRow> before = result_.rows;
-    const bool complete = take_turns(field, kFinalRounds);
+    result_.complete = take_turns(field, kFinalRounds);
 
     size_t best = 0;
     double best_gain = kLeastGain;
@@ -115,7 +115,7 @@ class Search {
       best = index;
       best_gain = median(gains);
     }
-    if (!complete) {
+    if (!result_.complete) {
       result_.notes.emplace_back(
           "The time ran out before all trials were done. Give more --seconds.");
     }

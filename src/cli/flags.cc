@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
 
 #include "overspill/config.h"
 #include "overspill/error.h"
@@ -12,6 +15,13 @@ namespace overspill::cli {
 namespace {
 
 bool json_printed = false;
+
+// mpirun joins the output of all its ranks.
+bool another_rank_speaks(std::span<char*> argv) {
+  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
+  return rank != nullptr && std::string_view(rank) != "0" && argv.size() > 2 &&
+         std::string_view(argv[1]) == "bench" && std::string_view(argv[2]) == "checkpoint";
+}
 
 }  // namespace
 
@@ -69,9 +79,13 @@ void emit_json(const Json& report) {
 }
 
 void emit_json_error(std::span<char*> argv, const std::string& message) {
-  if (!json_printed && std::ranges::count(argv, std::string_view("--json")) > 0) {
-    emit_json({{"error", message}});
-  }
+  if (json_printed || another_rank_speaks(argv) || std::ferror(stdout) != 0) return;
+  if (std::ranges::count(argv, std::string_view("--json")) > 0) emit_json({{"error", message}});
+}
+
+void finish_output() {
+  if (std::cout.flush() && std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;
+  throw Error("Cannot write to standard output. Check where it goes, and the free space there.");
 }
 
 }  // namespace overspill::cli

@@ -31,6 +31,9 @@ void emit_json(const Json& report);
 // Under --json a failure gets an object too, unless one has been printed.
 void emit_json_error(std::span<char*> argv, const std::string& message);
 
+// Throws if any of the standard output was lost, as on a full disk.
+void finish_output();
+
 template <typename T>
 Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();

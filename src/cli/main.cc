@@ -103,7 +103,9 @@ int main(int argc, char** argv) {
   namespace cli = overspill::cli;
   const std::span arguments(argv, static_cast<size_t>(argc));
   try {
-    return cli::run(arguments);
+    const int status = cli::run(arguments);
+    cli::finish_output();
+    return status;
   } catch (const overspill::ConfigError& error) {
     return cli::report(arguments, error, cli::kBadInput);
   } catch (const std::exception& error) {

@@ -65,11 +65,13 @@ void print_tuning_table(const TunerResult& result) {
                row.update_bytes_per_second() / 1e6, row.step_bytes_per_second() / 1e6,
                i == 0 ? "  default" : "", i == result.best ? "  chosen" : "");
   }
+  const char* verdict = "This beat the defaults by more than the noise. Add it to your config:";
+  if (result.best == 0) {
+    verdict = result.complete ? "No setting beat the defaults by more than the noise. They are:"
+                              : "The search was cut short, so these are just the defaults:";
+  }
   fmt::print(stderr, "\nThe trials went over {} of data, and wrote {} in all.\n{}\n\n",
-             format_size(result.size_bytes), format_size(result.written_bytes),
-             result.best == 0
-                 ? "No setting beat the defaults by more than the noise. They are:"
-                 : "This beat the defaults by more than the noise. Add it to your config:");
+             format_size(result.size_bytes), format_size(result.written_bytes), verdict);
 }
 
 void run_tune(const TuneFlags& flags) {

@@ -39,11 +39,12 @@ Folder::Folder(const Layout& layout, const Janitor& janitor, FileSystem& file_sy
 }
 
 void Folder::check_vacant(uint64_t rank) const {
-  const auto refuse = [](const std::filesystem::path& path) {
+  const auto refuse = [&](const std::filesystem::path& path) {
     throw ConfigError(fmt::format(
-        "{} already exists, and the benchmark overwrites nothing. Remove it, or give --path "
-        "another folder. To read what --keep left, set checkpoint.num_checkpoints_write=0.",
-        path.string()));
+        "{} already exists, and the benchmark overwrites nothing. Give --path another folder; or, "
+        "if an earlier run left it, remove that run's {} and the like. To read what --keep left, "
+        "set checkpoint.num_checkpoints_write=0.",
+        path.string(), (workload_.folder / layout_.folder_of(1)).string()));
   };
   for (const std::filesystem::path& part : missing_parts_) janitor_.expect_folder(part);
   for (uint64_t step = 1; step <= workload_.writes; ++step) {

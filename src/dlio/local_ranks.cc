@@ -159,8 +159,10 @@ class Hub {
     const int status = reap(rank);
     return RankError(
         WIFSIGNALED(status)
-            ? fmt::format("Rank {} was ended by signal {} ({}).", rank, WTERMSIG(status),
-                          strsignal(WTERMSIG(status)))
+            ? fmt::format(
+                  "Rank {} was ended by signal {} ({}). If nobody sent it, see `dmesg` for a "
+                  "lack of memory, and lower --ranks or --block-size.",
+                  rank, WTERMSIG(status), strsignal(WTERMSIG(status)))
             : fmt::format("Rank {} exited early, with status {}.", rank, WEXITSTATUS(status)));
   }
 

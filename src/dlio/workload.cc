@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 
+#include "base/spelling.h"
 #include "config/text.h"
 #include "dlio/keys.h"
 #include "overspill/error.h"
@@ -124,6 +125,12 @@ void read_current_model(const WorkloadKeys& keys, Workload& workload) {
   const bool transformer = folded(text_of(keys["model.type"], "")) == "transformer";
   const uint64_t blob_bytes = byte_count(keys["model.model_size_bytes"], kDefaultBlobBytes);
   workload.blob_bytes = transformer ? 0 : blob_bytes;
+  if (const std::string type = folded(text_of(keys["model.type"], ""));
+      !transformer && edit_distance(type, "transformer") <= 2) {
+    workload.notes.push_back(fmt::format(
+        R"(model.type is "{}", not "transformer", so model.model_size_bytes is written too.)",
+        type));
+  }
   if (workload.layers == 0) {
     workload.notes.emplace_back("No layer is written, because model.num_layers gives none.");
   }

@@ -316,6 +316,16 @@ def test_mpirun_reports_one_ranks_error_once():
 
 
 @needs_mpirun
+def test_mpirun_prints_one_object_for_a_bad_flag():
+    assert "--bogus" in json.loads(run("--bogus", "--json", under=mpirun(2)).stdout)["error"]
+
+
+def test_a_mistyped_model_type_gets_a_note():
+    assert "transfomer" in report("model.type=transfomer", "--dry-run")["notes"][0]
+    assert report("--dry-run")["notes"] == []
+
+
+@needs_mpirun
 def test_mpirun_refuses_ranks_that_disagree():
     assert "mpirun started 2" in run("--ranks", 4, under=mpirun(2)).stderr
     result = run("model.num_layers=4", under=[*mpirun(1), *command(), ":", "-np", "1"])

@@ -133,3 +133,18 @@ def test_bench_io_refuses(flags, status, message, tmp_path):
     result = run("bench", "io", "--path", tmp_path, "--json", *flags)
     assert result.returncode == status and message in result.stderr
     assert message in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--version", "doctor --no-timing --json", "bench io --size 1MiB"]
+)
+def test_output_that_cannot_be_written_is_a_failure(flags, tmp_path):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            [PROGRAM, *flags.split()],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "XDG_CACHE_HOME": str(tmp_path)},
+        )
+    assert result.returncode == 1 and "Cannot write to standard output" in result.stderr

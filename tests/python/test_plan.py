@@ -92,6 +92,18 @@ def test_a_deepspeed_config_decides_precision_optimizer_and_batches(large):
     assert planned["state_bytes"] == pytest.approx(8 * planned["parameters"], rel=0.001)
 
 
+def test_notes_name_a_typo_and_activations_that_may_not_fit(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    large = plan(tmp_path, *UNTIMED, "--seq-len", "2048", "--batch-size", "4")
+    assert "add --gradient-checkpointing" in " ".join(large["notes"])
+    assert "typo" not in " ".join(large["notes"])
+    assert large["step_seconds"] >= large["compute_seconds"]
+    mistyped = json.dumps(LLAMA_70B).replace("num_hidden_layers", "num_hiden_layers")
+    (tmp_path / "config.json").write_text(mistyped)
+    notes = " ".join(plan(tmp_path, *UNTIMED, "--seq-len", "8")["notes"])
+    assert "lacks 'num_hidden_layers'" in notes and "activations" not in notes
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(encoding, tmp_path):
     text = json.dumps({**LLAMA_70B, "num_hidden_layers": 1}, indent=2)

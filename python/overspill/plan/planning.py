@@ -19,18 +19,19 @@ from overspill.plan.speeds import find_speeds
 from overspill.store import Settings
 
 _LOGIT_COPIES = 3  # the logits in fp32, their log-softmax, and a gradient
+_LARGE_ACTIVATION_BYTES = 16 << 30  # beyond what many GPUs have free
 
 
 def make_plan(options: Options, config: Config) -> dict[str, Any]:
     """The object that --json prints. Raises ConfigError."""
-    model_config = read_model_config(options.model)
+    notes = list(config.warnings)
+    model_config = read_model_config(options.model, notes)
     dtype_name = choose_dtype(config, options, model_config.dtype)
     dtype = getattr(torch, dtype_name)
     model = adapted(build_skeleton(options.model, model_config, dtype), options)
     anatomy = dissect(
         model, DTYPES.get(config.grad_accum_dtype or ""), options.gradient_checkpointing
     )
-    notes = list(config.warnings)
     length = _sequence_length(options, model_config, notes)
     job = _job(options, config, anatomy, length)
 
@@ -50,6 +51,9 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
     if not options.disk_speed:
         _check_room(config, store.disk_bytes, notes)
 
+    activation_bytes = kept_bytes + job.tokens * anatomy.vocabulary * 4 * _LOGIT_COPIES
+    if activation_bytes > _LARGE_ACTIVATION_BYTES:
+        notes.append(_advice_on_activations(activation_bytes, anatomy))
     parameters = list(model.parameters())
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     weight_bytes = sum(parameter.nbytes for parameter in parameters)
@@ -66,7 +70,7 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
         "least_memory_bytes": _core.least_memory_bytes(job),
         "memory_bytes": job.memory_bytes,
         "memory_to_hold_all_bytes": _core.memory_bytes_to_hold_all(job),
-        "activation_bytes": kept_bytes + job.tokens * anatomy.vocabulary * 4 * _LOGIT_COPIES,
+        "activation_bytes": activation_bytes,
         "disk_bytes": store.disk_bytes,
         "checkpoint_bytes": weight_bytes
         + sum(state_bytes(p.numel(), p.dtype, job.moments) for p in trained),
@@ -84,6 +88,15 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
         "written_terabytes_per_day": time.written_bytes_per_day / 1e12,
         "notes": notes,
     }
+
+
+def _advice_on_activations(size_bytes: int, anatomy: Anatomy) -> str:
+    cause = " PEFT keeps a copy of each adapted expert among them." if anatomy.merged_bytes else ""
+    cure = "" if anatomy.recomputes else "add --gradient-checkpointing, or "
+    return (
+        f"Each rank needs about {_core.format_size(size_bytes)} for activations, outside the "
+        f"budget.{cause} If that does not fit, {cure}lower --batch-size or --seq-len."
+    )
 
 
 def _sequence_length(options: Options, model_config: Any, notes: list[str]) -> int:

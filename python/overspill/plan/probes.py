@@ -23,8 +23,13 @@ _PROBE_SECONDS = 0.12
 
 
 class Prober:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, *, cores_are_busy: bool) -> None:
+        """On busy cores each of OpenMP's barriers can take milliseconds, which would swamp a short
+        timing. So one thread's own time is then taken, and divided among the cores."""
+        self._device, self._clock, self._cores = device, time.perf_counter, 1
+        if cores_are_busy and device.is_host:
+            self._clock, self._cores = time.thread_time, torch.get_num_threads()
+            torch.set_num_threads(1)
         self._pools: dict[torch.dtype, torch.Tensor] = {}
         self._rates: dict[torch.dtype, float] = {}
         self._products: dict[tuple[object, ...], tuple[float, float, float]] = {}
@@ -78,18 +83,18 @@ class Prober:
 
     def seconds_per_paged_use(self, config: _core.Config) -> float:
         """Python's part of using and training one weight. That of tiny ones is all there is."""
-        count, device, evictor = 32, self._device.torch_device, _CacheEvictor()
+        count, device, evictor = 32, self._device.torch_device, _CacheEvictor(self._clock)
         layers = [(torch.nn.Linear(8, 8, bias=False), evictor) for _ in range(count)]
         model = torch.nn.Sequential(*itertools.chain(*layers))
         optimizer = overspill.AdamW(overspill.spill(model, config).parameters())
         times = []
         for _ in range(5):
-            start, evictor.seconds = time.perf_counter(), 0
+            start, evictor.seconds = self._clock(), 0
             model(torch.ones(1, 8, device=device)).sum().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            times.append(time.perf_counter() - start - evictor.seconds)
+            times.append(self._clock() - start - evictor.seconds)
         return statistics.median(times) / count
 
     def paces_side_by_side(self, trial: _core.DriveTrial, disk_speed: float) -> tuple[float, float]:
@@ -144,18 +149,19 @@ class Prober:
     def _seconds(self, call: Callable[[], object]) -> float:
         times: list[float] = []
         while len(times) < 3 or (sum(times) < _PROBE_SECONDS and len(times) < 50):
-            start = time.perf_counter()
+            start = self._clock()
             call()
             self._device.mark().synchronize()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:])
+            times.append(self._clock() - start)
+        return statistics.median(times[1:]) / self._cores
 
 
 class _CacheEvictor(torch.nn.Module):
     """Leaves the CPU's caches in both passes as a large product would, and counts its own time."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
         super().__init__()
+        self._clock = clock
         self._values = torch.zeros(_POOL_BYTES // 64)
         self.seconds = 0.0
 
@@ -165,9 +171,9 @@ class _CacheEvictor(torch.nn.Module):
         return x
 
     def _evict(self, _: torch.Tensor) -> None:
-        start = time.perf_counter()
+        start = self._clock()
         self._values.add_(1)
-        self.seconds += time.perf_counter() - start
+        self.seconds += self._clock() - start
 
 
 def _calls_per_second(call: Callable[[], object], seconds: float) -> float:

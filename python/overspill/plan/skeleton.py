@@ -1,5 +1,7 @@
 """The model to be planned, with shapes and no weights."""
 
+import difflib
+import inspect
 import itertools
 import json
 import os
@@ -18,7 +20,7 @@ _MOST_TENSORS = 100_000
 _MOST_ELEMENTS = 1 << 47
 
 
-def read_model_config(name: str) -> Any:
+def read_model_config(name: str, notes: list[str]) -> Any:
     file = Path(name, "config.json") if os.path.isdir(name) else Path(name)
     if os.path.isdir(name) and not file.is_file():
         raise ConfigError(f"{name} has no config.json. Give a folder that holds a model.")
@@ -30,7 +32,9 @@ def read_model_config(name: str) -> Any:
         else:
             values, _ = transformers.PreTrainedConfig.get_config_dict(name)
         _check_values(name, values)
-        return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        kind = transformers.CONFIG_MAPPING[values["model_type"]]
+        notes.extend(_likely_typos(values, kind))
+        return kind.from_dict(values)
     except ConfigError:
         raise
     except Exception as error:  # The hub and each model's config have their own.
@@ -83,6 +87,17 @@ def _check_values(name: str, values: Any) -> None:
             counts_layers = key.endswith(("layers", "n_layer")) and isinstance(value, int)
             if counts_layers and value > _MOST_LAYERS:
                 raise ConfigError(f"{key} is {value} in {name}. The most is {_MOST_LAYERS}.")
+
+
+def _likely_typos(values: dict[str, Any], kind: Any) -> list[str]:
+    """transformers takes any key, and gives one that is missing its default."""
+    known = {*inspect.signature(kind.__init__).parameters, *kind.attribute_map}
+    missing = known - values.keys()
+    return [
+        f"The model's config has {key!r}, which is ignored, and lacks {meant!r}. Is it a typo?"
+        for key in sorted(values.keys() - known)
+        for meant in difflib.get_close_matches(key, missing, n=1, cutoff=0.9)
+    ]
 
 
 def _builder_for(config: Any) -> Any:

@@ -34,16 +34,17 @@ def find_speeds(
     notes: list[str],
 ) -> _core.PlannedSpeeds:
     speeds = _core.PlannedSpeeds()
-    prober = None if options.tflops else _prober_for(config)
-    if prober and (busy := busy_cores()) > max(0.4, (os.cpu_count() or 1) / 10):
+    busy = 0.0 if options.tflops else busy_cores()
+    is_busy = busy > max(0.4, (os.cpu_count() or 1) / 10)
+    prober = None if options.tflops else _prober_for(config, is_busy)
+    if is_busy:
         notes.append(
-            f"Other programs were using {busy:.1f} cores, so the times may be far too long. "
-            "Plan again when the machine is idle."
+            f"Other programs were using {busy:.1f} cores, so the times and the drives' wear are "
+            "rough guesses for an idle machine. Plan again when it is idle."
         )
     if spills:
-        _set_drives(
-            speeds, options, Settings().overridden_by(config), None if job.on_gpu else prober, notes
-        )
+        beside = None if job.on_gpu or is_busy else prober
+        _set_drives(speeds, options, Settings().overridden_by(config), beside, notes)
     if job.ranks > 1:
         _set_network(speeds, options, timed=prober is not None and not job.on_gpu, notes=notes)
 
@@ -66,9 +67,9 @@ def find_speeds(
     return speeds
 
 
-def _prober_for(config: Config) -> Prober:
+def _prober_for(config: Config, is_busy: bool) -> Prober:
     try:
-        return Prober(choose_device(config.device))
+        return Prober(choose_device(config.device), cores_are_busy=is_busy)
     except ConfigError as error:
         raise ConfigError(
             f"{error} To plan for another machine's GPU, give its --tflops."

@@ -52,6 +52,7 @@ TEST(Tuner, OutOfTimeItKeepsTheDefaultsAndSaysSo) {
   });
   ASSERT_EQ(result.rows.size(), 1);
   EXPECT_EQ(result.best, 0);
+  EXPECT_FALSE(result.complete);
   EXPECT_NE(result.notes.at(0).find("time ran out"), std::string::npos);
 }
 

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import aio_handle
-import dlio
 import drive
 import gpu
 import kernel
@@ -22,9 +21,11 @@ import planning
 import plot
 import saving
 import scale
+import soak
 import training
 from results import Findings, Options
 
+import dlio
 import ranks
 
 PARTS: dict[str, Callable[[Options], Findings]] = {
@@ -42,6 +43,7 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "accumulation": scale.accumulation,
     "plan": planning.beside_real_runs,
     "tune": planning.tuned_beside_defaults,
+    "soak": soak.stays_flat,
     "checkpoint-fio": dlio.beside_fio,
     "checkpoint-dlio": dlio.beside_dlio,
     # These come last, as they run in this process and take RAM.

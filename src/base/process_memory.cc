@@ -71,7 +71,7 @@ void HeapTrimmer::note(uint64_t churn_bytes, uint64_t passing_bytes, uint64_t sl
   };
   const std::scoped_lock lock(mutex_);
   // A step that needs no more than the last one is left alone, but a spike is forgotten in time.
-  const auto now = std::chrono::steady_clock::now();
+  const auto now = Clock::now();
   if (now - trimmed_at_ > kMemory) trimmed_bytes_ = 0;
   if (lasting_bytes() <= trimmed_bytes_ + slack_bytes) return;
   trimmed_at_ = now;

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <mutex>
+
+#include "base/clock.h"
 
 namespace overspill {
 
@@ -42,7 +43,7 @@ class HeapTrimmer {
   std::atomic<uint64_t> unchecked_bytes_ = 0;
   std::mutex mutex_;
   uint64_t trimmed_bytes_ = 0;
-  std::chrono::steady_clock::time_point trimmed_at_;
+  Clock::time_point trimmed_at_;
 };
 
 }  // namespace overspill

@@ -1,11 +1,9 @@
 #include "base/spin_damper.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <system_error>
 
 #include "base/threads.h"
 
@@ -44,17 +42,15 @@ void SpinDamper::note_wait(Clock::duration time) {
   if (holding_ || until_ < now + kShortestHold) return;
   if (holder_.joinable()) holder_.join();
   try {
-    const BlockedSignals blocked;
-    holder_ = std::thread([this] { hold(); });
+    holder_ = start_thread("overspill-omp", [this] { hold(); });
     holding_ = true;
-  } catch (const std::system_error&) {
+  } catch (const ThreadRefused&) {
     until_ = {};  // this only costs speed
   }
 }
 
 // The team's second thread lasts until this one ends.
 void SpinDamper::hold() {
-  pthread_setname_np(pthread_self(), "overspill-omp");
   parallel_([](void* /*data*/) {}, nullptr, 2, 0);
   std::unique_lock lock(mutex_);
   while (Clock::now() < until_) cut_short_.wait_until(lock, Clock::time_point(until_));

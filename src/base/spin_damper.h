@@ -5,6 +5,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/clock.h"
+
 namespace overspill {
 
 // After each operator, GNU OpenMP's threads spin for milliseconds. While the training thread waits
@@ -16,8 +18,6 @@ namespace overspill {
 // policy. Thread-safe.
 class SpinDamper {
  public:
-  using Clock = std::chrono::steady_clock;
-
   SpinDamper();
   SpinDamper(const SpinDamper&) = delete;
   SpinDamper& operator=(const SpinDamper&) = delete;

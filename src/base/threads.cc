@@ -1,22 +1,14 @@
 #include "base/threads.h"
 
-#include <pthread.h>
 #include <sched.h>
 
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <string>
-#include <system_error>
-#include <thread>
 #include <vector>
-
-#include "overspill/error.h"
 
 namespace overspill {
 namespace {
-
-constexpr std::chrono::milliseconds kInterruptInterval(100);
 
 class Team {
  public:
@@ -30,19 +22,16 @@ class Team {
     }
   }
 
-  void start(size_t count, const std::function<void(size_t)>& action) try {
-    const BlockedSignals blocked;
+  void start(size_t count, const std::function<void(size_t)>& action) {
+    threads_.reserve(count);
     for (size_t i = 0; i < count; ++i) {
-      threads_.emplace_back([this, &action, i] {
+      threads_.push_back(start_thread("overspill-team", [this, &action, i] {
         attempt([&] { action(i); });
         const std::scoped_lock lock(mutex_);
         ++ended_;
         changed_.notify_one();
-      });
+      }));
     }
-  } catch (const std::system_error& error) {
-    throw Error(std::string("Cannot start a thread: ") + error.what() +
-                ". Raise the limit on processes (ulimit -u).");
   }
 
   // Returns whether all have ended or one has failed.
@@ -78,6 +67,11 @@ BlockedSignals::BlockedSignals() {
 }
 
 BlockedSignals::~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+ThreadRefused::ThreadRefused(std::error_code error)
+    : Error("Cannot start a thread: " + error.message() +
+            ". Raise the limit on processes (ulimit -u)."),
+      cause(error) {}
 
 size_t usable_cores() {
   cpu_set_t cpus;

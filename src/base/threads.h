@@ -1,10 +1,22 @@
+// Starting threads, and waiting for them so that Ctrl-C is still heard.
 #pragma once
 
+#include <pthread.h>
+
+#include <chrono>
 #include <csignal>
 #include <cstddef>
 #include <functional>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "overspill/error.h"
 
 namespace overspill {
+
+// How often a thread that waits runs its caller's `check_interrupt`.
+inline constexpr std::chrono::milliseconds kInterruptInterval(100);
 
 // Threads that start while this lives take no signals: those belong to the program's own threads.
 // And with SIGXFSZ blocked, a write past the file-size limit fails instead of ending the process.
@@ -18,6 +30,28 @@ class BlockedSignals {
  private:
   sigset_t previous_{};
 };
+
+class ThreadRefused : public Error {
+ public:
+  explicit ThreadRefused(std::error_code error);
+
+  std::error_code cause;
+};
+
+// The thread takes no signals. `name` is a literal of up to 15 characters, which `top -H` shows.
+// Throws ThreadRefused.
+template <typename Action>
+std::thread start_thread(const char* name, Action action) {
+  const BlockedSignals blocked;
+  try {
+    return std::thread([name, action = std::move(action)] {
+      pthread_setname_np(pthread_self(), name);
+      action();
+    });
+  } catch (const std::system_error& error) {
+    throw ThreadRefused(error.code());
+  }
+}
 
 // Those that this process may run on.
 size_t usable_cores();

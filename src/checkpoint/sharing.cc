@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "base/clock.h"
 #include "io/failure.h"
 
 namespace overspill {
@@ -25,8 +26,8 @@ void refresh(const Disk& disk, Path path) {
 }  // namespace
 
 bool comes_into_sight(const Disk& disk, const Path& file, const std::function<bool()>& seen) {
-  const auto deadline = std::chrono::steady_clock::now() + disk.io.sharing_timeout;
-  while (std::chrono::steady_clock::now() < deadline) {
+  const auto deadline = Clock::now() + disk.io.sharing_timeout;
+  while (Clock::now() < deadline) {
     try {
       if (seen()) return true;
     } catch (const Forbidden&) {

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/clock.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/names.h"
 #include "io/failure.h"
@@ -134,11 +135,11 @@ void Transaction::check_place() const {
 }
 
 void Transaction::lock() {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   bool reported = false;
   for (; !(lock_ = disk_->try_lock(root_)); std::this_thread::sleep_for(kLockInterval)) {
     disk_.io.check_interrupt();
-    const auto waited = std::chrono::steady_clock::now() - start;
+    const auto waited = Clock::now() - start;
     if (waited > options_.lock_timeout) {
       throw CheckpointError(fmt::format(
           "Another job is saving into {}, and has not finished in {} s. Give each job its own "

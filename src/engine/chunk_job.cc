@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/unlocked.h"
 #include "engine/checked_update.h"
-#include "engine/unlocked.h"
 
 namespace overspill {
 namespace {

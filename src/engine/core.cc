@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 
 #include "base/threads.h"
@@ -20,6 +21,17 @@ size_t worker_count(const Layout& layout) {
   return std::clamp<size_t>(
       std::max<size_t>(usable_cores(), layout.staging_bytes / kMaxChunkBytes / 3), 8,
       IoTuning::kMostDefaultThreads);
+}
+
+EngineOptions checked(EngineOptions options) {
+  const uint64_t elements = options.chunk_elements;
+  const uint64_t least = kIoAlignment / element_bytes(DType::kBFloat16);
+  const uint64_t most = EngineOptions().chunk_elements;
+  if (!std::has_single_bit(elements) || elements < least || elements > most) {
+    throw ConfigError(fmt::format("chunk_elements is {}. Give a power of two from {} to {}.",
+                                  elements, least, most));
+  }
+  return options;
 }
 
 IoTuning settled(IoTuning tuning, const Layout& layout) {
@@ -44,7 +56,7 @@ std::vector<BlockIo> make_ios(Core& core) {
 }  // namespace
 
 Core::Core(EngineOptions engine_options)
-    : options(std::move(engine_options)),
+    : options(checked(std::move(engine_options))),
       process_id(getpid()),
       backend(choose_backend(options.io)),
       new_queue(queue_factory(backend.backend, options.io_tuning.depth, options.wrap_queue)),

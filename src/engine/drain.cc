@@ -5,8 +5,8 @@
 
 #include "base/checksum.h"
 #include "base/defer.h"
+#include "base/unlocked.h"
 #include "engine/core.h"
-#include "engine/unlocked.h"
 #include "overspill/error.h"
 
 namespace overspill {

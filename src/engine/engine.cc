@@ -1,11 +1,13 @@
 #include "overspill/engine.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <unordered_set>
 
 #include "base/defer.h"
+#include "base/unlocked.h"
 #include "engine/core.h"
-#include "engine/unlocked.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -27,7 +29,9 @@ void watch_heap(Core& core, Lock& lock, std::span<const Operand> operands) {
   unlocked(lock, [&] { core.heap.note(total_bytes, written_bytes, slack_bytes); });
 }
 
+// Whatever apply_update would refuse must be found here: found by a worker, it would stick.
 void check_update(const UpdateRule& rule, const UpdateTensors& tensors) {
+  if (rule.step < 1) throw Error(fmt::format("Steps count from 1, but got step {}.", rule.step));
   const Tensor& weight = *tensors.weight;
   const auto matches = [&](const TensorRef& tensor, DType type) {
     return tensor && tensor->type() == type &&

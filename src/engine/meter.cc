@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "base/clock.h"
 #include "store/traffic.h"
 
 namespace overspill {
@@ -14,8 +15,6 @@ namespace {
 constexpr double kDiskBoundShare = 0.25;                          // of a step, spent waiting
 constexpr std::chrono::milliseconds kShortestDiskBoundStep(250);  // below it, latency is the limit
 constexpr std::chrono::microseconds kShortestDrawnCompute(100);
-
-double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 double round_up_to_two_digits(double value) {
   const double unit = std::pow(10, std::max(0.0, std::floor(std::log10(value)) - 1));
@@ -59,7 +58,7 @@ void Meter::end_step() {
     const Clock::duration time = step_.end - step_.start.value_or(step_.end);
     // The first step applies no update, and has no order of use to read ahead by.
     const bool disk_bound = steps_ > 0 && step_.tokens > 0 && time >= kShortestDiskBoundStep &&
-                            seconds(step_.io_wait) > kDiskBoundShare * seconds(time);
+                            to_seconds(step_.io_wait) > kDiskBoundShare * to_seconds(time);
     disk_bound_steps_ = disk_bound ? disk_bound_steps_ + 1 : 0;
     ++steps_;
     last_step_ = step_;
@@ -77,8 +76,8 @@ bool Meter::disk_became_the_limit() {
 std::string Meter::describe_limit(double flops_per_second) const {
   const std::scoped_lock lock(mutex_);
   const Step& step = last_step_;
-  const double time = seconds(step.end - step.start.value_or(step.end));
-  const double waiting = time > 0 ? std::min(seconds(step.io_wait) / time, 0.99) : 0;
+  const double time = to_seconds(step.end - step.start.value_or(step.end));
+  const double waiting = time > 0 ? std::min(to_seconds(step.io_wait) / time, 0.99) : 0;
   const double by_arithmetic = step.io_seconds_per_flop_per_token * flops_per_second *
                                static_cast<double>(std::max<uint64_t>(step.backward_passes, 1));
   const double by_waiting = step.tokens / (1 - waiting);
@@ -103,14 +102,14 @@ void Meter::count_wait(Clock::time_point start, Clock::time_point end, Clock::du
 MeterStats Meter::stats() const {
   const std::scoped_lock lock(mutex_);
   const Step& step = steps_ > 0 ? last_step_ : step_;
-  const double time = seconds(step.end - step.start.value_or(step.end));
-  return {.io_wait_seconds = seconds(io_wait_),
-          .update_wait_seconds = seconds(update_wait_),
-          .io_busy_seconds = seconds(traffic_.busy.total()),
+  const double time = to_seconds(step.end - step.start.value_or(step.end));
+  return {.io_wait_seconds = to_seconds(io_wait_),
+          .update_wait_seconds = to_seconds(update_wait_),
+          .io_busy_seconds = to_seconds(traffic_.busy.total()),
           .flops = flops_,
           .steps = steps_,
           .tflops = time > 0 ? step.flops / time / 1e12 : 0,
-          .io_wait_share = time > 0 ? std::min(seconds(step.io_wait) / time, 1.0) : 0,
+          .io_wait_share = time > 0 ? std::min(to_seconds(step.io_wait) / time, 1.0) : 0,
           .tokens_per_step = step.tokens};
 }
 
@@ -121,7 +120,7 @@ void Meter::enter(Phase phase) {
   if (pass_.flops_per_token > 0) {
     step_.io_seconds_per_flop_per_token =
         std::max(step_.io_seconds_per_flop_per_token,
-                 seconds(busy - pass_.busy_at_start) / pass_.flops_per_token);
+                 to_seconds(busy - pass_.busy_at_start) / pass_.flops_per_token);
     if (phase_ == Phase::kBackward) step_.tokens += pass_.flops / pass_.flops_per_token;
   }
   // I/O between passes is on behalf of the next one.

@@ -7,10 +7,10 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <system_error>
 
 #include "base/process_memory.h"
-#include "overspill/error.h"
+#include "base/threads.h"
+#include "io/failure.h"
 #include "overspill/size.h"
 
 namespace overspill {
@@ -20,10 +20,8 @@ using namespace std::chrono_literals;
 
 constexpr uint64_t kTrimAfterBytes = 16 * kMiB;
 
-[[noreturn]] void fail(const File& file, uint64_t size_bytes) {
-  throw StorageError(
-      fmt::format("Cannot map {} of {}: {}. Use a folder on a local drive with free space.",
-                  format_size(size_bytes), file.name(), std::generic_category().message(errno)));
+[[noreturn]] void fail(const File& file, uint64_t size_bytes, int error) {
+  throw_storage_error(fmt::format("map {} of {}", format_size(size_bytes), file.name()), error);
 }
 
 }  // namespace
@@ -31,7 +29,7 @@ constexpr uint64_t kTrimAfterBytes = 16 * kMiB;
 MirrorFile::MirrorFile(const std::filesystem::path& folder, std::unique_ptr<IoQueue> queue)
     : file_(File::scratch(folder)),
       queue_(std::move(queue)),
-      trimmer_([this] { trim_while_running(); }) {}
+      trimmer_(start_thread("overspill-trim", [this] { trim_while_running(); })) {}
 
 MirrorFile::~MirrorFile() {
   {
@@ -48,8 +46,9 @@ std::byte* MirrorFile::map(uint64_t size_bytes) {
   auto offset = space_.allocate(size_bytes);
   while (!offset) {
     const uint64_t capacity = space_.capacity_bytes() + size_bytes;
+    if (!within_file_size_limit(capacity)) fail(file_, size_bytes, EFBIG);
     if (ftruncate(file_.buffered_descriptor(), static_cast<off_t>(capacity)) != 0) {
-      fail(file_, size_bytes);
+      fail(file_, size_bytes, errno);
     }
     space_.resize(capacity);
     offset = space_.allocate(size_bytes);
@@ -57,8 +56,9 @@ std::byte* MirrorFile::map(uint64_t size_bytes) {
   void* mapping = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
                        file_.buffered_descriptor(), static_cast<off_t>(*offset));
   if (mapping == MAP_FAILED) {
+    const int error = errno;
     space_.release(*offset, size_bytes);
-    fail(file_, size_bytes);
+    fail(file_, size_bytes, error);
   }
   madvise(mapping, size_bytes, MADV_HUGEPAGE);  // so that a fault reads 2 MiB ahead
   return regions_.emplace(static_cast<std::byte*>(mapping), Region{*offset, size_bytes})
@@ -81,7 +81,7 @@ void MirrorFile::copy(Direction direction, std::byte* mapping, uint64_t offset_b
   const Transfer request{direction, &file_, data.data(), data.size(),
                          regions_.at(mapping).offset_bytes + offset_bytes};
   transfer(*queue_, {&request, 1});
-  last_activity_ = std::chrono::steady_clock::now();
+  last_activity_ = Clock::now();
   wake_.notify_one();
 }
 
@@ -89,7 +89,7 @@ void MirrorFile::trim_while_running() {
   uint64_t baseline = resident_memory().file_bytes;
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    const auto now = std::chrono::steady_clock::now();
+    const auto now = Clock::now();
     wake_.wait_for(lock, now - last_activity_ < 10s ? 5ms : 1000ms);
     const uint64_t mapped = resident_memory().file_bytes;
     baseline = std::min(baseline, mapped);

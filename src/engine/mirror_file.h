@@ -1,7 +1,6 @@
 // The sparse scratch file behind an engine's mirrors.
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -12,6 +11,7 @@
 #include <span>
 #include <thread>
 
+#include "base/clock.h"
 #include "overspill/file.h"
 #include "overspill/io_queue.h"
 #include "store/range_allocator.h"
@@ -48,7 +48,7 @@ class MirrorFile {
   std::mutex mutex_;
   RangeAllocator space_;
   std::map<std::byte*, Region> regions_;
-  std::chrono::steady_clock::time_point last_activity_;
+  Clock::time_point last_activity_;
   bool stopping_ = false;
   std::condition_variable wake_;
   std::thread trimmer_;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "engine/unlocked.h"
+#include "base/unlocked.h"
 #include "overspill/error.h"
 
 namespace overspill {

@@ -4,8 +4,8 @@
 
 #include "base/defer.h"
 #include "base/threads.h"
+#include "base/unlocked.h"
 #include "engine/core.h"
-#include "engine/unlocked.h"
 #include "overspill/error.h"
 
 namespace overspill {

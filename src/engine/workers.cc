@@ -1,20 +1,16 @@
 #include "engine/workers.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <numeric>
 
 #include "base/threads.h"
-#include "engine/unlocked.h"
-#include "overspill/error.h"
+#include "base/unlocked.h"
 
 namespace overspill {
 namespace {
 
 // Plain reads and writes go in batches. An update is a batch already, of its several tensors.
 constexpr size_t kChunksPerBatch = 4;
-constexpr std::chrono::milliseconds kInterruptInterval(100);
 
 uint8_t bit_of(Priority priority) { return 1U << static_cast<unsigned>(priority); }
 
@@ -54,13 +50,13 @@ Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, const Traffi
       meter_(meter),
       ios_(std::move(ios)),
       callbacks_(std::move(callbacks)) {
+  threads_.reserve(ios_.size());
   try {
-    const BlockedSignals blocked;
-    for (BlockIo& io : ios_) threads_.emplace_back([this, &io] { serve(io); });
-  } catch (const std::system_error& error) {
+    for (BlockIo& io : ios_)
+      threads_.push_back(start_thread("overspill", [this, &io] { serve(io); }));
+  } catch (...) {
     stop();
-    throw Error(std::string("Cannot start the engine's threads: ") + error.what() +
-                ". Raise the limit on processes (ulimit -u).");
+    throw;
   }
 }
 
@@ -178,7 +174,6 @@ size_t Workers::pending_tasks() const {
 }
 
 void Workers::serve(BlockIo& io) {
-  pthread_setname_np(pthread_self(), "overspill");
   Lock lock(mutex_);
   while (!stopping_) {
     auto* queue = std::ranges::find_if(queues_, [](const auto& tasks) { return !tasks.empty(); });

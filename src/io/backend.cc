@@ -63,7 +63,7 @@ Descriptor open_probe_file() {
     Descriptor file(memfd_create("overspill-probe", MFD_CLOEXEC));
     if (file.valid()) return file;
   }
-  Descriptor file(open("/dev/zero", O_RDWR | O_CLOEXEC));
+  Descriptor file = open_descriptor("/dev/zero", O_RDWR);
   if (!file.valid()) throw_storage_error("open /dev/zero to test the I/O back end", errno);
   return file;
 }

@@ -1,8 +1,11 @@
+// File descriptors, and system calls that a signal may interrupt.
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <filesystem>
 #include <utility>
 
 namespace overspill {
@@ -35,5 +38,15 @@ class Descriptor {
  private:
   int descriptor_;
 };
+
+// It is closed in programs that this one starts. If it is not valid, errno says why.
+inline Descriptor open_descriptor(const std::filesystem::path& path, int flags,
+                                  mode_t permissions = 0) {
+  return Descriptor(
+      uninterrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, permissions); }));
+}
+
+// Whether the errno of an open or a transfer says that the file has no direct I/O.
+inline bool refuses_direct(int error) { return error == EINVAL || error == EOPNOTSUPP; }
 
 }  // namespace overspill

@@ -24,13 +24,6 @@ struct alignas(kIoAlignment) Page {
   std::array<std::byte, kIoAlignment> bytes{};
 };
 
-Descriptor open_descriptor(const std::string& path, int flags, mode_t permissions = 0) {
-  return Descriptor(
-      uninterrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, permissions); }));
-}
-
-bool refuses_direct(int error) { return error == EINVAL || error == EOPNOTSUPP; }
-
 // Some file systems accept O_DIRECT at open and refuse the first transfer.
 bool reads_direct(const Descriptor& direct, std::string_view action) {
   Page page;

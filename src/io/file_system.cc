@@ -20,10 +20,7 @@ using Path = FileSystem::Path;
   throw_storage_error(std::string(verb) + " " + path.string(), error);
 }
 
-Descriptor open_folder(const Path& path) {
-  return Descriptor(
-      uninterrupted([&] { return ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); }));
-}
+Descriptor open_folder(const Path& path) { return open_descriptor(path, O_RDONLY | O_DIRECTORY); }
 
 class RealFileSystem final : public FileSystem {
  public:

@@ -1,7 +1,6 @@
 #include "overspill/io_handle.h"
 
 #include <fmt/format.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,11 +9,11 @@
 #include <limits>
 #include <list>
 #include <optional>
-#include <system_error>
 #include <thread>
 
-#include "base/defer.h"
+#include "base/clock.h"
 #include "base/threads.h"
+#include "base/unlocked.h"
 #include "io/copy_ring.h"
 #include "io/failure.h"
 #include "io/handle_job.h"
@@ -32,7 +31,7 @@ class IoHandle::State {
     const size_t count = std::min({options_.threads, options_.depth, kMostThreads});
     const QueueFactory new_queue = queue_factory(
         backend_.backend, std::min(options_.depth / count, kMostDepth), options_.wrap_queue);
-    const BlockedSignals blocked;
+    threads_.reserve(count);
     try {
       while (threads_.size() < count) add_thread(new_queue());
       callers_mover_.emplace(new_queue(), options_.block_bytes);
@@ -102,12 +101,10 @@ class IoHandle::State {
  private:
   using Lock = std::unique_lock<std::mutex>;
   using Jobs = std::list<HandleJob>;
-  using Clock = std::chrono::steady_clock;
 
   static constexpr size_t kMostThreads = 64;
   static constexpr size_t kMostDepth = 256;  // for each thread
   static constexpr uint64_t kSliceBytes = 4 * kMiB;
-  static constexpr std::chrono::milliseconds kCheckInterval{100};
 
   static IoHandleOptions checked(IoHandleOptions options) {
     if (options.block_bytes == 0 || options.depth == 0 || options.threads == 0 ||
@@ -145,14 +142,11 @@ class IoHandle::State {
 
   template <typename Ready>
   void await(Lock& lock, const Ready& ready) {
-    while (!job_ended_.wait_for(lock, kCheckInterval, ready)) check_interrupt(lock);
+    while (!job_ended_.wait_for(lock, kInterruptInterval, ready)) check_interrupt(lock);
   }
 
   void check_interrupt(Lock& lock) const {
-    if (!options_.check_interrupt) return;
-    lock.unlock();
-    options_.check_interrupt();
-    lock.lock();
+    if (options_.check_interrupt) unlocked(lock, options_.check_interrupt);
   }
 
   void queue(HandleJob job) {
@@ -191,22 +185,19 @@ class IoHandle::State {
       queue(std::move(part));
       work_.notify_one();
       from = to;
-      if (Clock::now() - checked_at < kCheckInterval) continue;
+      if (Clock::now() - checked_at < kInterruptInterval) continue;
       check_interrupt(lock);
       checked_at = Clock::now();
     }
   }
 
-  void add_thread(std::unique_ptr<IoQueue> queue) try {
+  void add_thread(std::unique_ptr<IoQueue> queue) {
     auto mover = std::make_unique<Mover>(std::move(queue), options_.block_bytes);
-    threads_.emplace_back([this, mover = std::move(mover)] { serve(*mover); });
-  } catch (const std::system_error& error) {
-    throw Error(fmt::format("Cannot start a thread: {}. Raise the limit on processes (ulimit -u).",
-                            error.what()));
+    threads_.push_back(
+        start_thread("overspill-aio", [this, mover = std::move(mover)] { serve(*mover); }));
   }
 
   void serve(Mover& mover) {
-    pthread_setname_np(pthread_self(), "overspill-aio");
     Lock lock(mutex_);
     while (true) {
       Jobs::iterator job;
@@ -264,10 +255,10 @@ class IoHandle::State {
     if (failure) return;
     const bool more_work = !waiting_.empty() || job.taken_bytes < job.split.body.size_bytes;
     try {
-      lock.unlock();
-      const Defer relock([&] { lock.lock(); });
-      if (more_work) work_.notify_one();
-      action();
+      unlocked(lock, [&] {
+        if (more_work) work_.notify_one();
+        action();
+      });
     } catch (...) {
       if (!failure) failure = std::current_exception();
     }

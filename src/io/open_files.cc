@@ -41,12 +41,11 @@ struct Opened {
 // The descriptor is invalid if `flags` ask for direct I/O and the file has none.
 Opened open_regular(const std::filesystem::path& path, const std::string& name, int flags) {
   // Without O_NONBLOCK, opening a pipe would wait for its other end.
-  Descriptor descriptor(uninterrupted(
-      [&] { return ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, S_IRUSR | S_IWUSR); }));
+  Descriptor descriptor = open_descriptor(path, flags | O_NONBLOCK, S_IRUSR | S_IWUSR);
   struct stat status{};
   if (descriptor.valid() ? fstat(descriptor.get(), &status) != 0 : errno != EISDIR) {
     const int error = errno;
-    if ((flags & O_DIRECT) != 0 && (error == EINVAL || error == EOPNOTSUPP)) return Opened();
+    if ((flags & O_DIRECT) != 0 && refuses_direct(error)) return Opened();
     throw_storage_error("open " + name, error);
   }
   if (!S_ISREG(status.st_mode)) {

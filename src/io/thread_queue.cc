@@ -1,10 +1,8 @@
-#include <pthread.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <condition_variable>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
 #include "base/threads.h"
@@ -41,10 +39,12 @@ class ThreadQueue final : public BoundedQueue {
  private:
   void start(std::span<const IoRequest> requests) override {
     try {
-      while (threads_.size() < started()) add_thread();
-    } catch (const std::system_error& error) {
+      while (threads_.size() < started()) {
+        threads_.push_back(start_thread("overspill-io", [this] { serve(); }));
+      }
+    } catch (const ThreadRefused& error) {
       // Any thread that exists will get to these requests in its turn.
-      if (threads_.empty()) return refuse(requests, error.code().value());
+      if (threads_.empty()) return refuse(requests, error.cause.value());
     }
     {
       const std::scoped_lock lock(mutex_);
@@ -60,13 +60,7 @@ class ThreadQueue final : public BoundedQueue {
     finished_.clear();
   }
 
-  void add_thread() {
-    const BlockedSignals blocked;
-    threads_.emplace_back([this] { serve(); });
-  }
-
   void serve() {
-    pthread_setname_np(pthread_self(), "overspill-io");
     std::unique_lock lock(mutex_);
     while (true) {
       work_arrived_.wait(lock, [&] { return taken_ < added_ || stopping_; });

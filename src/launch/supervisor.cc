@@ -7,11 +7,12 @@
 #include <csignal>
 #include <list>
 
+#include "base/clock.h"
+
 namespace overspill::launch {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 constexpr Clock::time_point kNever = Clock::time_point::max();
 constexpr timespec kTick{0, 50'000'000};

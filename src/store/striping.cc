@@ -6,6 +6,7 @@
 #include <functional>
 #include <numeric>
 
+#include "base/clock.h"
 #include "base/noise.h"
 #include "base/threads.h"
 #include "overspill/size.h"
@@ -13,8 +14,6 @@
 
 namespace overspill {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr uint64_t kRequestBytes = 256 * kKiB;
 constexpr uint64_t kBatchBytes = 8 * kRequestBytes;
@@ -55,8 +54,7 @@ class Probe {
     } while (Clock::now() - start < kPhaseTime && (file_.direct() || moved_bytes < size_bytes_));
     if (writing) file_.flush();
     size_bytes_ = std::min(size_bytes_, moved_bytes);  // what was never written needs no reading
-    return std::chrono::duration<double>(Clock::now() - start).count() /
-           static_cast<double>(moved_bytes);
+    return to_seconds(Clock::now() - start) / static_cast<double>(moved_bytes);
   }
 
   File file_;

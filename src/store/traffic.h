@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "base/timeline.h"
+#include "store/timeline.h"
 
 namespace overspill {
 

@@ -7,6 +7,7 @@
 #include "base/defer.h"
 #include "checkpoint/cluster.h"
 #include "engine/rig.h"
+#include "support/errors.h"
 
 namespace overspill {
 namespace {
@@ -16,16 +17,6 @@ using Rank = Cluster::Rank;
 using Entries = std::vector<Entry>;
 
 constexpr std::string_view kShared = "file system that all hosts share";
-
-testing::AssertionResult has(const std::string& text,
-                             std::initializer_list<std::string_view> parts) {
-  for (const std::string_view part : parts) {
-    if (text.find(part) == std::string::npos) {
-      return testing::AssertionFailure() << "no `" << part << "` in: " << text;
-    }
-  }
-  return testing::AssertionSuccess();
-}
 
 std::string on(size_t rank) { return "On rank " + std::to_string(rank) + ": "; }
 
@@ -178,7 +169,7 @@ TEST_F(Ranks, AFailureAtAnyStepOfAnyRankReachesAll) {
         };
         const std::string error = save_ramp(cluster, tag, 2);
         steps = std::max(steps, error.empty() ? 0 : step + 2);
-        EXPECT_TRUE(error.empty() || has(error, {on(culprit), "Injected."})) << error;
+        EXPECT_TRUE(error.empty() || mentions(error, {on(culprit), "Injected."})) << error;
         const bool saved = error.empty() || committed;
         ASSERT_EQ(latest(), saved ? 2 : 1) << step;
         ASSERT_TRUE(saved || listing() == before) << culprit << " at " << step;
@@ -190,7 +181,7 @@ TEST_F(Ranks, AFailureAtAnyStepOfAnyRankReachesAll) {
 TEST_F(Ranks, AFullDiskIsNamed) {
   Cluster cluster(3);
   cluster[2].fault = [](auto&) { return Fault{.error = ENOSPC}; };
-  EXPECT_TRUE(has(save_ramp(cluster, "one", 0), {on(2), "No space", "caf\xE9"}));
+  EXPECT_TRUE(mentions(save_ramp(cluster, "one", 0), {on(2), "No space", "caf\xE9"}));
   EXPECT_TRUE(fs::is_empty(root));
 }
 
@@ -216,15 +207,17 @@ TEST_F(Ranks, SharesThatDoNotFitAreRefused) {
     EXPECT_TRUE(!fs::exists(root) || fs::is_empty(root));
     return error;
   };
-  EXPECT_TRUE(has(refusal([](Entries& all, auto&) { all.clear(); }), {"64 to 96 of a", "rank 2"}));
-  EXPECT_TRUE(has(refusal([](Entries& all, auto&) { all[0].range.reset(); }), {"Both", "rank 2"}));
   EXPECT_TRUE(
-      has(refusal([](Entries& all, auto&) { all[0].info.dtype = "I32"; }), {"I32 [96] on rank 2"}));
-  EXPECT_TRUE(has(refusal([](Entries& all, auto&) { all[0].info.shape = {2, 48}; }),
-                  {"[2, 48] on rank 2"}));
+      mentions(refusal([](Entries& all, auto&) { all.clear(); }), {"64 to 96 of a", "rank 2"}));
   EXPECT_TRUE(
-      has(refusal([](Entries& all, auto&) { all[0].range->end = 97; }), {on(2), "64 to 97"}));
-  EXPECT_TRUE(has(refusal([](auto&, std::string& tag) { tag = "two"; }), {on(2), "The tag"}));
+      mentions(refusal([](Entries& all, auto&) { all[0].range.reset(); }), {"Both", "rank 2"}));
+  EXPECT_TRUE(mentions(refusal([](Entries& all, auto&) { all[0].info.dtype = "I32"; }),
+                       {"I32 [96] on rank 2"}));
+  EXPECT_TRUE(mentions(refusal([](Entries& all, auto&) { all[0].info.shape = {2, 48}; }),
+                       {"[2, 48] on rank 2"}));
+  EXPECT_TRUE(
+      mentions(refusal([](Entries& all, auto&) { all[0].range->end = 97; }), {on(2), "64 to 97"}));
+  EXPECT_TRUE(mentions(refusal([](auto&, std::string& tag) { tag = "two"; }), {on(2), "The tag"}));
   const Entries half{slice_entry("a", kCount, {0, 2}, 0)};
   EXPECT_THROW(Save(std::nullopt, half, {root, "one"}).run(), CheckpointError);
   EXPECT_THROW(write_safetensors(root / "file", half), CheckpointError);
@@ -235,7 +228,7 @@ TEST_F(Ranks, AFileThatRank0SeesShortIsNotCommitted) {
   cluster[1].files.before = [](std::string_view call, const fs::path& path) {
     if (call == "sync") fs::resize_file(path, 9);
   };
-  EXPECT_TRUE(has(save_ramp(cluster, "one", 0), {"of rank 1", kShared}));
+  EXPECT_TRUE(mentions(save_ramp(cluster, "one", 0), {"of rank 1", kShared}));
   EXPECT_TRUE(fs::is_empty(root));
 }
 
@@ -247,7 +240,7 @@ TEST_F(Ranks, AFolderThatIsNotSharedIsFoundBeforeAnyDataIsWritten) {
       EXPECT_NE(path.extension(), ".safetensors");
     };
   }
-  EXPECT_TRUE(has(save_ramp(cluster, "one", 0), {on(2), kShared}));
+  EXPECT_TRUE(mentions(save_ramp(cluster, "one", 0), {on(2), kShared}));
   EXPECT_TRUE(fs::is_empty(root));
 
   Cluster lagging(3);
@@ -329,7 +322,7 @@ TEST_F(Ranks, EachVerifiesOnlyItsShare) {
     cluster[rank].files.before = [&, rank](std::string_view call, const fs::path& path) {
       if (call != "open" || path.extension() != ".safetensors") return;
       const std::string name = path.filename();
-      opened.at(rank) += has(name, {"rank"}) ? name[name.find("rank") + 4] : '0';
+      opened.at(rank) += mentions(name, {"rank"}) ? name[name.find("rank") + 4] : '0';
     };
   }
   EXPECT_EQ(cluster.run([&](Rank& rank) { open_checkpoint(root, {.peers = rank.peers}, rank.io); }),
@@ -345,13 +338,15 @@ TEST_F(Ranks, DamageThatOneRankSeesCountsForAll) {
       Cluster cluster(3);
       cluster[culprit].fault = [](const IoRequest& request) {
         const auto file = fs::read_symlink("/proc/self/fd/" + std::to_string(request.descriptor));
-        return has(file, {"two/weights"}) ? Fault{.flip_bit = 9} : Fault{};
+        return mentions(file, {"two/weights"}) ? Fault{.flip_bit = 9} : Fault{};
       };
       const std::string error = open_ramp(cluster, 1, {.fall_back = fall_back});
-      EXPECT_TRUE(fall_back ? error.empty() : has(error, {on(culprit), "two/weights"})) << error;
+      EXPECT_TRUE(fall_back ? error.empty() : mentions(error, {on(culprit), "two/weights"}))
+          << error;
       for (size_t rank = 0; rank < 3 && fall_back; ++rank) {
         ASSERT_EQ(cluster[rank].warnings.size(), 1);
-        EXPECT_TRUE(has(cluster[rank].warnings[0], {on(culprit), "two/weights", "the older one"}));
+        EXPECT_TRUE(
+            mentions(cluster[rank].warnings[0], {on(culprit), "two/weights", "the older one"}));
       }
     }
   }
@@ -363,14 +358,14 @@ TEST_F(Ranks, AnyOtherFailureOfAnOpenIsNoReasonToFallBack) {
   for (size_t culprit = 0; culprit < 2; ++culprit) {
     Cluster blind(3);
     blind[culprit].files.hides = [](auto&) { return true; };
-    EXPECT_TRUE(has(open_ramp(blind, 2), {on(culprit), kShared}));
+    EXPECT_TRUE(mentions(open_ramp(blind, 2), {on(culprit), kShared}));
 
     Cluster interrupted(3);
     interrupted[culprit].io.check_interrupt = [] { throw std::runtime_error("Ctrl-C"); };
-    EXPECT_TRUE(has(open_ramp(interrupted, 2), {on(culprit), "Ctrl-C"}));
+    EXPECT_TRUE(mentions(open_ramp(interrupted, 2), {on(culprit), "Ctrl-C"}));
   }
   Cluster cluster(2);
-  EXPECT_TRUE(has(open_ramp(cluster, 2, {.tag = "three"}), {"There is no checkpoint"}));
+  EXPECT_TRUE(mentions(open_ramp(cluster, 2, {.tag = "three"}), {"There is no checkpoint"}));
 }
 
 TEST_F(Ranks, AllMustOpenTheSameThing) {
@@ -387,7 +382,7 @@ TEST_F(Ranks, AllMustOpenTheSameThing) {
     });
   };
   EXPECT_EQ(open("one", "one"), "");
-  EXPECT_TRUE(has(open("one", "two"), {on(1), kShared}));
+  EXPECT_TRUE(mentions(open("one", "two"), {on(1), kShared}));
 }
 
 TEST_F(Ranks, OneProcessReadsMoreFilesThanItMayOpen) {

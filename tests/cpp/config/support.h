@@ -4,7 +4,6 @@
 
 #include <array>
 #include <fstream>
-#include <initializer_list>
 #include <random>
 #include <string>
 #include <string_view>
@@ -12,6 +11,7 @@
 
 #include "overspill/config.h"
 #include "overspill/error.h"
+#include "support/errors.h"
 #include "support/temp_folder.h"
 
 namespace overspill {
@@ -25,16 +25,6 @@ inline Config from_file(std::string_view bytes, std::string_view name = "ds.json
   const TempFolder folder;
   write_file(folder.path() / name, bytes);
   return read_config(folder.path() / name);
-}
-
-inline testing::AssertionResult mentions(const std::string& text,
-                                         std::initializer_list<std::string_view> parts) {
-  for (const std::string_view part : parts) {
-    if (text.find(part) == std::string::npos) {
-      return testing::AssertionFailure() << "no `" << part << "` in: " << text;
-    }
-  }
-  return testing::AssertionSuccess();
 }
 
 // The message of the ConfigError that `action` throws.

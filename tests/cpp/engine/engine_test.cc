@@ -2,18 +2,19 @@
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
+#include <fstream>
+#include <set>
 #include <thread>
 
 #include "engine/rig.h"
 #include "overspill/error.h"
 #include "overspill/mirror.h"
+#include "support/errors.h"
+#include "support/limits.h"
 
 namespace overspill {
 namespace {
-
-bool has(const std::string& text, const std::string& part) {
-  return text.find(part) != std::string::npos;
-}
 
 TEST(Engine, EveryByteComesBackAtSizesAroundEachAlignment) {
   Rig rig(96 * kMiB);
@@ -79,12 +80,13 @@ TEST(Engine, RequestsThatCannotBeMetThrowAndHarmNothing) {
   const auto tensors = rig.many_weights();
   std::vector<Access> accesses(5);
   for (int i = 0; i < 5; ++i) accesses[i] = {tensors[i], AccessMode::kRead, {{0, 4}}};
-  EXPECT_PRED2(has, message_of<ConfigError>([&] { rig->acquire(accesses); }), "at least 10MiB");
+  EXPECT_TRUE(
+      mentions(message_of<ConfigError>([&] { rig->acquire(accesses); }), {"at least 10MiB"}));
   EXPECT_THROW(rig->create_weight(DType::kByte, 2 * kMiB), ConfigError);
   EXPECT_THROW(rig.read(tensors[0], kFloatsPerMiB, 1), Error);
   {
     const auto held = rig->acquire(std::span(accesses).first(3));
-    EXPECT_PRED2(has, message_of<ConfigError>([&] { rig.read(tensors[7]); }), "still holds");
+    EXPECT_TRUE(mentions(message_of<ConfigError>([&] { rig.read(tensors[7]); }), {"still holds"}));
   }
   EXPECT_EQ(rig.read(tensors[7]), ramp(kFloatsPerMiB, 7));
 }
@@ -105,6 +107,28 @@ TEST(Engine, MismatchedUpdatesAreRefused) {
   EXPECT_THROW(rig->defer_update(sgd, {weight, nullptr, rig.weight(ramp(9, 0)), {}}), Error);
   EXPECT_THROW(rig->defer_update(sgd, {weight, nullptr, weight, {}}), Error);
   EXPECT_THROW(rig->defer_update({}, {weight, nullptr, rig.weight(ramp(10, 0)), {}}), Error);
+}
+
+// Found by a worker, it would stick, and every tensor would be lost.
+TEST(Engine, AStepBelowOneIsRefusedAtOnce) {
+  Rig rig(kTightBytes);
+  const TensorRef weight = rig.weight(ramp(10, 0));
+  const UpdateRule rule{.algorithm = Algorithm::kSgd, .step = 0};
+  EXPECT_TRUE(fails_with<Error>(
+      [&] { rig->defer_update(rule, {weight, nullptr, rig.weight(ramp(10, 1)), {}}); },
+      {"step 0"}));
+  EXPECT_EQ(rig.read(weight), ramp(10, 0));
+}
+
+TEST(Engine, AChunkSizeThatCannotWorkIsRefused) {
+  const TempFolder folder;
+  EngineOptions options;
+  options.memory_bytes = kTightBytes;
+  options.paths = {folder.path()};
+  for (const uint64_t elements : {0, 1024, 3000, 262144}) {
+    options.chunk_elements = elements;
+    EXPECT_TRUE(fails_with<ConfigError>([&] { Engine{options}; }, {"chunk_elements"})) << elements;
+  }
 }
 
 TEST(Engine, ThreadsShareATightWindow) {
@@ -137,6 +161,37 @@ TEST(Mirror, HoldsTheValuesAndNoticesWrites) {
   rig.write(tensor, ramp(5001, 2));
   mirror.fill();
   EXPECT_EQ(Floats(values, values + 5001), ramp(5001, 2));
+}
+
+TEST(Mirror, PastTheFileSizeLimitIsAnErrorAndNoSignal) {
+  Rig rig(kTightBytes);
+  with_file_size_limit(kMiB, [&] {
+    EXPECT_TRUE(fails_with([&] { Mirror(rig.engine(), 2 * kMiB); }, {"ulimit -f"}));
+    EXPECT_EQ(Mirror(rig.engine(), kMiB).size_bytes(), kMiB);
+  });
+}
+
+// The ids of this process's threads that would take SIGTERM.
+std::set<std::string> threads_open_to_signals() {
+  std::set<std::string> open;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::ifstream status(task.path() / "status");
+    std::string word;
+    while (status >> word && word != "SigBlk:") continue;
+    uint64_t blocked = 0;
+    if (status >> std::hex >> blocked && (blocked >> (SIGTERM - 1) & 1) == 0) {
+      open.insert(task.path().filename());
+    }
+  }
+  return open;
+}
+
+TEST(Engine, ItsThreadsLeaveSignalsToTheProgram) {
+  const auto before = threads_open_to_signals();
+  Rig rig(kTightBytes, {}, IoBackend::kThreads);
+  Mirror mirror(rig.engine(), rig.many_weights().front());
+  mirror.fill();
+  EXPECT_EQ(threads_open_to_signals(), before);
 }
 
 TEST(Engine, AWaitForAStuckDriveCanBeInterrupted) {
@@ -179,9 +234,9 @@ TEST(Faults, EachIsNamedAndSticks) {
     const std::string message = message_of<StorageError>([&] {
       for (const TensorRef& tensor : rig.many_weights()) rig.read(tensor);
     });
-    EXPECT_PRED2(has, message, each.cause);
-    EXPECT_PRED2(has, message, rig.folder().string());
-    EXPECT_PRED2(has, message, "offset");
+    EXPECT_TRUE(mentions(message, {each.cause}));
+    EXPECT_TRUE(mentions(message, {rig.folder().string()}));
+    EXPECT_TRUE(mentions(message, {"offset"}));
     EXPECT_EQ(message_of<StorageError>([&] { rig.weight({1}); }), message);
   }
 }

@@ -8,6 +8,8 @@
 
 #include "overspill/error.h"
 #include "store/traffic.h"
+#include "support/errors.h"
+#include "support/limits.h"
 #include "support/temp_folder.h"
 
 namespace overspill {
@@ -70,6 +72,22 @@ TEST(Timeline, StopsAtItsLimitAndSaysSoOnce) {
   }
   EXPECT_EQ(problems, 1);
   EXPECT_LT(file_size(file), 2200);
+}
+
+TEST(Timeline, EndsWholeAtTheFileSizeLimit) {
+  const TempFolder folder;
+  const auto file = folder.path() / "timeline.json";
+  std::string problems;
+  with_file_size_limit(2000, [&] {
+    Timeline timeline;
+    timeline.open(file);
+    for (int i = 0; i < 100; ++i) {
+      timeline.add(Track::kReads, "read", Clock::now(), Clock::now(), 4096);
+      problems += timeline.flush();
+    }
+  });
+  EXPECT_TRUE(mentions(problems, {"ends here", "too large"}));
+  EXPECT_TRUE(contents(file).ends_with("}\n]}\n"));
 }
 
 TEST(Timeline, ReplacesOnlyATimeline) {

@@ -6,8 +6,9 @@
 
 #include <fstream>
 
-#include "io/support.h"
 #include "overspill/size.h"
+#include "support/errors.h"
+#include "support/limits.h"
 #include "support/temp_folder.h"
 
 namespace {

@@ -6,10 +6,11 @@
 #include <future>
 #include <random>
 
-#include "io/support.h"
 #include "overspill/host_memory.h"
 #include "overspill/io_handle.h"
+#include "support/errors.h"
 #include "support/faulty_queue.h"
+#include "support/limits.h"
 #include "support/temp_folder.h"
 
 namespace overspill {

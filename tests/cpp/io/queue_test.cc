@@ -10,10 +10,11 @@
 #include <map>
 #include <random>
 
-#include "io/support.h"
 #include "overspill/io_queue.h"
 #include "overspill/size.h"
+#include "support/errors.h"
 #include "support/faulty_queue.h"
+#include "support/limits.h"
 #include "support/temp_folder.h"
 
 namespace overspill {

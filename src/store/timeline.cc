@@ -1,4 +1,4 @@
-#include "base/timeline.h"
+#include "store/timeline.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -11,6 +11,7 @@
 #include <iterator>
 #include <system_error>
 
+#include "io/failure.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -39,7 +40,7 @@ std::string opening() {
       fmt::format("Cannot write the timeline to {}: {}. Name another file.", path.string(), cause));
 }
 
-int create(const std::filesystem::path& path) {
+Descriptor create(const std::filesystem::path& path) {
   std::error_code reported_by_open;
   if (const auto status = std::filesystem::status(path, reported_by_open); exists(status)) {
     if (!is_regular_file(status)) refuse(path, "it is not a regular file");
@@ -50,17 +51,17 @@ int create(const std::filesystem::path& path) {
     // Another engine may still be writing to it.
     remove(canonical(path, reported_by_open), reported_by_open);
   }
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (descriptor < 0) refuse(path, std::generic_category().message(errno));
+  Descriptor descriptor = open_descriptor(path, O_WRONLY | O_CREAT | O_TRUNC, 0666);
+  if (!descriptor.valid()) refuse(path, describe_errno(errno));
   return descriptor;
 }
 
 // Returns 0 or an errno.
-int write_at(int descriptor, std::string_view text, uint64_t offset_bytes) {
+int write_at(const Descriptor& file, std::string_view text, uint64_t offset_bytes) {
   while (!text.empty()) {
-    const ssize_t moved =
-        pwrite(descriptor, text.data(), text.size(), static_cast<off_t>(offset_bytes));
-    if (moved < 0 && errno == EINTR) continue;
+    const ssize_t moved = uninterrupted([&] {
+      return pwrite(file.get(), text.data(), text.size(), static_cast<off_t>(offset_bytes));
+    });
     if (moved <= 0) return moved == 0 ? EIO : errno;
     text.remove_prefix(moved);
     offset_bytes += moved;
@@ -70,18 +71,11 @@ int write_at(int descriptor, std::string_view text, uint64_t offset_bytes) {
 
 }  // namespace
 
-Timeline::~Timeline() {
-  write_pending();
-  close({});
-}
-
 void Timeline::open(const std::filesystem::path& path) {
   const std::scoped_lock lock(mutex_);
   if (open_ && path == path_) return;
   write_pending();
-  const int descriptor = create(path);
-  close({});
-  descriptor_ = descriptor;
+  descriptor_ = create(path);
   path_ = path;
   written_bytes_ = 0;
   origin_ = Clock::now();
@@ -132,23 +126,24 @@ int Timeline::row_of(Track track) {
 void Timeline::write_pending() {
   if (!open_ || pending_.empty()) return;
   const size_t size_bytes = pending_.size();
+  if (!within_file_size_limit(written_bytes_ + size_bytes + kClosing.size())) {
+    return stop(describe_errno(EFBIG));
+  }
   if (const int error = write_at(descriptor_, pending_.append(kClosing), written_bytes_)) {
-    if (ftruncate(descriptor_, static_cast<off_t>(written_bytes_ + kClosing.size())) == 0) {
+    if (ftruncate(descriptor_.get(), static_cast<off_t>(written_bytes_ + kClosing.size())) == 0) {
       write_at(descriptor_, kClosing, written_bytes_);
     }
-    return close(std::generic_category().message(error));
+    return stop(describe_errno(error));
   }
   written_bytes_ += size_bytes;
   pending_.clear();
-  if (written_bytes_ >= most_bytes_) close("it has reached " + format_size(most_bytes_));
+  if (written_bytes_ >= most_bytes_) stop("it has reached " + format_size(most_bytes_));
 }
 
-void Timeline::close(std::string reason) {
-  if (!open_.exchange(false)) return;
-  ::close(descriptor_);
-  if (!reason.empty()) {
-    problem_ = fmt::format("The timeline in {} ends here: {}.", path_.string(), std::move(reason));
-  }
+void Timeline::stop(std::string_view reason) {
+  open_ = false;
+  descriptor_ = Descriptor();
+  problem_ = fmt::format("The timeline in {} ends here: {}.", path_.string(), reason);
 }
 
 }  // namespace overspill

@@ -1,3 +1,4 @@
+// Runs a test as if on a more restrictive machine.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -10,29 +11,10 @@
 #include <cstddef>
 #include <exception>
 #include <functional>
-#include <string>
 #include <thread>
 #include <vector>
 
-#include "overspill/error.h"
-
 namespace overspill {
-
-// Passes if `action` throws an E whose message has all of `parts`.
-template <typename E = StorageError>
-testing::AssertionResult fails_with(const std::function<void()>& action,
-                                    const std::vector<std::string>& parts) {
-  try {
-    action();
-  } catch (const E& error) {
-    for (const std::string& part : parts) {
-      if (std::string_view(error.what()).find(part) != std::string_view::npos) continue;
-      return testing::AssertionFailure() << '"' << part << "\" is not in: " << error.what();
-    }
-    return testing::AssertionSuccess();
-  }
-  return testing::AssertionFailure() << "nothing was thrown";
-}
 
 // A system call that fails with `error`: always, or if its third argument has any of `flags`.
 struct Refusal {

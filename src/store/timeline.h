@@ -4,7 +4,6 @@
 #include <sys/types.h>
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -13,11 +12,11 @@
 #include <string_view>
 #include <utility>
 
+#include "base/clock.h"
+#include "io/descriptor.h"
 #include "overspill/size.h"
 
 namespace overspill {
-
-using Clock = std::chrono::steady_clock;
 
 enum class Track : uint8_t { kCompute, kWaits, kReads, kUpdates, kWrites };
 
@@ -28,7 +27,7 @@ class Timeline {
   explicit Timeline(uint64_t most_bytes = 256 * kMiB) : most_bytes_(most_bytes) {}
   Timeline(const Timeline&) = delete;
   Timeline& operator=(const Timeline&) = delete;
-  ~Timeline();
+  ~Timeline() { write_pending(); }
 
   // Ends the present file, unless it is this one. Throws ConfigError if the file cannot be written,
   // or holds something other than a timeline.
@@ -45,13 +44,13 @@ class Timeline {
  private:
   int row_of(Track track);
   void write_pending();
-  void close(std::string reason);
+  void stop(std::string_view reason);
 
   const uint64_t most_bytes_;
   std::atomic<bool> open_ = false;
   std::mutex mutex_;  // guards all below
   std::filesystem::path path_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   uint64_t written_bytes_ = 0;  // without the closing bracket
   Clock::time_point origin_;
   std::string pending_;

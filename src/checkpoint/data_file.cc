@@ -12,6 +12,7 @@
 #include "checkpoint/names.h"
 #include "checkpoint/safetensors.h"
 #include "io/buffer.h"
+#include "io/transfer.h"
 
 namespace overspill {
 namespace {
@@ -163,11 +164,10 @@ void DataFile::read(IoQueue& queue, size_t index, uint64_t offset_bytes,
 void DataFile::read_blocks(IoQueue& queue, const Stretch& piece, size_t first,
                            std::span<std::byte> target) const {
   std::vector<Transfer> blocks;
-  for (uint64_t at = 0; at < target.size(); at += piece.block_bytes) {
-    blocks.push_back({Direction::kRead, &*file_, target.data() + at,
-                      std::min(piece.block_bytes, target.size() - at),
-                      piece.offset_bytes + first * piece.block_bytes + at});
-  }
+  append_parts(blocks,
+               {Direction::kRead, &*file_, target.data(), target.size(),
+                piece.offset_bytes + first * piece.block_bytes},
+               piece.block_bytes);
   read_or_report(queue, blocks);
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (checksum({blocks[i].data, blocks[i].size_bytes}) == piece.checksums[first + i]) continue;

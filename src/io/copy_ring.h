@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <map>
 
+#include "io/buffer.h"
 #include "overspill/file.h"
-#include "overspill/host_memory.h"
 #include "overspill/size.h"
 
 namespace overspill {
@@ -13,9 +13,7 @@ namespace overspill {
 // Lends whole pages of one buffer in turn. They may come back in any order. Not thread-safe.
 class CopyRing {
  public:
-  explicit CopyRing(uint64_t size_bytes) : memory_(round_up(size_bytes, kIoAlignment)) {
-    memory_.hide_from_children();
-  }
+  explicit CopyRing(uint64_t size_bytes) : memory_(round_up(size_bytes, kIoAlignment)) {}
 
   [[nodiscard]] uint64_t size_bytes() const { return memory_.size_bytes(); }
 
@@ -35,7 +33,7 @@ class CopyRing {
   void give_back(const std::byte* taken) { lent_.erase(lent_.upper_bound(taken - memory_.data())); }
 
  private:
-  HostMemory memory_;
+  IoBuffer memory_;
   std::map<uint64_t, uint64_t> lent_;  // from each end to its beginning
   uint64_t next_ = 0;
 };

@@ -15,8 +15,8 @@
 #include "base/threads.h"
 #include "base/unlocked.h"
 #include "io/copy_ring.h"
-#include "io/failure.h"
 #include "io/handle_job.h"
+#include "overspill/error.h"
 
 namespace overspill {
 
@@ -116,26 +116,15 @@ class IoHandle::State {
   }
 
   static void check_range(const HandleJob& job, uint64_t file_bytes) {
-    constexpr uint64_t kLargest = std::numeric_limits<off_t>::max();
     const Transfer& whole = job.whole;
-    const auto fits = [&](uint64_t limit) {
-      return whole.offset_bytes <= limit && whole.size_bytes <= limit - whole.offset_bytes;
-    };
-    const auto action = [&] {
-      return fmt::format("{} {} bytes at offset {} of {}", job.reads() ? "read" : "write",
-                         whole.size_bytes, whole.offset_bytes, whole.file->name());
-    };
+    if (!job.reads()) return check_file_range(whole);
     const uint64_t end_bytes = std::max(file_bytes, job.use.shared->promised_bytes);
-    if (job.reads() && !fits(end_bytes)) {
-      throw StorageError(fmt::format(
-          "Cannot {}: that is past the end of the file, which has {} bytes. Read less, or from a "
-          "lower offset.",
-          action(), end_bytes));
-    }
-    if (!job.reads() &&
-        !(fits(kLargest) && within_file_size_limit(whole.offset_bytes + whole.size_bytes))) {
-      throw_storage_error(action(), EFBIG);
-    }
+    if (whole.offset_bytes <= end_bytes && whole.size_bytes <= end_bytes - whole.offset_bytes)
+      return;
+    throw StorageError(fmt::format(
+        "Cannot {}: that is past the end of the file, which has {} bytes. Read less, or from a "
+        "lower offset.",
+        describe_transfer(whole), end_bytes));
   }
 
   [[nodiscard]] bool idle() const { return waiting_.empty() && running_.empty(); }

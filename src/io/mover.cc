@@ -29,20 +29,6 @@ void transfer_inside(CacheGate& gate, CacheGate::Side side, IoQueue& queue,
 
 }  // namespace
 
-Transfer part_of(Transfer whole, uint64_t from_bytes, uint64_t to_bytes) {
-  return {whole.direction, whole.file, whole.data + from_bytes, to_bytes - from_bytes,
-          whole.offset_bytes + from_bytes};
-}
-
-PageSplit::PageSplit(const Transfer& whole) {
-  const uint64_t begin =
-      std::min(whole.size_bytes, round_up(whole.offset_bytes, kIoAlignment) - whole.offset_bytes);
-  const uint64_t end = begin + round_down(whole.size_bytes - begin, kIoAlignment);
-  head = part_of(whole, 0, begin);
-  body = part_of(whole, begin, end);
-  tail = part_of(whole, end, whole.size_bytes);
-}
-
 void reserve_blocks(const File& file, uint64_t offset_bytes, uint64_t size_bytes) {
   // File::allocate would fill the hole before the offset too.
   const uint64_t begin = std::max(offset_bytes, file.size_bytes());
@@ -65,9 +51,7 @@ void reserve_blocks(const File& file, uint64_t offset_bytes, uint64_t size_bytes
 }
 
 Mover::Mover(std::unique_ptr<IoQueue> queue, uint64_t block_bytes)
-    : bounce_(kBounceBytes), queue_(std::move(queue)), block_bytes_(block_bytes) {
-  bounce_.hide_from_children();
-}
+    : bounce_(kBounceBytes), queue_(std::move(queue)), block_bytes_(block_bytes) {}
 
 uint64_t Mover::stretch_bytes(const Transfer& body) const {
   const uint64_t queue_bytes = block_bytes_ * queue_->depth();
@@ -87,9 +71,7 @@ void Mover::move_pages(const Transfer& pages, CacheGate& gate) {
 
 void Mover::move_blocks(const Transfer& pages, CacheGate& gate) {
   blocks_.clear();
-  for (uint64_t from = 0; from < pages.size_bytes; from += block_bytes_) {
-    blocks_.push_back(part_of(pages, from, std::min(from + block_bytes_, pages.size_bytes)));
-  }
+  append_parts(blocks_, pages, block_bytes_);
   if (pages.direction == Direction::kRead || !pages.file->direct()) {
     return transfer(*queue_, blocks_);
   }

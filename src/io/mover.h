@@ -3,23 +3,13 @@
 #include <memory>
 #include <vector>
 
+#include "io/buffer.h"
 #include "io/open_files.h"
-#include "overspill/host_memory.h"
+#include "io/transfer.h"
 #include "overspill/io_queue.h"
 #include "overspill/size.h"
 
 namespace overspill {
-
-// Bytes [from, to) of a transfer.
-Transfer part_of(Transfer whole, uint64_t from_bytes, uint64_t to_bytes);
-
-// A transfer, cut at the first and last page boundary of the file. Any part may be empty.
-struct PageSplit {
-  explicit PageSplit(const Transfer& whole);
-  Transfer head;
-  Transfer body;
-  Transfer tail;
-};
 
 // Gives the file blocks for the bytes that a write will add. File systems run direct writes that
 // extend a file one at a time. Throws StorageError.
@@ -43,7 +33,7 @@ class Mover {
  private:
   void move_blocks(const Transfer& pages, CacheGate& gate);
 
-  HostMemory bounce_;
+  IoBuffer bounce_;
   std::unique_ptr<IoQueue> queue_;  // after bounce_, because its destructor waits for requests
   uint64_t block_bytes_;
   std::vector<Transfer> blocks_;

@@ -1,3 +1,5 @@
+#include "io/transfer.h"
+
 #include <fmt/format.h>
 #include <sys/types.h>
 
@@ -10,7 +12,6 @@
 
 #include "io/failure.h"
 #include "overspill/error.h"
-#include "overspill/io_queue.h"
 #include "overspill/size.h"
 
 namespace overspill {
@@ -20,30 +21,12 @@ constexpr uint64_t kMaxRequestBytes = kGiB;  // Linux moves less than 2 GiB a ca
 constexpr int kMaxStalls = 30;               // about a second of pauses
 constexpr int kEndOfFile = -1;               // in place of an errno
 
-Transfer slice(Transfer whole, uint64_t from_bytes, uint64_t to_bytes) {
-  whole.data += from_bytes;
-  whole.offset_bytes += from_bytes;
-  whole.size_bytes = to_bytes - from_bytes;
-  return whole;
-}
-
 [[noreturn]] void fail(const Transfer& piece, int error) {
-  const std::string action = fmt::format("{} {} bytes at offset {} of {}",
-                                         piece.direction == Direction::kRead ? "read" : "write",
-                                         piece.size_bytes, piece.offset_bytes, piece.file->name());
+  const std::string action = describe_transfer(piece);
   if (error != kEndOfFile) throw_storage_error(action, error);
   throw StorageError(fmt::format(
       "Cannot {}: that is past the end of the file. If it was cut short, restore or recreate it.",
       action));
-}
-
-void check_range(const Transfer& piece) {
-  constexpr uint64_t kLargest = std::numeric_limits<off_t>::max();
-  const bool writing = piece.direction == Direction::kWrite;
-  if (piece.offset_bytes > kLargest || piece.size_bytes > kLargest - piece.offset_bytes) {
-    fail(piece, writing ? EFBIG : kEndOfFile);
-  }
-  if (writing && !within_file_size_limit(piece.offset_bytes + piece.size_bytes)) fail(piece, EFBIG);
 }
 
 // Sorts transfers into direct and buffered pieces, and moves all of the first kind before any of
@@ -73,21 +56,20 @@ class Batch {
 
   void add(const Transfer& whole) {
     if (whole.size_bytes == 0) return;
-    check_range(whole);
-    const uint64_t head_bytes = round_up(whole.offset_bytes, kIoAlignment) - whole.offset_bytes;
-    if (!whole.file->direct() || whole.size_bytes < head_bytes + kIoAlignment ||
-        (reinterpret_cast<uintptr_t>(whole.data) + head_bytes) % kIoAlignment != 0) {
+    check_file_range(whole);
+    const auto [head, body, tail] = PageSplit(whole);
+    if (!whole.file->direct() || body.size_bytes == 0 ||
+        reinterpret_cast<uintptr_t>(body.data) % kIoAlignment != 0) {
       return append(buffered_, whole);
     }
-    const uint64_t body_end = head_bytes + round_down(whole.size_bytes - head_bytes, kIoAlignment);
-    append(buffered_, slice(whole, 0, head_bytes));
-    append(direct_, slice(whole, head_bytes, body_end));
-    append(buffered_, slice(whole, body_end, whole.size_bytes));
+    append(buffered_, head);
+    append(direct_, body);
+    append(buffered_, tail);
   }
 
   static void append(std::vector<Piece>& pieces, const Transfer& part) {
     for (uint64_t from = 0; from < part.size_bytes; from += kMaxRequestBytes) {
-      pieces.push_back({slice(part, from, std::min(from + kMaxRequestBytes, part.size_bytes))});
+      pieces.push_back({part_of(part, from, std::min(from + kMaxRequestBytes, part.size_bytes))});
     }
   }
 
@@ -136,7 +118,7 @@ class Batch {
     if (result <= 0) return may_retry(piece, static_cast<int>(-result));
     const auto moved_bytes = static_cast<uint64_t>(result);
     if (moved_bytes > piece.left.size_bytes) return give_up(piece, EIO);
-    piece = {slice(piece.left, moved_bytes, piece.left.size_bytes)};
+    piece = {part_of(piece.left, moved_bytes, piece.left.size_bytes)};
     if (direct && moved_bytes % kIoAlignment != 0) {
       append(buffered_, piece.left);
       return false;
@@ -170,6 +152,30 @@ class Batch {
 };
 
 }  // namespace
+
+PageSplit::PageSplit(const Transfer& whole) {
+  const uint64_t begin =
+      std::min(whole.size_bytes, round_up(whole.offset_bytes, kIoAlignment) - whole.offset_bytes);
+  const uint64_t end = begin + round_down(whole.size_bytes - begin, kIoAlignment);
+  head = part_of(whole, 0, begin);
+  body = part_of(whole, begin, end);
+  tail = part_of(whole, end, whole.size_bytes);
+}
+
+std::string describe_transfer(const Transfer& whole) {
+  return fmt::format("{} {} bytes at offset {} of {}",
+                     whole.direction == Direction::kRead ? "read" : "write", whole.size_bytes,
+                     whole.offset_bytes, whole.file->name());
+}
+
+void check_file_range(const Transfer& whole) {
+  constexpr uint64_t kLargest = std::numeric_limits<off_t>::max();
+  const bool writing = whole.direction == Direction::kWrite;
+  if (whole.offset_bytes > kLargest || whole.size_bytes > kLargest - whole.offset_bytes) {
+    fail(whole, writing ? EFBIG : kEndOfFile);
+  }
+  if (writing && !within_file_size_limit(whole.offset_bytes + whole.size_bytes)) fail(whole, EFBIG);
+}
 
 void transfer(IoQueue& queue, std::span<const Transfer> transfers) {
   Batch(queue, transfers).run();

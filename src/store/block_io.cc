@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/checksum.h"
+#include "io/transfer.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
 
@@ -48,10 +49,9 @@ uint64_t BlockIo::run(Direction direction, std::span<const BlockCopy> copies) {
   for (const auto& [block, data] : copies) {
     if (block == nullptr) continue;
     const uint64_t padded_bytes = round_up(data.size(), kIoAlignment);
-    for (uint64_t at = 0; at < padded_bytes; at += request_bytes_) {
-      transfers_.push_back({direction, block->file, data.data() + at,
-                            std::min(request_bytes_, padded_bytes - at), block->offset_bytes + at});
-    }
+    append_parts(transfers_,
+                 {direction, block->file, data.data(), padded_bytes, block->offset_bytes},
+                 request_bytes_);
     total_bytes += padded_bytes;
   }
   if (transfers_.empty()) return 0;

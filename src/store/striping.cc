@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/noise.h"
 #include "base/threads.h"
+#include "io/transfer.h"
 #include "overspill/size.h"
 #include "store/arena.h"
 
@@ -45,10 +46,9 @@ class Probe {
     do {
       if (writing) noise_.stir({buffer_.at(0), kBatchBytes});
       std::vector<Transfer> batch;
-      for (uint64_t at = 0; at < kBatchBytes; at += kRequestBytes) {
-        batch.push_back(
-            {direction, &file_, buffer_.at(at), kRequestBytes, moved_bytes % size_bytes_ + at});
-      }
+      append_parts(batch,
+                   {direction, &file_, buffer_.at(0), kBatchBytes, moved_bytes % size_bytes_},
+                   kRequestBytes);
       transfer(*queue_, batch);
       moved_bytes += kBatchBytes;
     } while (Clock::now() - start < kPhaseTime && (file_.direct() || moved_bytes < size_bytes_));

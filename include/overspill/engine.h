@@ -168,9 +168,12 @@ class Engine {
   // Read-ahead learns only from the calls that are `in_order`.
   std::vector<std::unique_ptr<Lease>> acquire(std::span<const Access> accesses,
                                               bool in_order = true);
+  // The same, for all of one tensor.
+  std::unique_ptr<Lease> lease(const TensorRef& tensor, AccessMode mode);
 
   // Records a step. Each chunk is updated when it is next read or read ahead, or before the
-  // gradient is changed or the next step is recorded.
+  // gradient is changed or the next step is recorded. Throws Error, and records nothing, for a
+  // step below 1 or tensors that do not match.
   void defer_update(const UpdateRule& rule, const UpdateTensors& tensors);
 
   // Starts on what is expected next.

@@ -77,8 +77,7 @@ void Checkpoint::load(const std::string& name, Engine& engine, const TensorRef& 
   for (const Location& location : locate(name, offset_bytes.value_or(0), target->size_bytes())) {
     if (!files_[location.file]) verified(location.file);
   }
-  const Access access{target, AccessMode::kOverwrite, {{0, target->size_bytes()}}};
-  const auto lease = std::move(engine.acquire({&access, 1}).front());
+  const auto lease = engine.lease(target, AccessMode::kOverwrite);
   read(name, offset_bytes.value_or(0), {lease->data(), lease->size_bytes()});
   lease->commit();
 }

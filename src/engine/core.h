@@ -1,4 +1,12 @@
 // The parts of one engine, shared by all of its handles.
+//
+// A weight is a Node. Callers only ask and wait; a worker moves the bytes, in a ChunkJob:
+//
+//   use       Engine::acquire         Pager finds a frame    ChunkJob::load
+//   gradient  ~Lease                  Pager::release         ChunkJob::store, which also sums
+//   step      Engine::defer_update    sets Node::owed        no I/O
+//   next use  acquire, or ReadAhead   Goal::kCurrent         ChunkJob::update
+//   save      Snapshot                Versions::pin          Drain hands the chunks out
 #pragma once
 
 #include <sys/types.h>

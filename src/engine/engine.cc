@@ -136,6 +136,11 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
   return leases;
 }
 
+std::unique_ptr<Lease> Engine::lease(const TensorRef& tensor, AccessMode mode) {
+  const Access access{tensor, mode, {{0, node_of(tensor)->size_bytes}}};
+  return std::move(acquire({&access, 1}).front());
+}
+
 void Engine::defer_update(const UpdateRule& rule, const UpdateTensors& tensors) {
   Lock lock = core_->enter();
   auto update = std::make_shared<Update>();

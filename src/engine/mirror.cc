@@ -42,9 +42,8 @@ void Mirror::fill() {
   if (generation_ == generation) return;
 
   lock.unlock();  // a signal handler may run during the wait, and want this mirror
-  const Access access{tensor_, AccessMode::kRead, {{0, size_bytes()}}};
-  const auto leases = engine_.acquire({&access, 1});
-  copy_in({leases.front()->data(), size_bytes()}, generation);
+  const auto lease = engine_.lease(tensor_, AccessMode::kRead);
+  copy_in({lease->data(), size_bytes()}, generation);
 }
 
 void Mirror::fill(std::span<std::byte> values) {

@@ -56,8 +56,8 @@ struct Node : Extent, std::enable_shared_from_this<Node> {
   const uint64_t key;  // its name in the order of use
   uint64_t birth = 0;  // its place in the order of creation
   std::vector<ChunkWork> work;
-  std::vector<std::shared_ptr<Version>>
-      versions;  // that stand for its values, once it owes nothing
+  // Those that stand for its values, once it owes nothing.
+  std::vector<std::shared_ptr<Version>> versions;
 
   std::shared_ptr<Update> owed;  // the update that will write it
   std::vector<Update*> readers;  // the updates that still need it as their gradient

@@ -16,11 +16,6 @@ namespace {
 constexpr uint64_t kMostPieceBytes = 4 * kMiB;
 constexpr uint64_t kPiecesInWindow = 8;
 
-std::unique_ptr<Lease> lease(Engine& engine, const TensorRef& piece, AccessMode mode) {
-  const Access access{piece, mode, {{0, piece->size_bytes()}}};
-  return std::move(engine.acquire({&access, 1}).front());
-}
-
 }  // namespace
 
 Stash::Stash(Engine engine, std::span<const std::byte> data)
@@ -39,7 +34,7 @@ Stash::Stash(Engine engine, std::span<const std::byte> data)
   for (uint64_t at = 0; at < data.size(); at += piece_bytes) {
     const auto part = data.subspan(at, std::min(piece_bytes, data.size() - at));
     pieces_.push_back(create_tensor(engine_.core_, DType::kByte, part.size(), Role::kStashed));
-    const auto held = lease(engine_, pieces_.back(), AccessMode::kOverwrite);
+    const auto held = engine_.lease(pieces_.back(), AccessMode::kOverwrite);
     std::memcpy(held->data(), part.data(), part.size());
     held->commit();
   }
@@ -60,7 +55,7 @@ void Stash::read(std::span<std::byte> target) {
   lock.unlock();
   for (const TensorRef& piece : pieces_ | std::views::reverse) {
     const auto part = target.last(piece->size_bytes());
-    std::memcpy(part.data(), lease(engine_, piece, AccessMode::kRead)->data(), part.size());
+    std::memcpy(part.data(), engine_.lease(piece, AccessMode::kRead)->data(), part.size());
     target = target.first(target.size() - part.size());
   }
 }

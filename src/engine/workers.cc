@@ -108,17 +108,14 @@ void Workers::request_all(const NodeRef& node, Goal goal, Priority priority) {
   request(node, chunk_range(0, node->chunks.size()), goal, priority);
 }
 
-void Workers::reach(Lock& lock, const NodeRef& node, std::vector<size_t> chunks, Goal goal) {
+void Workers::reach_all(Lock& lock, const NodeRef& node, Goal goal) {
+  std::vector<size_t> chunks = chunk_range(0, node->chunks.size());
   while (true) {
     std::erase_if(chunks, [&](size_t chunk) { return reached(*node, chunk, goal); });
     if (chunks.empty()) return;
     request(node, chunks, goal, Priority::kAwaited);
     wait(lock);
   }
-}
-
-void Workers::reach_all(Lock& lock, const NodeRef& node, Goal goal) {
-  reach(lock, node, chunk_range(0, node->chunks.size()), goal);
 }
 
 void Workers::apply_owed(Lock& lock, const NodeRef& node) {

@@ -53,8 +53,7 @@ class Workers {
   void request(const NodeRef& node, std::span<const size_t> chunks, Goal goal, Priority priority);
   void request_all(const NodeRef& node, Goal goal, Priority priority);
 
-  // Waits until the goal is reached. The lock is released meanwhile.
-  void reach(Lock& lock, const NodeRef& node, std::vector<size_t> chunks, Goal goal);
+  // Waits until every chunk has reached the goal. The lock is released meanwhile.
   void reach_all(Lock& lock, const NodeRef& node, Goal goal);
 
   // Applies the update that the node is owed, and those that need it as a gradient.

@@ -1,3 +1,4 @@
+// Checkpoint: finds the files that hold a tensor, and reads them verified.
 #include "overspill/checkpoint.h"
 
 #include <fmt/format.h>

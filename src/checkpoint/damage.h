@@ -1,3 +1,4 @@
+// How a checkpoint's failures are told apart.
 #pragma once
 
 #include <string>

@@ -43,12 +43,9 @@ std::string narrowed(std::string_view text) {
 }
 
 std::string to_text(const Outcome& outcome) {
-  std::string words;
-  for (const std::string& word : outcome.words) {
-    words.append(words.empty() ? "" : ", ").append(quoted_text(widened(word)));
-  }
-  return fmt::format(R"({{"verdict": {}, "words": [{}]}})", static_cast<int>(outcome.verdict),
-                     words);
+  Words words = outcome.words;
+  for (std::string& word : words) word = widened(word);
+  return Json{{"verdict", static_cast<int>(outcome.verdict)}, {"words", words}}.dump();
 }
 
 Outcome parse_outcome(const std::string& text, size_t rank) {

@@ -7,7 +7,7 @@
 #include "checkpoint/data_file.h"
 #include "checkpoint/group.h"
 #include "checkpoint/names.h"
-#include "checkpoint/sharing.h"
+#include "checkpoint/visibility.h"
 #include "overspill/error.h"
 
 namespace overspill {

@@ -8,8 +8,8 @@
 #include "checkpoint/group.h"
 #include "checkpoint/names.h"
 #include "checkpoint/shares.h"
-#include "checkpoint/sharing.h"
 #include "checkpoint/transaction.h"
+#include "checkpoint/visibility.h"
 #include "overspill/error.h"
 
 namespace overspill {

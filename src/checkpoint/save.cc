@@ -1,40 +1,20 @@
+// Save, from the snapshot to the commit, and remove_checkpoints.
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <set>
 
 #include "base/defer.h"
 #include "checkpoint/damage.h"
+#include "checkpoint/entries.h"
 #include "checkpoint/group.h"
 #include "checkpoint/joint_save.h"
 #include "checkpoint/names.h"
 #include "checkpoint/shares.h"
-#include "checkpoint/stream.h"
 #include "checkpoint/transaction.h"
 #include "checkpoint/writer.h"
 
 namespace overspill {
 namespace {
-
-void check_entries(const std::vector<Entry>& entries) {
-  std::set<std::string_view> names;
-  for (const Entry& entry : entries) {
-    if (!names.insert(entry.name).second || entry.name.starts_with("padding/") ||
-        entry.name == "__metadata__") {
-      throw CheckpointError(fmt::format("The name {} is taken. Rename that tensor.", entry.name));
-    }
-    if (const auto [begin, end] = entry.elements(); begin > end || end > entry.info.count()) {
-      throw CheckpointError(fmt::format("{} has no elements {} to {}. Give a range within its {}.",
-                                        entry.name, begin, end, entry.info.count()));
-    }
-    const auto* tensor = std::get_if<TensorRef>(&entry.source);
-    if (tensor != nullptr && (*tensor)->size_bytes() != entry.size_bytes()) {
-      throw CheckpointError(fmt::format("{} is not of the size that its {} says.", entry.name,
-                                        entry.range ? "range" : "shape"));
-    }
-  }
-}
 
 // "a/b/" and "a/b" are one folder, with one parent.
 Path without_last_slash(const Path& folder) {
@@ -138,34 +118,6 @@ void remove_checkpoints(const Path& folder, const CheckpointIo& io) {
     const Disk disk(io);
     const SaveOptions options{without_last_slash(folder), ""};
     if (disk->kind_of(options.folder) == Kind::kFolder) Transaction(disk, options).remove_all();
-  });
-}
-
-void write_safetensors(const Path& path, const std::vector<Entry>& entries,
-                       const CheckpointIo& io) {
-  check_entries(entries);
-  if (std::ranges::any_of(entries, [](const Entry& entry) { return entry.range.has_value(); })) {
-    throw CheckpointError("A safetensors file holds whole tensors. Give entries without a range.");
-  }
-  std::vector<const Entry*> sorted;
-  sorted.reserve(entries.size());
-  for (const Entry& entry : entries) sorted.push_back(&entry);
-  sort_by_width(sorted);
-  const FileLayout layout = lay_out(sorted, false);
-  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
-  const Path partial = folder / fmt::format(".{}.{}", path.filename().string(), getpid());
-  as_checkpoint_errors([&] {
-    const Disk disk(io);
-    try {
-      const File file = disk->create(partial, layout.size_bytes);
-      write_produced(disk, file, layout, sorted);
-      disk->sync(file);
-      disk->rename(partial, path);
-    } catch (...) {
-      disk->remove(partial);
-      throw;
-    }
-    disk->sync_folder(folder);
   });
 }
 

@@ -1,5 +1,8 @@
 #include "checkpoint/stream.h"
 
+#include <fmt/format.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -7,6 +10,7 @@
 #include "base/checksum.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/data_file.h"
+#include "checkpoint/entries.h"
 #include "io/buffer.h"
 
 namespace overspill {
@@ -59,23 +63,6 @@ uint64_t append(Appender& appender, uint64_t size_bytes, const Producer& produce
 
 }  // namespace
 
-void sort_by_width(std::vector<const Entry*>& entries) {
-  std::ranges::sort(entries, {}, [](const Entry* entry) {
-    return std::pair(~entry->info.element_bytes(), entry);
-  });
-}
-
-FileLayout lay_out(std::span<const Entry* const> entries, bool aligned) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(entries.size());
-  for (const Entry* entry : entries) {
-    TensorInfo& info = tensors.emplace_back(NamedTensor{entry->name, entry->info}).info;
-    const auto [begin, end] = entry->elements();
-    if (end - begin != info.count()) info.shape = {end - begin};
-  }
-  return lay_out(tensors, aligned);
-}
-
 std::vector<uint64_t> write_produced(const Disk& disk, const File& file, const FileLayout& layout,
                                      std::span<const Entry* const> entries) {
   Appender appender(disk, file, layout.size_bytes);
@@ -89,6 +76,38 @@ std::vector<uint64_t> write_produced(const Disk& disk, const File& file, const F
   }
   appender.finish();
   return checksums;
+}
+
+void write_safetensors(const Path& path, const std::vector<Entry>& entries,
+                       const CheckpointIo& io) {
+  check_entries(entries);
+  if (std::ranges::any_of(entries, [](const Entry& entry) { return entry.range.has_value(); })) {
+    throw CheckpointError("A safetensors file holds whole tensors. Give entries without a range.");
+  }
+  if (std::ranges::any_of(entries, is_paged)) {
+    throw CheckpointError(
+        "A safetensors file is written from producers. Use Save for paged tensors.");
+  }
+  std::vector<const Entry*> sorted;
+  sorted.reserve(entries.size());
+  for (const Entry& entry : entries) sorted.push_back(&entry);
+  sort_by_width(sorted);
+  const FileLayout layout = lay_out(sorted, false);
+  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const Path partial = folder / fmt::format(".{}.{}", path.filename().string(), getpid());
+  as_checkpoint_errors([&] {
+    const Disk disk(io);
+    try {
+      const File file = disk->create(partial, layout.size_bytes);
+      write_produced(disk, file, layout, sorted);
+      disk->sync(file);
+      disk->rename(partial, path);
+    } catch (...) {
+      disk->remove(partial);
+      throw;
+    }
+    disk->sync_folder(folder);
+  });
 }
 
 }  // namespace overspill

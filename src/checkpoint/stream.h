@@ -1,3 +1,4 @@
+// Writes a file from front to back, of tensors whose bytes a caller produces.
 #pragma once
 
 #include <span>
@@ -9,11 +10,6 @@
 namespace overspill {
 
 inline constexpr uint64_t kProducedBlockBytes = 512 * kKiB;
-
-// The wider types come first, so that every element is aligned. The entries lie in one array.
-void sort_by_width(std::vector<const Entry*>& entries);
-
-FileLayout lay_out(std::span<const Entry* const> entries, bool aligned);
 
 // Writes a whole file in order, from entries that have producers and a layout that is not aligned.
 // Returns each entry's checksum. The file is not synced.

@@ -9,6 +9,7 @@
 #include "base/checksum.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/data_file.h"
+#include "checkpoint/entries.h"
 #include "checkpoint/names.h"
 #include "checkpoint/stream.h"
 
@@ -16,8 +17,6 @@ namespace overspill {
 namespace {
 
 constexpr uint64_t kUsualMostFiles = 64;  // all are open at once
-
-bool is_paged(const Entry& entry) { return std::holds_alternative<TensorRef>(entry.source); }
 
 // Where the chunks of one tensor go.
 struct Target {

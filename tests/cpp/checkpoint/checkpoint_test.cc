@@ -8,6 +8,7 @@
 
 #include "engine/rig.h"
 #include "overspill/error.h"
+#include "support/errors.h"
 
 namespace overspill {
 namespace {
@@ -35,6 +36,19 @@ CheckpointIo through(const FaultyQueue::Hook& hook) {
   return {.new_queue = queue_factory(IoBackend::kThreads, 8, [hook](std::unique_ptr<IoQueue> real) {
             return std::make_unique<FaultyQueue>(std::move(real), hook);
           })};
+}
+
+TEST(Checkpoint, ASourceThatCannotBeReadIsRefusedBeforeAnythingIsWritten) {
+  Rig rig(kTightBytes);
+  for (const Entry& entry :
+       {Entry{"a", {"F32", {1}}, TensorRef()}, Entry{"a", {"F32", {1}}, Producer()}}) {
+    EXPECT_TRUE(fails_with<CheckpointError>(
+        [&] { Save(rig.engine(), {entry}, {rig.folder(), "one"}).run(); }, {"a has no source"}));
+  }
+  const Entry paged = entry_of("a", rig.weight({1}));
+  EXPECT_TRUE(fails_with<CheckpointError>(
+      [&] { write_safetensors(rig.folder() / "file", {paged}); }, {"Use Save"}));
+  EXPECT_TRUE(fs::is_empty(rig.folder()));
 }
 
 TEST(Checkpoint, AFlippedBitAnywhereIsRefusedByTheFilesName) {

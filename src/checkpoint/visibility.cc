@@ -1,4 +1,4 @@
-#include "checkpoint/sharing.h"
+#include "checkpoint/visibility.h"
 
 #include <thread>
 
@@ -9,8 +9,8 @@ namespace overspill {
 namespace {
 
 constexpr int kLooks = 25;
-constexpr int kFoldersAbove =
-    3;  // the checkpoint's own, the one that is saved into, and its parent
+// The checkpoint's own, the one that is saved into, and its parent.
+constexpr int kFoldersAbove = 3;
 
 // NFS remembers that a name was missing, until the folder that would hold it is opened again.
 void refresh(const Disk& disk, Path path) {

@@ -2,13 +2,12 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <optional>
 
+#include "base/text.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -17,15 +16,8 @@ namespace {
 constexpr double kLargestSize = 0x1p62;
 constexpr size_t kLongestQuote = 40;
 
-std::string_view trimmed(std::string_view text) {
-  const size_t first = text.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
-}
-
 std::optional<double> unit_bytes(std::string_view text) {
-  std::string unit(text);
-  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string unit = lower_case(text);
   if (unit.empty() || unit == "b" || unit == "bytes") return 1;
   const size_t index = std::string_view("kmgt").find(unit.front());
   if (index == std::string_view::npos) return std::nullopt;

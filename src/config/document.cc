@@ -3,11 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <cmath>
-#include <fstream>
-#include <system_error>
 #include <utility>
 
 #include "config/text.h"
@@ -136,18 +133,8 @@ ConfigDocument parse_json_document(std::string_view json, std::string name) {
 }
 
 ConfigDocument read_document(const std::filesystem::path& file) {
-  std::string bytes(kMaxConfigBytes + 1, '\0');
-  std::ifstream stream(file, std::ios::binary);
-  stream.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  if (!stream.is_open() || stream.bad()) {
-    const int error = errno;
-    const std::string cause = std::generic_category().message(error);
-    const std::string name =
-        error == ENAMETOOLONG ? excerpt(file.string()) : valid_utf8(file.string());
-    throw ConfigError(fmt::format(
-        "Cannot read the config \"{}\": {}. Give the path of a JSON or YAML file.", name, cause));
-  }
-  bytes.resize(static_cast<size_t>(stream.gcount()));
+  const std::string bytes =
+      read_small_file(file, kMaxConfigBytes, "the config", "Give the path of a JSON or YAML file.");
   return parse_document(bytes, valid_utf8(file.string()));
 }
 

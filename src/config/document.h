@@ -63,6 +63,9 @@ using ConfigDocuments = std::vector<std::shared_ptr<const ConfigDocument>>;
 ConfigValue parse_hjson(std::string_view text, const ConfigDocument& document);
 ConfigValue parse_yaml(std::string_view text, const ConfigDocument& document);
 
+// On one line and without comments. A scalar that is not quoted is typed by what it spells.
+std::string json_text(const ConfigValue& value);
+
 // `bytes` are in any encoding that decode() knows. The name's extension picks the format.
 ConfigDocument parse_document(std::string_view bytes, std::string name);
 // For JSON that a program wrote, whatever its name: messages give no line numbers.

@@ -1,9 +1,13 @@
-// JSON and its superset Hjson. No JSON library has the latter, or keeps the line of each key.
+// Reads JSON and its superset Hjson, and writes JSON. No JSON library has Hjson, or keeps the line
+// of each key.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
+#include <vector>
 
 #include "config/document.h"
 #include "config/text.h"
@@ -179,10 +183,46 @@ class Parser {
   size_t values_ = 0;
 };
 
+std::string json_string(const std::string& text) { return nlohmann::json(valid_utf8(text)).dump(); }
+
+std::string json_number(double number, std::string_view text) {
+  constexpr double kLargestExact = 0x1p53;
+  // JSON has no word for infinity, but its readers overflow to it.
+  if (std::isinf(number)) return number > 0 ? "1e999" : "-1e999";
+  if (std::abs(number) < kLargestExact && number == std::floor(number)) {
+    return fmt::format("{}", static_cast<int64_t>(number));
+  }
+  const bool digits = text.find_first_not_of("0123456789") == std::string_view::npos;
+  return digits && !text.starts_with('0') ? std::string(text) : fmt::format("{}", number);
+}
+
+std::string json_scalar(const ConfigValue& value) {
+  if (value.is_auto()) return R"("auto")";
+  if (value.quoted) return json_string(value.text);
+  if (const std::optional<double> number = value.number()) return json_number(*number, value.text);
+  if (const std::optional<bool> flag = value.flag()) return *flag ? "true" : "false";
+  return folded(value.text) == "null" ? "null" : json_string(value.text);
+}
+
 }  // namespace
 
 ConfigValue parse_hjson(std::string_view text, const ConfigDocument& document) {
   return Parser(text, document).parse();
+}
+
+std::string json_text(const ConfigValue& value) {
+  if (value.kind == Kind::kNull) return "null";
+  if (value.kind == Kind::kScalar) return json_scalar(value);
+  std::vector<std::string> parts;
+  for (const ConfigValue& child : value.children) {
+    if (!value.is_block()) {
+      parts.push_back(json_text(child));
+    } else if (!child.is_comment()) {
+      parts.push_back(fmt::format("{}: {}", json_string(child.key), json_text(child)));
+    }
+  }
+  const std::string inside = fmt::format("{}", fmt::join(parts, ", "));
+  return value.is_block() ? '{' + inside + '}' : '[' + inside + ']';
 }
 
 }  // namespace overspill

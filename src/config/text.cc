@@ -1,9 +1,15 @@
 #include "config/text.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cstdint>
+#include <fstream>
 #include <utility>
 #include <vector>
+
+#include "io/failure.h"
 
 namespace overspill {
 namespace {
@@ -67,6 +73,22 @@ std::string to_utf8(std::string_view bytes) {
 
 }  // namespace
 
+std::string read_small_file(const std::filesystem::path& file, size_t most_bytes,
+                            std::string_view what, std::string_view cure) {
+  std::string bytes(most_bytes + 1, '\0');
+  std::ifstream stream(file, std::ios::binary);
+  stream.read(bytes.data(), std::ssize(bytes));
+  if (!stream.is_open() || stream.bad()) {
+    const int error = errno;
+    const std::string name =
+        error == ENAMETOOLONG ? excerpt(file.string()) : valid_utf8(file.string());
+    throw ConfigError(
+        fmt::format(R"(Cannot read {} "{}": {}. {})", what, name, describe_errno(error), cure));
+  }
+  bytes.resize(static_cast<size_t>(stream.gcount()));
+  return bytes;
+}
+
 std::string valid_utf8(std::string_view bytes) {
   std::string text;
   while (!bytes.empty()) {
@@ -95,18 +117,9 @@ std::string decode(std::string_view bytes) {
   return text;
 }
 
-std::string_view trimmed(std::string_view text) {
-  const size_t first = text.find_first_not_of(" \t\n");
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\n") - first + 1);
-}
-
 std::string folded(std::string_view text) {
-  std::string result(trimmed(text));
-  for (char& c : result) {
-    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
-    if (c == '-') c = '_';
-  }
+  std::string result = lower_case(trimmed(text));
+  std::ranges::replace(result, '-', '_');
   return result;
 }
 

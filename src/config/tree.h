@@ -1,4 +1,4 @@
-// Finding, placing and printing values in a tree of them. A path has dots between its names.
+// Finding and placing values in a tree of them. A path has dots between its names.
 #pragma once
 
 #include <string>
@@ -20,8 +20,5 @@ void put_member(ConfigValue& block, ConfigValue member);
 // The block at `path`, made if need be. An empty path is the root.
 ConfigValue& block_at(ConfigValue& root, std::string_view path);
 void put_path(ConfigValue& root, std::string_view path, ConfigValue value);
-
-// On one line and without comments. A scalar that is not quoted is typed by what it spells.
-std::string json_text(const ConfigValue& value);
 
 }  // namespace overspill

@@ -45,7 +45,7 @@ std::vector<int> parse_core_list(std::string_view list) {
   return cores;
 }
 
-std::vector<int> usable_cores(std::string_view list) {
+std::vector<int> cores_to_share(std::string_view list) {
   if (!list.empty()) return parse_core_list(list);
   const cpu_set_t allowed = allowed_cpus();
   std::vector<int> cores;
@@ -62,7 +62,7 @@ std::vector<int> usable_cores(std::string_view list) {
 }
 
 int threads_per_rank(std::string_view list, int ranks) {
-  return std::max(1, static_cast<int>(usable_cores(list).size()) / ranks);
+  return std::max(1, static_cast<int>(cores_to_share(list).size()) / ranks);
 }
 
 std::vector<int> cores_of_rank(const std::vector<int>& cores, int rank, int ranks) {

@@ -10,7 +10,7 @@ namespace overspill::launch {
 std::vector<int> parse_core_list(std::string_view list);
 
 // Those of `list`; or if it is empty, one thread of each core that this process may use.
-std::vector<int> usable_cores(std::string_view list);
+std::vector<int> cores_to_share(std::string_view list);
 
 // For OMP_NUM_THREADS. At least 1.
 int threads_per_rank(std::string_view list, int ranks);

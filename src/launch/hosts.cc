@@ -54,8 +54,8 @@ Host parse_host(std::string_view text) {
 const Host& find_host(const std::vector<Host>& hosts, std::string_view name,
                       std::string_view flag) {
   const std::string wanted = lower_case(name.substr(0, kLongestName + 1));
-  const Host& nearest = *std::ranges::min_element(
-      hosts, {}, [&](const Host& host) { return edit_distance(wanted, machine_name(host.name)); });
+  const Host& nearest =
+      nearest_to(wanted, hosts, [](const Host& host) { return machine_name(host.name); });
   if (machine_name(nearest.name) == wanted) return nearest;
   throw ConfigError(fmt::format(
       R"({} names "{}", which is not a listed host. The nearest is "{}"; others need a hostfile.)",

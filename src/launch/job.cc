@@ -181,7 +181,8 @@ Job plan_job(const Options& options, const Environment& own, const Warn& warn) {
   if (binds_cores(options)) {  // Fails now, and not in each rank.
     for (size_t node = 0; node < hosts.size(); ++node) {
       if (here ? node != *here : options.core_list.empty()) continue;
-      cores_of_rank(usable_cores(options.core_list), 0, static_cast<int>(hosts[node].slots.size()));
+      cores_of_rank(cores_to_share(options.core_list), 0,
+                    static_cast<int>(hosts[node].slots.size()));
     }
   }
   job.programs = find_programs(options, here.has_value());

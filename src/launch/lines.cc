@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
-#include <fstream>
 #include <sstream>
 #include <system_error>
 
@@ -13,18 +11,6 @@
 #include "overspill/error.h"
 
 namespace overspill::launch {
-
-std::string read_file(const std::filesystem::path& file, std::string_view cure) {
-  std::string bytes(kMaxFileBytes + 1, '\0');
-  std::ifstream stream(file, std::ios::binary);
-  stream.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  if (!stream.is_open() || stream.bad()) {
-    throw ConfigError(fmt::format("Cannot read \"{}\": {}. {}", valid_utf8(file.string()),
-                                  std::generic_category().message(errno), cure));
-  }
-  bytes.resize(static_cast<size_t>(stream.gcount()));
-  return bytes;
-}
 
 void for_each_line(std::string_view bytes, const std::string& file,
                    const std::function<void(std::string_view)>& read) {
@@ -61,14 +47,6 @@ std::optional<int> whole_number(std::string_view text) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   if (error != std::errc() || end != text.end() || text.starts_with('-')) return std::nullopt;
   return number;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) {
-    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
-  }
-  return result;
 }
 
 }  // namespace overspill::launch

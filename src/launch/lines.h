@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
@@ -12,9 +11,6 @@
 namespace overspill::launch {
 
 inline constexpr size_t kMaxFileBytes = size_t{1} << 20U;
-
-// Reads at most one byte more than the limit. `cure` ends the message if it cannot.
-std::string read_file(const std::filesystem::path& file, std::string_view cure);
 
 // Decodes `bytes`, and calls `read` with each trimmed line that is neither blank nor a comment. A
 // ConfigError from it gets the name of the file and the number of the line.
@@ -26,7 +22,5 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
 
 // Digits and nothing else.
 std::optional<int> whole_number(std::string_view text);
-
-std::string lower_case(std::string_view text);
 
 }  // namespace overspill::launch

@@ -42,8 +42,10 @@ std::vector<Host> read_hostfile(const Options& options) {
   std::error_code error;
   if (file.empty() || file == "/dev/null") return {};
   if (!options.hostfile && !std::filesystem::exists(file, error)) return {};
-  return parse_hostfile(
-      read_file(file, "Give --hostfile a list of hosts, or \"\" to use this machine alone."), file);
+  const std::string bytes =
+      read_small_file(file, kMaxFileBytes, "the hostfile",
+                      "Give --hostfile a list of hosts, or \"\" to use this machine alone.");
+  return parse_hostfile(bytes, file);
 }
 
 // As CUDA reads the list, which ends at a negative number.

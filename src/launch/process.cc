@@ -13,6 +13,7 @@
 #include <system_error>
 #include <utility>
 
+#include "io/failure.h"
 #include "launch/environment.h"
 #include "launch/lines.h"
 #include "overspill/error.h"
@@ -31,7 +32,7 @@ std::vector<char*> pointers(const Words& words) {
 
 [[noreturn]] void cannot_start(const std::string& program, int error) {
   throw Error(fmt::format("Cannot start {}: {}. Check that it is installed on every host.", program,
-                          std::generic_category().message(error)));
+                          describe_errno(error)));
 }
 
 }  // namespace
@@ -57,23 +58,13 @@ std::optional<fs::path> find_program(const std::string& name, const fs::path& fi
 }
 
 Pipe::Pipe() {
-  if (pipe2(ends_.data(), O_CLOEXEC) != 0) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
     throw Error(fmt::format("Cannot open a pipe: {}. Raise the limit with `ulimit -n`.",
-                            std::generic_category().message(errno)));
+                            describe_errno(errno)));
   }
-}
-
-Pipe::~Pipe() {
-  close_reader();
-  close_writer();
-}
-
-void Pipe::close_reader() {
-  if (ends_[0] >= 0) close(std::exchange(ends_[0], -1));
-}
-
-void Pipe::close_writer() {
-  if (ends_[1] >= 0) close(std::exchange(ends_[1], -1));
+  reader_ = Descriptor(ends[0]);
+  writer_ = Descriptor(ends[1]);
 }
 
 pid_t spawn(const Words& command, const Environment& added, const Streams& streams,

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "io/descriptor.h"
 #include "launch/options.h"
 
 namespace overspill::launch {
@@ -23,18 +24,16 @@ std::optional<std::filesystem::path> find_program(const std::string& name,
 // Both ends are closed in programs that this one starts.
 class Pipe {
  public:
-  Pipe();
-  Pipe(const Pipe&) = delete;
-  Pipe& operator=(const Pipe&) = delete;
-  ~Pipe();
+  Pipe();  // throws Error
 
-  [[nodiscard]] int reader() const { return ends_[0]; }
-  [[nodiscard]] int writer() const { return ends_[1]; }
-  void close_reader();
-  void close_writer();
+  [[nodiscard]] int reader() const { return reader_.get(); }
+  [[nodiscard]] int writer() const { return writer_.get(); }
+  void close_reader() { reader_ = Descriptor(); }
+  void close_writer() { writer_ = Descriptor(); }
 
  private:
-  std::array<int, 2> ends_{};
+  Descriptor reader_;
+  Descriptor writer_;
 };
 
 // What a child gets as standard input, output and error.

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "io/failure.h"
 #include "launch/cores.h"
 #include "launch/environment.h"
 #include "launch/lines.h"
@@ -63,7 +64,7 @@ void log_to(const std::filesystem::path& file) {
   const int descriptor = open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   if (descriptor < 0) {
     throw Error(fmt::format("Cannot write {}: {}. Give --enable_each_rank_log a writable folder.",
-                            file.string(), std::generic_category().message(errno)));
+                            file.string(), describe_errno(errno)));
   }
   dup2(descriptor, STDOUT_FILENO);
   dup2(descriptor, STDERR_FILENO);
@@ -96,7 +97,7 @@ void run_rank(const Words& arguments) {
   for (const auto& [name, value] : setup.variables) setenv(name.c_str(), value.c_str(), 1);
   if (setup.cores) {
     const int ranks = number(value_of(given, "LOCAL_WORLD_SIZE"));
-    bind_to_cores(cores_of_rank(usable_cores(*setup.cores), local_rank, ranks));
+    bind_to_cores(cores_of_rank(cores_to_share(*setup.cores), local_rank, ranks));
   }
   if (!setup.log_prefix.empty()) log_to(fmt::format("{}_rank{}.log", setup.log_prefix, rank));
   become(setup.command);

@@ -14,7 +14,7 @@ inline constexpr const char* kRankCommand = "launch-rank";
 struct RankSetup {
   std::optional<int> first_rank;     // of this host, in place of torchrun's numbering
   Environment variables;             // in place of torchrun's
-  std::optional<std::string> cores;  // to share out, as `usable_cores` takes them
+  std::optional<std::string> cores;  // to share out, as `cores_to_share` takes them
   std::string log_prefix;
   Words command;
 };

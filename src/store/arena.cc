@@ -4,9 +4,9 @@
 #include <sys/mman.h>
 
 #include <cerrno>
-#include <system_error>
 
 #include "base/process_memory.h"
+#include "io/failure.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
 
@@ -23,7 +23,7 @@ Arena::Arena(uint64_t size_bytes, bool keeps_pages)
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping_ == MAP_FAILED) {
     throw ConfigError(fmt::format("Cannot set aside {} of memory: {}. Lower `memory`.",
-                                  format_size(size_bytes), std::generic_category().message(errno)));
+                                  format_size(size_bytes), describe_errno(errno)));
   }
   const auto address = reinterpret_cast<uintptr_t>(mapping_);
   base_ = static_cast<std::byte*>(mapping_) + (round_up(address, kHugePageBytes) - address);

@@ -104,7 +104,8 @@ struct Access {
   std::vector<ByteRange> ranges;
 };
 
-// Holds a tensor in memory. data() is its first byte; only the ranges asked for are valid.
+// Holds a tensor in memory. data() is its first byte; only the ranges asked for are valid. What
+// has been written goes to the store when it ends.
 class Lease {
  public:
   Lease(const Lease&) = delete;

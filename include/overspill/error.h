@@ -22,6 +22,7 @@ class StorageError : public Error {
   using Error::Error;
 };
 
+// A checkpoint cannot be saved or loaded. The engine stays usable.
 class CheckpointError : public Error {
  public:
   using Error::Error;

@@ -1,3 +1,4 @@
+// An open file. overspill/io_queue.h moves its bytes.
 #pragma once
 
 #include <cstdint>

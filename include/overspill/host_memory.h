@@ -7,7 +7,7 @@
 namespace overspill {
 
 // Zeroed, page-aligned memory. From 2 MiB up it is on huge pages, which make direct I/O much
-// cheaper. It takes RAM only where it has been touched or locked.
+// cheaper. It takes RAM only where it has been touched or locked. Thread-safe.
 class HostMemory {
  public:
   // Throws ConfigError if the system refuses.

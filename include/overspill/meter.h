@@ -24,7 +24,7 @@ struct MeterStats {
   double tokens_per_step = 0;
 };
 
-// Thread-safe.
+// An engine owns one: see Engine::meter. Thread-safe.
 class Meter {
  public:
   using Clock = std::chrono::steady_clock;

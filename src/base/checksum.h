@@ -1,3 +1,4 @@
+// The checksum of scratch blocks and of checkpoints, whose format depends on it.
 #pragma once
 
 #include <cstddef>
@@ -9,10 +10,10 @@ struct XXH3_state_s;
 
 namespace overspill {
 
-// XXH3, 64 bits.
+// XXH3, 64 bits. Thread-safe.
 uint64_t checksum(std::span<const std::byte> data);
 
-// The same, of data that comes in parts.
+// The same, of data that comes in parts. For one thread at a time.
 class RunningChecksum {
  public:
   RunningChecksum();

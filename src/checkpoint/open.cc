@@ -132,8 +132,9 @@ class Catalog {
     for (const TagFolder& folder : folders_) {
       const bool known_newer =
           damaged && damaged->serial() != 0 && folder.serial() > damaged->serial();
-      if (known_newer || folder.serials.empty() || (damaged && folder.tag == damaged->tag))
+      if (known_newer || folder.serials.empty() || (damaged && folder.tag == damaged->tag)) {
         continue;
+      }
       try {
         Checkpoint checkpoint = open(folder.tag);
         disk_.io.warn(fmt::format("{} Taking {}{} instead, the newest complete checkpoint.", causes,

@@ -10,7 +10,7 @@
 
 namespace overspill {
 
-// Failures throw StorageError or CheckpointError.
+// For one thread. Its arguments must outlive it. Failures throw StorageError or CheckpointError.
 class Transaction {
  public:
   Transaction(const Disk& disk, const SaveOptions& options);

@@ -17,6 +17,7 @@ struct Destination {
   std::vector<std::string> earlier_tags;  // beside it, with the newest first
 };
 
+// For one thread. Its arguments must outlive it. Failures throw StorageError or CheckpointError.
 class Writer {
  public:
   // The snapshot has the tensors of those entries that have one, in their order.

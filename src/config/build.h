@@ -5,7 +5,8 @@
 
 namespace overspill {
 
-// Runs every reader over `documents`, each of which overrides those before it.
+// Runs every reader over `documents`, each of which overrides those before it. Throws
+// ConfigError.
 Config build_config(ConfigDocuments documents);
 
 }  // namespace overspill

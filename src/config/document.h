@@ -1,4 +1,4 @@
-// A config as it was written, whatever its format.
+// A config as it was written, whatever its format. The readers throw ConfigError.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// DeepSpeed configs inside other tools' files.
+// DeepSpeed configs inside other tools' files. Bad input throws ConfigError.
 #pragma once
 
 #include <filesystem>

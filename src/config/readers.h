@@ -1,4 +1,5 @@
-// Each reader takes one group of honoured keys, and fills its part of a Config.
+// Each reader takes one group of honoured keys, and fills its part of a Config. Bad values
+// throw ConfigError.
 #pragma once
 
 #include "config/settings.h"

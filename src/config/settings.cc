@@ -85,8 +85,9 @@ void Settings::leave_out(std::string_view path) {
 
 void Settings::leave_out_unused_arguments(std::string_view prefix) {
   for (const auto& [path, entry] : entries_) {
-    if (path.starts_with(prefix) && entry.awaits_reader && entry.setting.is_derived())
+    if (path.starts_with(prefix) && entry.awaits_reader && entry.setting.is_derived()) {
       leave_out(path);
+    }
   }
 }
 

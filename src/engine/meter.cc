@@ -131,8 +131,9 @@ void Meter::enter(Phase phase) {
 void Meter::draw_until(Clock::time_point time) {
   constexpr std::array<const char*, 3> kPhaseNames{"other", "forward", "backward"};
   Timeline& timeline = traffic_.timeline;
-  if (waited_until_ > drawn_until_)
+  if (waited_until_ > drawn_until_) {
     timeline.add(Track::kWaits, "wait", drawn_until_, waited_until_);
+  }
   if (time > waited_until_) {
     timeline.add(Track::kCompute, kPhaseNames.at(static_cast<size_t>(phase_)), waited_until_, time);
   }

@@ -52,8 +52,9 @@ Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, const Traffi
       callbacks_(std::move(callbacks)) {
   threads_.reserve(ios_.size());
   try {
-    for (BlockIo& io : ios_)
+    for (BlockIo& io : ios_) {
       threads_.push_back(start_thread("overspill", [this, &io] { serve(io); }));
+    }
   } catch (...) {
     stop();
     throw;
@@ -183,8 +184,9 @@ void Workers::serve(BlockIo& io) {
     ++running_;
     try {
       if (!failure_) run(task, io, lock);
-      if (!failure_ && !stopping_ && task.node->idle() && !task.node->resident)
+      if (!failure_ && !stopping_ && task.node->idle() && !task.node->resident) {
         callbacks_.on_room();
+      }
     } catch (...) {
       fail(std::current_exception());
     }

@@ -47,8 +47,9 @@ class RealFileSystem final : public FileSystem {
          entry.increment(error)) {
       names.push_back(entry->path().filename());
     }
-    if (error && error.value() != ENOENT)
+    if (error && error.value() != ENOENT) {
       throw_storage_error("list " + folder.string(), error.value());
+    }
     std::ranges::sort(names);
     return names;
   }

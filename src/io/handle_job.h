@@ -1,3 +1,4 @@
+// IoHandle's unit of work. The handle's mutex guards the members that change.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +10,7 @@
 
 namespace overspill {
 
+// Of addresses, or of offsets in a file.
 struct JobRange {
   uint64_t begin;
   uint64_t end;

@@ -119,8 +119,9 @@ class IoHandle::State {
     const Transfer& whole = job.whole;
     if (!job.reads()) return check_file_range(whole);
     const uint64_t end_bytes = std::max(file_bytes, job.use.shared->promised_bytes);
-    if (whole.offset_bytes <= end_bytes && whole.size_bytes <= end_bytes - whole.offset_bytes)
+    if (whole.offset_bytes <= end_bytes && whole.size_bytes <= end_bytes - whole.offset_bytes) {
       return;
+    }
     throw StorageError(fmt::format(
         "Cannot {}: that is past the end of the file, which has {} bytes. Read less, or from a "
         "lower offset.",

@@ -74,8 +74,9 @@ Medium medium_of_disk(const fs::path& disk) {
       contains_any(maker, {"Elastic Block Store", "nvme_card-pd", "PersistentDisk"})) {
     return Medium::kNetwork;
   }
-  if (name.starts_with("mmcblk") || contains_any(disk.native(), {"/usb"}))
+  if (name.starts_with("mmcblk") || contains_any(disk.native(), {"/usb"})) {
     return Medium::kRemovable;
+  }
   // Most of these claim to rotate, whatever they are kept on.
   if (starts_with_any(name, {"vd", "xvd"}) || contains_any(disk.native(), {"/virtio"}) ||
       contains_any(maker, {"QEMU", "VMware", "VBOX", "Virtual", "NVMe Accelerator"})) {

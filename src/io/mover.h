@@ -1,3 +1,4 @@
+// How one of IoHandle's threads reads and writes memory of any alignment.
 #pragma once
 
 #include <memory>

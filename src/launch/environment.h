@@ -1,4 +1,5 @@
-// The variables that a job gets from the launcher's own, and from .deepspeed_env.
+// The variables that a job gets from the launcher's own, and from .deepspeed_env. A bad file
+// throws ConfigError.
 #pragma once
 
 #include <string>

@@ -100,8 +100,9 @@ void add_rendezvous(const Job& job, size_t node, Command& command, RankSetup& se
     setup.variables["GROUP_RANK"] = std::to_string(node);
   }
   setup.variables["MASTER_ADDR"] = job.master_addr;
-  if (options.master_port != 0)
+  if (options.master_port != 0) {
     setup.variables["MASTER_PORT"] = std::to_string(options.master_port);
+  }
 }
 
 // torchrun treats each argument of a rank as a Python template.

@@ -1,4 +1,4 @@
-// Finding, starting and looking at other processes.
+// Finding, starting and looking at other processes. One that cannot start throws Error.
 #pragma once
 
 #include <sys/types.h>

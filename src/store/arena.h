@@ -5,7 +5,8 @@
 
 namespace overspill {
 
-// One mapping on huge pages. It takes RAM only where it has been touched.
+// One mapping on huge pages. It takes RAM only where it has been touched, and a forked child
+// does not get it. Unlike HostMemory, it may be larger than the RAM. Thread-safe.
 class Arena {
  public:
   // Throws ConfigError if the address space cannot be had. With `keeps_pages`, release() does

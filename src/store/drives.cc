@@ -123,8 +123,9 @@ std::vector<std::string> Drives::notes() const {
   for (const Device& device : devices_) {
     const std::filesystem::path& folder = device.drives.front()->folder;
     Backing backing = find_backing(folder);
-    if (device.drives.front()->file.in_memory())
+    if (device.drives.front()->file.in_memory()) {
       backing.medium = Medium::kRam;  // even with no /proc
+    }
     if (const auto drawback = drawback_of(backing.medium)) {
       notes.push_back(fmt::format("The folder {} is {}. {} {}", folder.string(), backing.describe(),
                                   drawback->problem, drawback->cure));

@@ -133,8 +133,8 @@ ConfigDocument parse_json_document(std::string_view json, std::string name) {
 }
 
 ConfigDocument read_document(const std::filesystem::path& file) {
-  const std::string bytes =
-      read_small_file(file, kMaxConfigBytes, "the config", "Give the path of a JSON or YAML file.");
+  const std::string bytes = read_small_file(file, kMaxConfigBytes, "Cannot read the config",
+                                            "Give the path of a JSON or YAML file.");
   return parse_document(bytes, valid_utf8(file.string()));
 }
 

@@ -82,8 +82,7 @@ std::string read_small_file(const std::filesystem::path& file, size_t most_bytes
     const int error = errno;
     const std::string name =
         error == ENAMETOOLONG ? excerpt(file.string()) : valid_utf8(file.string());
-    throw ConfigError(
-        fmt::format(R"(Cannot read {} "{}": {}. {})", what, name, describe_errno(error), cure));
+    throw ConfigError(fmt::format(R"({} "{}": {}. {})", what, name, describe_errno(error), cure));
   }
   bytes.resize(static_cast<size_t>(stream.gcount()));
   return bytes;

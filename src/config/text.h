@@ -14,7 +14,7 @@ namespace overspill {
 inline constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 
 // A file's bytes, but at most one more than `most_bytes`. It may be a pipe. Throws ConfigError:
-// `Cannot read WHAT "FILE": CAUSE. CURE`.
+// `WHAT "FILE": CAUSE. CURE`.
 std::string read_small_file(const std::filesystem::path& file, size_t most_bytes,
                             std::string_view what, std::string_view cure);
 

@@ -85,7 +85,7 @@ Environment read_environment_files(const Environment& own, const Warn& warn) {
     std::error_code error;
     if (!fs::exists(file, error) || fs::equivalent(file, last, error)) continue;
     last = file;
-    const std::string bytes = read_small_file(file, kMaxFileBytes, "the variables in",
+    const std::string bytes = read_small_file(file, kMaxFileBytes, "Cannot read",
                                               "Make it a readable file, or remove it.");
     for (const auto& [key, value] : parse_environment_file(bytes, file, warn)) {
       variables[key] = value;

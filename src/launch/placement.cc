@@ -43,7 +43,7 @@ std::vector<Host> read_hostfile(const Options& options) {
   if (file.empty() || file == "/dev/null") return {};
   if (!options.hostfile && !std::filesystem::exists(file, error)) return {};
   const std::string bytes =
-      read_small_file(file, kMaxFileBytes, "the hostfile",
+      read_small_file(file, kMaxFileBytes, "Cannot read",
                       "Give --hostfile a list of hosts, or \"\" to use this machine alone.");
   return parse_hostfile(bytes, file);
 }

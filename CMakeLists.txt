@@ -43,6 +43,7 @@ endfunction()
 
 overspill_library(base fmt::fmt PkgConfig::xxhash Threads::Threads ${CMAKE_DL_LIBS})
 overspill_library(io overspill_base ${URING_LIBRARY})
+overspill_library(handle overspill_io)
 overspill_library(store overspill_io)
 overspill_library(optim overspill_base PkgConfig::hwy)
 overspill_library(config overspill_io overspill_optim nlohmann_json::nlohmann_json PkgConfig::yaml)

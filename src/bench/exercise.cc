@@ -38,8 +38,7 @@ Moved Exercise::pass(Crew& crew, Pattern pattern, Deadline deadline) {
       throw;
     }
   });
-  return {static_cast<double>(total_bytes),
-          std::chrono::duration<double>(Clock::now() - start).count()};
+  return {static_cast<double>(total_bytes), to_seconds(Clock::now() - start)};
 }
 
 void Exercise::drop_the_rest() {

@@ -50,7 +50,7 @@ IoBenchResult run_io_bench(const IoBenchOptions& options) {
     const auto start = Clock::now();
     const double bytes = exercise.pass(crew, pattern).bytes;
     if (pattern != Pattern::kRead) drives.flush();
-    return bytes / std::chrono::duration<double>(Clock::now() - start).count();
+    return bytes / to_seconds(Clock::now() - start);
   };
 
   IoBenchResult result;

@@ -4,6 +4,8 @@
 #include <array>
 #include <numeric>
 
+#include "base/clock.h"
+
 namespace overspill {
 namespace {
 
@@ -66,7 +68,7 @@ class Search {
   }
 
  private:
-  static Seconds now() { return std::chrono::steady_clock::now().time_since_epoch(); }
+  static Seconds now() { return Clock::now().time_since_epoch(); }
 
   size_t row_for(IoBackend io, const IoTuning& tuning) {
     auto& rows = result_.rows;
@@ -167,17 +169,17 @@ TunerResult search_settings(const std::vector<IoBackend>& backends, Seconds time
 }
 
 TunerResult tune(const TunerOptions& options) {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   const std::vector<IoBackend> backends = working_backends(options.trial.io);
   DriveTrialOptions trial_options = options.trial;
   trial_options.most_fill_time = options.time / 6;
   DriveTrial trial(trial_options);
 
-  const Seconds left = options.time - (std::chrono::steady_clock::now() - start);
+  const Seconds left = options.time - (Clock::now() - start);
   TunerResult result = search_settings(backends, left, [&](TunerRow& row, Seconds time) {
-    const auto began = std::chrono::steady_clock::now();
+    const auto began = Clock::now();
     trial.use(row.io, row.tuning);
-    time -= std::chrono::steady_clock::now() - began;
+    time -= Clock::now() - began;
     row.updates.push_back(trial.bytes_per_second(DriveWork::kUpdates, time * 0.65));
     row.reads.push_back(trial.bytes_per_second(DriveWork::kReads, time * 0.3));
   });

@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE overspill_advice overspill_checkpoint overspill_config overspill_ranks)
-target_link_libraries(_core PRIVATE portable)
+target_link_libraries(_core PRIVATE overspill_handle portable)
 
 # Written from the module at each build, so it cannot go stale. The module is imported alone,
 # because the package needs PyTorch and claims the module's errors as its own.

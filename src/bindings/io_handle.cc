@@ -22,17 +22,14 @@ struct TicketHandle {
 }  // namespace
 
 void bind_io_handle(nb::module_& module) {
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-  using HostBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
   nb::class_<HostMemory>(module, "HostMemory", nb::is_weak_referenceable())
       .def(nb::init<uint64_t>(), "size_bytes"_a)
       .def("bytes",
            [](nb::pointer_and_handle<HostMemory> self) {
-             return HostBytes(self.p->data(), {self.p->size_bytes()}, self.h);
+             return Memory(self.p->data(), {self.p->size_bytes()}, self.h);
            })
-      .def("lock", &HostMemory::lock, WithoutGil())
-      .def("unlock", &HostMemory::unlock, WithoutGil());
+      .def("lock", &HostMemory::lock, ReleaseGil())
+      .def("unlock", &HostMemory::unlock, ReleaseGil());
 
   nb::class_<TicketHandle>(module, "IoTicket").def(nb::init<>());
 
@@ -49,7 +46,7 @@ void bind_io_handle(nb::module_& module) {
       .def(
           "submit",
           [](IoHandle& self, const TicketHandle& handle, bool writes, const FileName& file,
-             const HostBytes& memory, uint64_t offset_bytes, bool validate, bool copy_first,
+             const Memory& memory, uint64_t offset_bytes, bool validate, bool copy_first,
              bool awaited) {
             const nb::gil_scoped_release released;
             self.submit({writes ? Direction::kWrite : Direction::kRead, file,
@@ -64,14 +61,14 @@ void bind_io_handle(nb::module_& module) {
           [](IoHandle& self, const TicketHandle& handle) {
             std::ignore = self.wait(*handle.ticket);
           },
-          "ticket"_a, WithoutGil())
+          "ticket"_a, ReleaseGil())
       .def(
           "raise_failure",
           [](IoHandle& self, const TicketHandle& handle) {
             if (const auto failure = self.wait(*handle.ticket)) std::rethrow_exception(failure);
           },
           "ticket"_a)
-      .def("finish", &IoHandle::finish, WithoutGil())
+      .def("finish", &IoHandle::finish, ReleaseGil())
       .def_prop_ro("note", &IoHandle::note);
 }
 

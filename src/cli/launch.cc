@@ -124,10 +124,9 @@ const CLI::Option& long_flag(const CLI::App& app, std::string_view typed) {
     }
   }
   if (matches.size() == 1) return **matches.begin();
-  const auto distance = [&](const std::string& full) { return edit_distance(name, full); };
   throw ConfigError(fmt::format(
       "{} is not a flag of the launcher. The nearest is --{}; a script's flags go after its name.",
-      excerpt(typed), *std::ranges::min_element(known, {}, distance)));
+      excerpt(typed), nearest_to(name, known)));
 }
 
 // Returns the launcher's flags under their full names, and leaves the script and its arguments.

@@ -52,10 +52,9 @@ void hand_over_unless_native(const CLI::App& app, const std::string& name,
   if (listed && !python) return;
   if (python) run_python_command(name, arguments);
   if (const auto program = find_external(name)) run_external(*program, arguments);
-  throw ConfigError(fmt::format(
-      R"("{}" is not a subcommand. The nearest is "{}"; --help lists them all.)", name,
-      *std::ranges::min_element(
-          names, {}, [&](const std::string& known) { return edit_distance(name, known); })));
+  throw ConfigError(
+      fmt::format(R"("{}" is not a subcommand. The nearest is "{}"; --help lists them all.)", name,
+                  nearest_to(name, names)));
 }
 
 int run(std::span<char*> argv) {

@@ -109,8 +109,8 @@ void Folder::begin_step(uint64_t step) const {
 File Folder::create(const PlannedFile& planned, bool direct) const {
   const std::filesystem::path path = workload_.folder / planned.name;
   Descriptor buffered = janitor_.create(path);
-  const int flags = O_WRONLY | O_DIRECT | O_NOFOLLOW | O_CLOEXEC;
-  Descriptor unbuffered(direct ? uninterrupted([&] { return ::open(path.c_str(), flags); }) : -1);
+  Descriptor unbuffered =
+      direct ? open_descriptor(path, O_WRONLY | O_DIRECT | O_NOFOLLOW) : Descriptor();
   if (direct && !unbuffered.valid()) {
     const int error = errno;
     throw_storage_error("open " + path.string() + " for direct I/O", error);

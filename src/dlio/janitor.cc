@@ -105,8 +105,7 @@ Janitor::~Janitor() {
 
 Descriptor Janitor::create(const std::filesystem::path& path) const {
   tell(socket_, {Event::kCreating}, path);
-  Descriptor file(uninterrupted(
-      [&] { return open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666); }));
+  Descriptor file = open_descriptor(path, O_RDWR | O_CREAT | O_EXCL, 0666);
   struct stat status{};
   if (!file.valid() || fstat(file.get(), &status) != 0) {
     const int error = errno;

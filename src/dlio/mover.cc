@@ -11,6 +11,7 @@
 
 #include "base/threads.h"
 #include "dlio/contents.h"
+#include "io/transfer.h"
 #include "overspill/error.h"
 
 namespace overspill::dlio {
@@ -81,10 +82,8 @@ void move_stretch(Direction direction, const Stretch& stretch, IoQueue& queue, s
   const OpenFile& open = *stretch.of;
   const std::span data(buffer, stretch.size_bytes);
   std::vector<Transfer> blocks;
-  for (uint64_t at = 0; at < data.size(); at += block_bytes) {
-    blocks.push_back({direction, &open.file, buffer + at, std::min(block_bytes, data.size() - at),
-                      stretch.offset_bytes + at});
-  }
+  append_parts(blocks, {direction, &open.file, buffer, data.size(), stretch.offset_bytes},
+               block_bytes);
   if (direction == Direction::kWrite) open.contents.fill(stretch.offset_bytes, data);
   transfer(queue, blocks);
   if (direction == Direction::kWrite) return;

@@ -8,6 +8,7 @@
 #include <random>
 #include <thread>
 
+#include "base/clock.h"
 #include "dlio/folder.h"
 #include "dlio/sites.h"
 #include "io/failure.h"
@@ -17,7 +18,6 @@
 namespace overspill::dlio {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 constexpr uint64_t kThreadsPerMachine = 16;

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "io/mover.h"
-#include "io/open_files.h"
+#include "handle/mover.h"
+#include "handle/open_files.h"
 #include "overspill/io_handle.h"
 
 namespace overspill {

@@ -1,4 +1,4 @@
-#include "io/open_files.h"
+#include "handle/open_files.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>

@@ -14,8 +14,8 @@
 #include "base/clock.h"
 #include "base/threads.h"
 #include "base/unlocked.h"
-#include "io/copy_ring.h"
-#include "io/handle_job.h"
+#include "handle/copy_ring.h"
+#include "handle/job.h"
 #include "overspill/error.h"
 
 namespace overspill {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "handle/open_files.h"
 #include "io/buffer.h"
-#include "io/open_files.h"
 #include "io/transfer.h"
 #include "overspill/io_queue.h"
 #include "overspill/size.h"

@@ -1,4 +1,4 @@
-#include "io/mover.h"
+#include "handle/mover.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>

@@ -297,6 +297,15 @@ def test_bad_input_gets_one_line_and_json_without_importing_pytorch(job, flags, 
     assert job.left_nothing()
 
 
+def test_a_missing_extra_is_named(job, monkeypatch):
+    for package in ("peft", "trl"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ConfigError, match="--lora needs peft.*extra `lora`"):
+        job.run("--lora 4")
+    with pytest.raises(ImportError, match="SFTTrainer needs trl"):
+        from overspill.hf import SFTTrainer  # noqa: F401
+
+
 def test_an_unknown_model(job):
     job.model = "nobody/nothing"
     result = job.run_program("", env={**os.environ, "HF_HUB_OFFLINE": "1"})

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from overspill import ConfigError
+from overspill import ConfigError, extras
 from overspill.config import Config, load_config
 from overspill.finetune import team
 from overspill.finetune.options import DEFAULT_LORA_LR, DEFAULT_LR, Options, Shape
@@ -22,6 +22,8 @@ def resolve_config(options: Options) -> Config:
 
 
 def resolve_shape(options: Shape, ranks: int) -> Config:
+    if options.lora:
+        extras.require("peft", "--lora")
     config = load_config(options.config)
     config = _override(config, {"managed_gradient_accumulation": True})
     config = _with_batch_sizes(_with_storage(config, options), options, ranks)

@@ -6,6 +6,8 @@ Each name is imported on first use, since some need TRL and all are slow to impo
 import importlib
 from typing import Any
 
+from overspill import extras
+
 _HOMES = {
     **dict.fromkeys(("Trainer", "Seq2SeqTrainer", "TrainerMixin"), "overspill.hf.trainer"),
     **dict.fromkeys(
@@ -19,12 +21,15 @@ _HOMES = {
     "DeepSpeedPlugin": "accelerate.utils",
     **dict.fromkeys(("DummyOptim", "DummyScheduler"), "accelerate.utils.deepspeed"),
 }
+_NEEDS = {"overspill.hf.trl": ("trl", "accelerate"), "overspill.hf.loaders": ()}
 
 __all__ = [name for name, home in _HOMES.items() if home != "overspill.hf.trl"]
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
+        for package in _NEEDS.get(_HOMES[name], ("accelerate",)):
+            extras.require(package, f"{__name__}.{name}")
         return getattr(importlib.import_module(_HOMES[name]), name)
     if name.startswith("AutoModel"):
         return importlib.import_module("overspill.hf.loaders").streaming_auto_class(name)

@@ -86,15 +86,24 @@ def test_the_same_wheel_with_other_releases(releases, wheel, job, losses, tmp_pa
     run(environment.python, "-m", "pytest", "-q", f"--basetemp={tmp_path}/tests", *files)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="These processors are x86-64.")
-@pytest.mark.parametrize(("cpu", "simd"), [("Haswell", "AVX2"), ("Nehalem", "SSSE3")])
-def test_a_cpu_without_avx_512(cpu, simd, installed, job, losses, tmp_path):
-    qemu = shutil.which("qemu-x86_64")
-    assert qemu, "Install qemu-user."
-    emulated = (qemu, "-cpu", cpu)
-    # A program that it started would run on the real CPU, so each is named here.
-    bench = ["bench", "io", "--path", tmp_path, "--size", "16MiB", "--json"]
-    assert "read_bytes" in installed.run(*emulated, installed.bin / "overspill", *bench).stdout
-    program = (*emulated, installed.python, installed.bin / "overspill-finetune")
+@pytest.fixture
+def qemu():
+    if platform.machine() != "x86_64":
+        pytest.skip("These processors are x86-64.")
+    program = shutil.which("qemu-x86_64")
+    assert program, "Install qemu-user."
+    return program
+
+
+def test_finetune_on_a_cpu_without_avx_512(qemu, installed, job, losses, tmp_path):
+    # `overspill` would start this, and so leave the emulator.
+    program = (qemu, "-cpu", "Haswell", installed.python, installed.bin / "overspill-finetune")
     report = installed.finetune(job, tmp_path, program=program)
-    assert (report["stats"]["simd"], report["losses"]) == (simd, losses)
+    assert (report["stats"]["simd"], report["losses"]) == ("AVX2", losses)
+
+
+def test_the_program_on_a_cpu_without_avx(qemu, installed, tmp_path):
+    # NumPy does not start on this one, so there is no training.
+    program = (qemu, "-cpu", "Nehalem", installed.bin / "overspill")
+    result = installed.run(*program, "bench", "io", "--path", tmp_path, "--size", "8MiB", "--json")
+    assert "read_bytes_per_second" in result.stdout

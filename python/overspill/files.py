@@ -1,19 +1,21 @@
 """Small things that all who write users' folders need."""
 
+import errno
 import os
 import tempfile
 from pathlib import Path
 
-from overspill import _core
-
 
 def sync(path: Path) -> None:
-    """Of a file's bytes, or a folder's names. Raises OSError or StorageError."""
-    if path.is_dir():
-        _core.sync_folder(path)  # which knows the file systems that cannot, and need not
-        return
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    """Of a file's bytes, or a folder's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # on SMB the server sees to a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def nearest_existing(path: Path) -> Path:

@@ -117,10 +117,6 @@ void bind_saving(nb::module_& module) {
       "path"_a, "entries"_a, ReleaseGil());
 
   module.def(
-      "sync_folder", [](const Path& folder) { real_file_system().sync_folder(folder); }, "folder"_a,
-      ReleaseGil());
-
-  module.def(
       "remove_checkpoints", [](const Path& folder) { remove_checkpoints(folder, python_io()); },
       "folder"_a, ReleaseGil());
 

@@ -30,10 +30,9 @@ IoBenchOptions resolve(const BenchFlags& flags) {
 void print_json(const IoBenchOptions& options, const IoBenchResult& result) {
   Json drives = Json::array();
   for (const DriveStats& drive : result.drives) {
-    drives.push_back(
-        {{"path", drive.path.string()},
-         {"stored_bytes", drive.stored_bytes},
-         {"bytes_per_second", or_null(drive.bytes_per_second)}});
+    drives.push_back({{"path", drive.path.string()},
+                      {"stored_bytes", drive.stored_bytes},
+                      {"bytes_per_second", or_null(drive.bytes_per_second)}});
   }
   const Json report{{"read_bytes_per_second", result.read_bytes_per_second},
                     {"write_bytes_per_second", result.write_bytes_per_second},

@@ -38,8 +38,6 @@ std::string_view advice(IoBackend backend, int error) {
       return "the container's seccomp profile or the security policy must allow it";
     case ENOSYS:
       return "the kernel must have it, and the container's seccomp profile must allow it";
-    case ELIBACC:
-      return "install libaio";
     case EMFILE:
     case ENFILE:
       return "raise the limit on open files, ulimit -n";

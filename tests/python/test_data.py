@@ -1,6 +1,8 @@
 """Data files as people really save them, read without a tokenizer."""
 
+import csv
 import gzip
+import io
 import json
 import os
 import tracemalloc
@@ -153,7 +155,12 @@ def test_a_malformed_record_is_named_by_file_and_line(write, line, message):
         ("a.jsonl", '{"text": ""}', "only records with a blank"),
         ("a.json", f"[{FIRST},\n{SECOND}", "never closed"),
         ("a.json", f"[{FIRST}, {SECOND}, {{}}]", "line 1, record 3: the record has no keys"),
-        ("a.CSV", "prompt,completion\na,b\n", "Convert it to JSONL"),
+        ("a.csv", "prompt,completion\n", "is empty"),
+        ("a.csv", "prompt,completion\na,b\n\nc,d,e\n", "line 4: the row has 3 cells"),
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd\n', "line 4: the row has 1 cells"),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: the row is not valid CSV"),
+        ("a.csv", "text,text\na,b\n", "same name"),
+        ("a.csv", "My data\nprompt,completion\n", "The first must name the columns"),
         ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "Unpack it"),
         pytest.param("a.txt", b"ok\n" * 50_000 + b"caf\xe9", "line 50001: .*UTF-8", id="cp1252"),
         ("a.txt", "ab".encode("utf-16")[:-1], "not UTF-16"),
@@ -162,6 +169,47 @@ def test_a_malformed_record_is_named_by_file_and_line(write, line, message):
 def test_an_unusable_file(write, name, content, message):
     with pytest.raises(ConfigError, match=f"{name}.*{message}"):
         survey(write(content, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "delimiter", "encoding"),
+    [
+        ("a.CSV", "", ",", "utf-8-sig"),
+        ("a.csv", "\r\n;;\r\n", ";", "utf-8"),
+        ("a.csv", "sep=|\r\n", "|", "utf-8"),
+        ("a.tsv", "", "\t", "utf-8"),
+        ("a.txt", "", "\t", "utf-16"),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(write, name, opening, delimiter, encoding):
+    pairs = [Pair('Say "a, b; c"', "a,\tb;\nc ☕"), Pair("1 + 1 =", "2"), Pair("x" * 200_000, "y")]
+    rows = [(i, pair.prompt, pair.completion) for i, pair in enumerate(pairs)]
+    table = io.StringIO()
+    csv.writer(table, delimiter=delimiter).writerows(
+        [("", "Prompt", "Completion"), *rows, [""] * 3]
+    )
+    path = write((opening + table.getvalue()).encode(encoding), name)
+    assert examples(path) == pairs and survey(path).doubts == ()
+
+
+@pytest.mark.parametrize("keys", [("question", "answer"), ("Input", "Output")])
+def test_other_names_of_an_exchange(write, keys):
+    assert examples(write(json.dumps(dict(zip(keys, ("Hi", "Hello"), strict=True))))) == [CHAT]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "doubt"),
+    [
+        ("a.jsonl", '{"id": 1, "text": "Q", "summary": "A", "tags": []}', ": 'summary'. If"),
+        ("a.jsonl", '{"instruction": "Q", "output": "A", "history": [["a", "b"]]}', "'history'"),
+        ("a.txt", "{'text': 'Q'}", "read as plain text"),
+        ("a.txt", '# mine\n{"text": "Q"}', "read as plain text"),
+        ("a.txt", '"{""text"": ""Q""}"', "read as plain text"),
+    ],
+)
+def test_what_may_be_misread_is_told(write, name, content, doubt):
+    (told,) = survey(write(content, name)).doubts
+    assert doubt in told
 
 
 def test_what_is_not_a_file(tmp_path):

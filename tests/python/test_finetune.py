@@ -297,6 +297,16 @@ def test_bad_input_gets_one_line_and_json_without_importing_pytorch(job, flags, 
     assert job.left_nothing()
 
 
+def test_a_repeated_data_flag_is_told(job, tmp_path, capsys):
+    job.run(f"--steps 1 --data {tmp_path}/more.txt --data {job.data}")
+    assert "more.txt is not used" in capsys.readouterr().err
+
+
+def test_lora_does_not_replace_its_base(job):
+    with pytest.raises(ConfigError, match="needs its base model"):
+        job.run(f"--lora 4 --output {job.model}/.")
+
+
 def test_a_missing_extra_is_named(job, monkeypatch):
     for package in ("peft", "trl"):
         monkeypatch.setitem(sys.modules, package, None)

@@ -14,9 +14,8 @@ EARLIER = {
     "config.json": '{"model_type": "old"}',
     "model.safetensors": "old",
     "chat_template.jinja": "old",
-    "adapter/adapter_config.json": "old",
 }
-USERS = {"notes.txt": "mine", "model.py": "mine", "adapter/README.md": "mine"}
+USERS = {"notes.txt": "mine", "model.py": "mine", "adapter/adapter_config.json": "mine"}
 NEW = {
     "config.json": '{"model_type": "new"}',
     "model-00001-of-00002.safetensors": "new",

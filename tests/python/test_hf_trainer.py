@@ -299,7 +299,8 @@ def test_the_stock_trainer_warns_that_it_ignores_the_config(tmp_path):
     args = hf.TrainingArguments(**options(tmp_path, deepspeed=AUTO))
     with pytest.warns(UserWarning, match="Import the trainer from overspill.hf"):
         transformers.Trainer(tiny("llama"), args)
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
         hf.Trainer(tiny("llama"), args, overspill=on_disk(tmp_path))
 
 

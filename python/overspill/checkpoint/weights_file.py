@@ -12,6 +12,7 @@ from overspill import _core
 from overspill.checkpoint import peers, refusal
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.tensors import Collector
+from overspill.files import sync
 from overspill.messages import first_line
 from overspill.paging import PagedTensor, View
 from overspill.paging.addresses import read_to_disk
@@ -92,4 +93,4 @@ def _as_pickle(state: dict[str, Any], path: Path) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    _core.sync_folder(path.parent)
+    sync(path.parent)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +10,17 @@ from pathlib import Path
 from overspill import ConfigError
 from overspill.finetune.examples import Example, Text, parse_example
 from overspill.finetune.json_records import read_records
+from overspill.finetune.table_records import read_rows
 from overspill.finetune.text_file import read_blocks
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines"}
 _TABLE_SUFFIXES = {".csv", ".tsv"}
 _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
+_COLUMN = r'"?(?:text|prompt|completion|response|instruction|input|output|question|answer)"?'
+# As Excel's "Unicode Text" starts, which is named .txt.
+_TABLE_OPENING = re.compile(rf"(?:\w*\t)*{_COLUMN}\t(?:\w*\t)*{_COLUMN}(?:\t\w*)*\n", re.I)
+_ALMOST_JSON = re.compile(r"""\s*(?:(?:#|//).*\n\s*)*"?[\[\s]*\{\s*["'\u2018\u201c]""")
+_MOST_IGNORED_KEYS = 12
 # Before the last run of white space, where tokenizers split the text anyway.
 _LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
@@ -25,45 +31,64 @@ class Survey:
 
     kinds: Counter[type]
     blank: int
+    doubts: tuple[str, ...] = ()  # where it may not be read as the user meant
 
 
 def survey(path: Path) -> Survey:
     """Reads the whole file, so that a fault on its last line is found before any long work."""
-    kinds: Counter[type] = Counter(type(example) for _, example in _read(path))
+    kinds: Counter[type] = Counter()
+    ignored: dict[str, None] = {}
+    for _, example, unused in _read(path):
+        kinds[type(example)] += 1
+        if len(ignored) < _MOST_IGNORED_KEYS:
+            ignored.update(dict.fromkeys(key[:40] for key in unused[:_MOST_IGNORED_KEYS]))
     blank = kinds.pop(type(None), 0)
     if not kinds:
         problem = "has only records with a blank text or answer" if blank else "is empty"
         raise ConfigError(f"{path} {problem}. Give --data a file with text or JSONL records in it.")
-    return Survey(kinds, blank)
+    doubts = []
+    if ignored:
+        doubts.append(
+            f"Nothing is learnt from these keys in {path}: {', '.join(map(repr, ignored))}. If one "
+            'holds the answers, name it "completion", and the questions "prompt".'
+        )
+    if _reader_for(path) is None and _ALMOST_JSON.match(_head(path)[:1000]):
+        doubts.append(
+            f"{path} is read as plain text, though it looks like records. If it holds those, name "
+            "it .jsonl to be told what to mend."
+        )
+    return Survey(kinds, blank, tuple(doubts))
 
 
 def read_examples(path: Path) -> Iterator[tuple[str, Example]]:
     """Yields each example with its place, for messages. Raises ConfigError."""
-    return ((place, example) for place, example in _read(path) if example is not None)
+    return ((place, example) for place, example, _ in _read(path) if example is not None)
 
 
-def _read(path: Path) -> Iterator[tuple[str, Example | None]]:
-    if not _holds_json(path):
-        yield from ((str(path), piece) for piece in _text_pieces(path))
+def _read(path: Path) -> Iterator[tuple[str, Example | None, list[str]]]:
+    """With the keys of each record that are not used."""
+    if (reader := _reader_for(path)) is None:
+        yield from ((str(path), piece, []) for piece in _text_pieces(path))
         return
-    for place, record in read_records(path):
+    for place, record in reader(path):
         try:
-            example = parse_example(record)
+            example, unused = parse_example(record)
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from None
-        yield place, example
+        yield place, example, unused
 
 
-def _holds_json(path: Path) -> bool:
+def _reader_for(path: Path) -> Callable[[Path], Iterator[tuple[str, object]]] | None:
+    """None for plain text. The contents count too, because editors add ".txt" unasked."""
+    head, suffix = _head(path), path.suffix.lower()
+    if suffix in _JSON_SUFFIXES or _JSON_OPENING.match(head):
+        return read_records
+    return read_rows if suffix in _TABLE_SUFFIXES or _TABLE_OPENING.match(head[:1000]) else None
+
+
+def _head(path: Path) -> str:
     with closing(read_blocks(path)) as blocks:
-        head = next(blocks, "")
-    suffix = path.suffix.lower()
-    if suffix in _TABLE_SUFFIXES:
-        raise ConfigError(
-            f"{path} is a table. Convert it to JSONL, or rename it to .txt to train on it as it is."
-        )
-    # The contents count too, because editors add ".txt" to a name unasked.
-    return suffix in _JSON_SUFFIXES or _JSON_OPENING.match(head) is not None
+        return next(blocks, "")
 
 
 def _text_pieces(path: Path) -> Iterator[Text]:

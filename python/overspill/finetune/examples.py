@@ -1,4 +1,4 @@
-"""The three kinds of training example, and the spellings of each in a JSON record."""
+"""The three kinds of training example, and the spellings of each in a record."""
 
 from dataclasses import dataclass
 
@@ -41,23 +41,33 @@ class Chat:
 Example = Text | Pair | Chat
 
 
-def parse_example(record: object) -> Example | None:
-    """Returns None for a blank text or answer: public data sets have many. Raises ConfigError."""
+def parse_example(record: object) -> tuple[Example | None, list[str]]:
+    """Returns the example and the keys that it makes no use of. The example is None for a blank
+    text or answer: public data sets have many. Raises ConfigError."""
     fields = _Fields(record, "a record")
+    return _example(fields), fields.unused()
+
+
+def _example(fields: "_Fields") -> Example | None:
     # Data sets often add a "text" that merely joins the other fields, so it comes last.
     if fields.find("messages", "conversations", "conversation"):
         messages = fields.messages("messages", "conversations", "conversation")
         return _chat(_system_message(fields) + messages)
     if fields.find("instruction"):
-        return _instruction(fields)
+        return _exchange(fields, "instruction", ("input", "context"), ("output", "response"))
     halves = [fields.find("prompt"), fields.find("completion", "response")]
-    if all(halves) or (any(halves) and not fields.find("text")):
+    if all(halves):
+        return _pair(fields)
+    for request, answer in (("question", "answer"), ("input", "output")):
+        if fields.find(request) and fields.find(answer):
+            return _exchange(fields, request, ("context",), (answer,))
+    if any(halves) and not fields.find("text"):
         return _pair(fields)
     if fields.find("text"):
         return Text(fields.string("text")) if fields.string("text").strip() else None
     raise ConfigError(
         f'the record has {fields.describe()}. Give it "text", or "prompt" and "completion", or '
-        '"messages".'
+        '"messages", or "instruction" and "output", or "question" and "answer".'
     )
 
 
@@ -69,17 +79,20 @@ def _pair(fields: "_Fields") -> Pair | Chat | None:
     return pair if pair.completion.strip() else None
 
 
-def _instruction(fields: "_Fields") -> Chat | None:
-    request = fields.string("instruction")
-    if fields.find("input", "context") and fields.string("input", "context").strip():
-        request += "\n\n" + fields.string("input", "context")
-    answer = fields.string("output", "response")
+def _exchange(
+    fields: "_Fields", request_key: str, context_keys: tuple[str, ...], answer_keys: tuple[str, ...]
+) -> Chat | None:
+    request = fields.string(request_key)
+    if fields.find(*context_keys) and fields.string(*context_keys).strip():
+        request += "\n\n" + fields.string(*context_keys)
+    answer = fields.string(*answer_keys)
     turns = [Message("user", request), Message("assistant", answer, bool(answer.strip()))]
     return _chat(_system_message(fields) + turns)
 
 
 def _system_message(fields: "_Fields") -> list[Message]:
-    content = fields.string("system") if fields.find("system") else ""
+    names = ("system", "system_prompt")
+    content = fields.string(*names) if fields.find(*names) else ""
     return [Message("system", content)] if content.strip() else []
 
 
@@ -119,10 +132,16 @@ class _Fields:
             raise ConfigError(f"{what} is {_kind(record)}. Write it as an object, in {{ and }}.")
         self._what = what
         self._record = record
+        self._used: set[str] = set()
         self._keys: dict[str, list[str]] = {}
         for key, value in record.items():
             if value is not None:
                 self._keys.setdefault(key.strip().lower(), []).append(key)
+
+    def unused(self) -> list[str]:
+        """Of those that could hold words."""
+        worded = (k for k, v in self._record.items() if v and isinstance(v, str | list | dict))
+        return [key for key in worded if key and key not in self._used]
 
     def describe(self) -> str:
         keys = [
@@ -141,6 +160,7 @@ class _Fields:
         key = self.find(*names)
         if key is None:
             raise ConfigError(f'{self._what} has {self.describe()}. Give it "{names[0]}".')
+        self._used.add(key)
         return self._record[key]
 
     def string(self, *names: str) -> str:

@@ -4,6 +4,7 @@ import os
 
 from overspill import ConfigError
 from overspill.finetune import team
+from overspill.finetune.console import warn
 from overspill.finetune.data_file import survey
 from overspill.finetune.options import Options
 from overspill.finetune.output import Output
@@ -19,17 +20,32 @@ def finetune(options: Options, report: Report) -> None:
     with team.agreed():
         output = Output(options.output) if team.is_first() else None
         _check_model_folder(options.model)
+        _check_base_is_kept(options)
         contents = survey(options.data)
+    for doubt in contents.doubts:
+        warn(doubt)
+    for path in options.overridden_data:
+        warn(f"{path} is not used: only the last --data counts. Join the files into one.")
 
     from overspill.finetune.tuning import tune
 
     tune(options, config, contents, output, report)
 
 
+def _check_base_is_kept(options: Options) -> None:
+    if options.lora and os.path.realpath(options.model) == os.path.realpath(options.output):
+        raise ConfigError(
+            f"The adapter needs its base model, which saving into {options.output} would replace. "
+            "Give --output another folder."
+        )
+
+
 def _check_model_folder(name: str) -> None:
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
-            raise ConfigError(f"{name} has no config.json. Give a folder that holds a model.")
+            is_adapter = os.path.isfile(os.path.join(name, "adapter_config.json"))
+            wanted = "the merged model, not its adapter" if is_adapter else "a model"
+            raise ConfigError(f"{name} has no config.json. Give a folder that holds {wanted}.")
     elif os.path.exists(name):
         raise ConfigError(f"{name} is a file. Give the model's folder, or its name on the hub.")
     elif name.startswith(("/", ".")) or name.count("/") > 1:

@@ -40,7 +40,7 @@ def _array_records(cursor: "_Cursor") -> Iterator[tuple[str, object]]:
     cursor.advance(1)
 
 
-def _check_length(place: str, characters: int) -> None:
+def check_length(place: str, characters: int) -> None:
     if characters > MAX_RECORD_CHARACTERS:
         raise ConfigError(
             f"{place}: the record is longer than {MAX_RECORD_CHARACTERS:,} characters. Split it, "
@@ -83,11 +83,11 @@ class _Cursor:
             except json.JSONDecodeError as error:
                 if not self._may_be_unfinished(error):
                     raise self._malformed(place, error) from None
-                _check_length(place, len(self._text) - self._position)
+                check_length(place, len(self._text) - self._position)
                 if not self._read_more():
                     raise self._malformed(place, error) from None
             else:
-                _check_length(place, end - self._position)
+                check_length(place, end - self._position)
                 self.advance(end - self._position)
                 return value
 

@@ -49,6 +49,7 @@ class Options(Shape):
     keep_last: int
     keep_checkpoints: bool
     restart: bool
+    overridden_data: tuple[Path, ...] = ()  # of a repeated --data
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
@@ -68,7 +69,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
         metavar="FILE",
         type=path,
         required=True,
-        help='plain text, or JSON records with "text", "prompt" and "completion", or "messages"',
+        action="append",
+        help='plain text, or JSON or CSV records with "text", "prompt" and "completion", or '
+        '"messages"',
     )
     parser.add_argument(
         "--output", metavar="DIR", type=path, required=True, help="for the model and tokenizer"
@@ -83,7 +86,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
     add_memory_flags(parser)
     _add_training_flags(parser)
     _add_checkpoint_flags(parser)
-    return Options(**vars(parser.parse_args(arguments)))
+    flags = vars(parser.parse_args(arguments))
+    *earlier, data = flags.pop("data")
+    return Options(**flags, data=data, overridden_data=tuple(set(earlier) - {data}))
 
 
 def add_memory_flags(parser: argparse.ArgumentParser) -> None:

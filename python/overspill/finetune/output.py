@@ -21,7 +21,7 @@ _CONFIG = Path("config.json")
 _EARLIER_MODEL = re.compile(
     r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
     r"|(generation_config|tokenizer|added_tokens|special_tokens_map|chat_template)\.json"
-    r"|chat_template\.jinja|adapter/adapter_(config\.json|model\.safetensors)"
+    r"|chat_template\.jinja"
 )
 
 
@@ -89,8 +89,7 @@ class Output:
         # The folder itself must stay: it may hold other files, or be a mount point. Nothing loads
         # without config.json, which leaves first and comes last, so two models never mix.
         incoming = {path.relative_to(new) for path in new.rglob("*") if path.is_file()}
-        present = [*self.folder.glob("*"), *self.folder.glob("adapter/*")]
-        names = {path.relative_to(self.folder) for path in present}
+        names = {path.relative_to(self.folder) for path in self.folder.glob("*")}
         outgoing = {name for name in names if _EARLIER_MODEL.fullmatch(str(name))}
         outgoing |= {name for name in incoming if (self.folder / name).is_file()}
         _move_all(
@@ -99,8 +98,6 @@ class Output:
         )
         sync(self.folder)
         shutil.rmtree(old, ignore_errors=True)
-        with suppress(OSError):
-            (self.folder / "adapter").rmdir()
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:

@@ -125,6 +125,11 @@ def _save_model(
         base.tokenizer.save_pretrained(folder)
         report.stats = overspill.stats(tuned)
     note(f"Saved the model and its tokenizer in {options.output}.")
+    adapter = options.output / "adapter"
+    if options.lora and tuned.dtype is not torch.float32:
+        note(f"Merging into 16 bits rounds a part of the update away. {adapter} has all of it.")
+    elif not options.lora and (adapter / "adapter_config.json").exists():
+        note(f"{adapter} is left from before, and does not belong to this model.")
 
 
 def _check_training(skeleton: Any, config: Config) -> None:

@@ -1,6 +1,8 @@
 """Short timings of PyTorch on this machine, in little memory whatever the model's size."""
 
+import contextlib
 import itertools
+import mmap
 import os
 import socket
 import statistics
@@ -80,6 +82,20 @@ class Prober:
     def memory_bytes_per_second(self) -> float:
         values = torch.zeros(_POOL_BYTES // 4)
         return 2 * _POOL_BYTES / self._seconds(lambda: values.add_(1))
+
+    def fresh_bytes_per_second(self) -> float:
+        """At which the kernel takes small pages back, and hands them out again."""
+        size_bytes = _POOL_BYTES // 8
+        pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+        values = torch.frombuffer(pages, dtype=torch.uint8)
+
+        def renew() -> None:
+            pages.madvise(mmap.MADV_DONTNEED)
+            values.fill_(1)
+
+        return size_bytes / self._seconds(renew)
 
     def seconds_per_paged_use(self, config: _core.Config) -> float:
         """Python's part of using and training one weight. That of tiny ones is all there is."""

@@ -58,6 +58,10 @@ def find_speeds(
         forward, backward = _timed(prober, anatomy, job.tokens, length, dtype)
         python = _python_seconds(prober, config, job)
         times = [forward + python / 3, backward + 2 * python / 3]
+        if spills and not job.on_gpu:  # the heap is then trimmed in every step
+            passing_bytes = job.tokens * anatomy.values_per_token() * dtype.itemsize
+            seconds = passing_bytes / prober.fresh_bytes_per_second()
+            times = [each + seconds for each in times]  # for activations, and for their gradients
         times += [seconds / large for seconds in _timed(prober, anatomy, large, length, dtype)]
         speeds.memory_bytes_per_second = prober.memory_bytes_per_second()
     sharers = 1 if job.on_gpu else job.local_ranks

@@ -35,7 +35,7 @@ struct Patient {
 TEST(Doctor, FindsNothingWrongWithAGoodMachine) {
   Patient patient;
   EXPECT_TRUE(patient.complaints().empty());
-  patient.machine.backends[1].obstacle = "install libaio";
+  patient.machine.backends[1].obstacle = "raise the sysctl fs.aio-max-nr";
   patient.torch = {"", "2.13.0+cpu", "", {}, false};
   EXPECT_TRUE(patient.complaints().empty());
 }

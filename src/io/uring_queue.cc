@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <liburing.h>
 
+#include <atomic>
 #include <system_error>
 
 #include "io/failure.h"
@@ -9,12 +10,17 @@
 namespace overspill {
 namespace {
 
+// A new ring may get the address of one that another thread has closed. liburing maps them by bare
+// system calls, so only this tells the thread sanitizer that the one came after the other.
+std::atomic<unsigned> rings_opened_or_closed = 0;
+
 class UringQueue final : public BoundedQueue {
  public:
   // No setup flags: the faster ones tie a ring to one thread, or need a recent kernel.
   explicit UringQueue(size_t depth) : BoundedQueue(depth) {
     const int result = io_uring_queue_init(depth, &ring_, 0);
     if (result < 0) throw std::system_error(-result, std::generic_category());
+    ++rings_opened_or_closed;
   }
 
   // Closing a ring does not wait, and the kernel would go on using the buffers.
@@ -22,6 +28,7 @@ class UringQueue final : public BoundedQueue {
     for (size_t left = started(); left > 0 && await_completion() == 0; --left) {
       io_uring_cq_advance(&ring_, 1);
     }
+    ++rings_opened_or_closed;
     io_uring_queue_exit(&ring_);
   }
 

@@ -131,8 +131,9 @@ def test_another_jobs_checkpoint_is_refused_until_restart(jobs):
 
 def test_adapters_are_not_resumed_on_another_base_model(jobs):
     job = jobs[0]
-    job.model = job.output = save_model(job.folder / "own", llama())
+    job.model = save_model(job.folder / "own", llama())
     job.run(f"{FLAGS} --steps 2 --lora 2 --keep-checkpoints")
+    (job.model / "model.safetensors").write_bytes((job.output / "model.safetensors").read_bytes())
     with pytest.raises(ConfigError, match="checksum of the base model's weights was"):
         job.run(f"{FLAGS} --steps 2 --lora 2 --keep-checkpoints")
 

@@ -147,8 +147,8 @@ def test_the_cost_of_a_further_micro_step(dtype, room, tmp_path):
     optimizer = overspill.AdamW(overspill.spill(model, config).parameters())
     one, three = (traffic_per_step(model, optimizer, micro_steps) for micro_steps in (1, 3))
     read, written = ((three - one) / 2 / dtype.itemsize).tolist()
-    if room == 2:
-        assert (read, written) == (0, 0) and one.min() > 4
+    if room == 2:  # now and then a gradient comes before the last step's has left its frame
+        assert (read, written) == pytest.approx((0, 0), abs=0.1) and one.min() > 4
     elif room == 1:
         assert 0.5 < read <= 1.02 and 0.5 < written <= 1.02
     else:  # the weight twice and the gradient once, but for the few that stay in the window

@@ -121,6 +121,23 @@ def test_two_ranks_match_ddp_and_resume_on_one(tmp_path):
     torch.testing.assert_close(weights, accelerate_loop(tmp_path / "one"))
 
 
+def load_with_a_stray_alias(folder):
+    aliases = []
+
+    def keep_the_first(module, name, parameter):
+        if torch.distributed.get_rank() == 0 and not parameter.is_meta and not aliases:
+            aliases.append(parameter.detach())
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(keep_the_first):
+        return support.weights(overspill.from_pretrained(folder / "base", on_disk(folder)))
+
+
+def test_an_alias_on_one_rank_does_not_upset_the_loading(tmp_path):
+    (model := tiny("llama")).save_pretrained(tmp_path / "base")
+    for weights in on_ranks(2, load_with_a_stray_alias, tmp_path):
+        support.assert_identical(weights, support.weights(model))
+
+
 def trl_against_stock(folder):
     import trl_support
 

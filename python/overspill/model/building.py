@@ -124,10 +124,17 @@ class _Builder:
                 self.check_budget()
                 self._require_runtime().expect(self._largest_bytes, self._announced_bytes, 0)
                 self._announced_bytes = 0
-            self._page([p for p in self._unpaged() if p is not parameter and _has_no_alias(p)])
+            self._page([p for p in self._unpaged() if p is not parameter and self._is_ready(p)])
             self._waiting[id(parameter)] = parameter
             self.modules[id(module)] = module
             self._page_if_out_of_order(module._parameters.get(name), parameter)
+
+    def _is_ready(self, parameter: torch.Tensor) -> bool:
+        """The ranks must page in one order, and an alias that transformers' loader leaves behind
+        may live longer on one of them. Nothing writes through such an alias."""
+        is_loaded = getattr(parameter, "_is_hf_initialized", False)
+        has_ranks = self.runtime is not None and self.runtime.ranks is not None
+        return (is_loaded and has_ranks) or _has_no_alias(parameter)
 
     def _page_if_out_of_order(self, old: torch.Tensor | None, parameter: torch.Tensor) -> None:
         """transformers makes the weights that its files lack in the order of a set, which differs

@@ -132,14 +132,13 @@ class _Builder:
     def _is_ready(self, parameter: torch.Tensor) -> bool:
         """The ranks must page in one order, and an alias that transformers' loader leaves behind
         may live longer on one of them. Nothing writes through such an alias."""
-        is_loaded = getattr(parameter, "_is_hf_initialized", False)
         has_ranks = self.runtime is not None and self.runtime.ranks is not None
-        return (is_loaded and has_ranks) or _has_no_alias(parameter)
+        return (has_ranks and _is_loaded(parameter)) or _has_no_alias(parameter)
 
     def _page_if_out_of_order(self, old: torch.Tensor | None, parameter: torch.Tensor) -> None:
         """transformers makes the weights that its files lack in the order of a set, which differs
         between processes. They are shared when it initialises them, in the model's order."""
-        is_loaded = getattr(parameter, "_is_hf_initialized", False)
+        is_loaded = _is_loaded(parameter)
         self._has_loaded |= is_loaded
         ranks = self.runtime.ranks if self.runtime else None
         if ranks and self._has_loaded and not is_loaded and old is not None and old.is_meta:
@@ -185,6 +184,11 @@ class _Builder:
         for parameter in parameters:
             empty = torch.empty_like(parameter, device="meta")
             swap_contents(parameter, empty.requires_grad_(parameter.requires_grad), type(parameter))
+
+
+def _is_loaded(parameter: torch.Tensor) -> bool:
+    """Whether transformers has read it from a model's files."""
+    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def _has_no_alias(tensor: torch.Tensor) -> bool:

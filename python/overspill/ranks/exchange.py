@@ -124,7 +124,7 @@ class Exchange:
 
     def after_write(self, tensor: Staged) -> None:
         if tensor.share is not None:
-            self.slices.drop(tensor.share)
+            self.drop_share(tensor.share)
             tensor.share = tensor.stored = None
         if self._built and tensor.role is Role.WEIGHT:
             self._built[-1][id(tensor)] = tensor

@@ -41,7 +41,9 @@ require(nlohmann_json_FOUND nlohmann-json3-dev)
 
 if(OVERSPILL_PYTHON)
   if(CMAKE_CXX_COMPILER)
-    find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+    # The last is set if the wheel is to be tagged for the stable ABI.
+    find_package(Python 3.10 QUIET
+                 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   endif()
   require(Python_FOUND python3-dev)
 endif()

@@ -4,7 +4,8 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
+# nanobind ignores STABLE_ABI before Python 3.12.
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE overspill_advice overspill_checkpoint overspill_config overspill_ranks)
 target_link_libraries(_core PRIVATE overspill_handle portable)
 

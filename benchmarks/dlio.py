@@ -16,10 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measure import MIB
+from measure import GIB, MIB
 from results import Findings, Options, Row
 
-_GIB = 1 << 30
 _RANKS = 4
 # A Llama of 0.15B parameters: 2 GiB a checkpoint, in a file of weights and one of state a rank.
 _WORKLOAD = {
@@ -66,7 +65,7 @@ def _run(command: list[str], folder: Path) -> tuple[str, int]:
 
 
 def _speed(metric: dict[str, float], kind: str) -> float:
-    return metric[f"{kind}_checkpoint_io_mean_GB_per_second"] * _GIB
+    return metric[f"{kind}_checkpoint_io_mean_GB_per_second"] * GIB
 
 
 def _write_workload(folder: Path) -> None:
@@ -154,7 +153,7 @@ def _dlio(folder: Path, program: str) -> _Figures:
     shutil.rmtree(folder / "checkpoints")
     return {
         "unsynced save": _speed(saved, "save"),
-        "save": saved["checkpoint_size_GB"] * _GIB / seconds,
+        "save": saved["checkpoint_size_GB"] * GIB / seconds,
         "load": _speed(loaded, "load"),
         "peak": max(saving_peak, loading_peak),
     }

@@ -9,10 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from measure import MIB
+from measure import GIB, MIB
 from results import Findings, Options, Row
 
-GIB = 1 << 30
 _ENGINES = ("io_uring", "libaio")
 _PATTERNS = ("read", "write", "rw")
 _SHAPES = (("512k", 128, 1), ("2m", 32, 1), ("4m", 16, 1), ("2m", 8, 4))  # block, depth and jobs

@@ -1,51 +1,120 @@
-"""Steps on a GPU with the state on disk, beside DeepSpeed, and PyTorch with all on the GPU."""
+"""Trains Llamas in bf16 on one GPU, with Overspill, plain PyTorch, FSDP2 and DeepSpeed in turn.
 
-import contextlib
-import functools
-import subprocess
+Exit status: 0 if all is well; 1 if Overspill failed, losses disagree or nothing was measured;
+2 for bad usage; 3 if there is no GPU. A peer that is missing or fails changes nothing.
+"""
+
+import argparse
+import math
+import signal
 import sys
+import time
+from pathlib import Path
 
-from results import BUDGETS, Findings, Options, Row, check_losses, take_turns
-from training import traffic_of, warmed_up
-from workloads import Workload
+from measure import GIB
+from on_gpu import cases, processes, records, report
+from on_gpu.runner import NoGpuError, Runner
 
-_TOKENS = (512, 8192)
-_DEVICE_MEMORY = "1GiB"  # a quarter of the weights
-
-
-def _gpu_count() -> int:
-    """In a process of its own, so that this one takes no room on a GPU."""
-    program = "import torch; print(torch.cuda.device_count())"
-    return int(subprocess.check_output([sys.executable, "-c", program]))
+NO_GPU = 3
+_LOG_LINES = 25
 
 
-def beside_peers(options: Options) -> Findings:
-    found, gpus = Findings(), _gpu_count()
-    if gpus == 0:
-        print("gpu: skipped, as PyTorch finds no GPU.", file=sys.stderr)
-    for ranks in sorted({1, gpus}) if gpus else ():
-        on_gpu = functools.partial(
-            Workload, model="1B", folder=options.folder, device="cuda", ranks=ranks
-        )
-        memory = BUDGETS["1B"] if ranks == 1 else f"{512 * ranks}MiB"
-        workloads = {
-            "Overspill": on_gpu("overspill", memory=memory, device_memory=_DEVICE_MEMORY),
-            "DeepSpeed": on_gpu("deepspeed-fastest"),
-            **({"PyTorch": on_gpu("pytorch")} if ranks == 1 else {}),
-        }
-        with contextlib.ExitStack() as stack:
-            trainers = {name: warmed_up(stack, each) for name, each in workloads.items()}
-            for tokens in _TOKENS:
-                seconds = {
-                    name: found.median(f"{name}/{ranks}/{tokens}", values)
-                    for name, values in take_turns(trainers, tokens, options.rounds).items()
-                }
-                own, stats = seconds.pop("Overspill"), trainers["Overspill"].steps[-1].stats
-                for name, theirs in seconds.items():
-                    work = f"1B, {ranks} GPU(s) of {tokens} tokens: speed over {name}'s"
-                    measured = f"{own:.2f} s, {stats['tflops']:.1f} TFLOPS; {name} {theirs:.2f} s"
-                    target = 2 if name == "DeepSpeed" else None
-                    found.rows.append(Row(work, measured, theirs / own, at_least=target))
-            check_losses(*trainers.values())
-            traffic_of(trainers["Overspill"])
-    return found
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"a case ({', '.join(cases.CASES)}), a system ({', '.join(cases.SYSTEMS)}) "
+        "or CASE/SYSTEM (default: all)",
+    )
+    add("--path", type=Path, help="a folder on the drive, with 55 GB free")
+    add("--results", type=Path, metavar="FILE", help="gets one more line of JSON for each run")
+    add("--seconds", type=float, default=math.inf, help="for everything (default: no limit)")
+    add("--ram", type=float, metavar="GIB", help="what a run may take (default: what is free)")
+    add("--tiny", action="store_true", help="rehearse at a toy size")
+    add("--trace", type=Path, metavar="FILE", help="only profile a step of the first case, in gzip")
+    add("--report", type=Path, metavar="FILE", help="only print the table of earlier results")
+    arguments = parser.parse_intermixed_args()
+
+    if arguments.report:
+        if not arguments.report.is_file():
+            parser.error(f"--report: there is no file {arguments.report}")
+        return arguments
+    try:
+        arguments.runs = cases.named(arguments.names)
+    except ValueError as error:
+        parser.error(str(error))
+    if arguments.path is None or not arguments.path.is_dir():
+        parser.error("--path must name a folder")
+    if (output := arguments.trace or arguments.results) is None:
+        parser.error("name a file with --results or --trace")
+    if output.is_dir() or not output.parent.is_dir():
+        parser.error(f"{output} must be a file in a folder that exists")
+    if not arguments.seconds > 0 or not (arguments.ram is None or 0 < arguments.ram < math.inf):
+        parser.error("--seconds and --ram must be above 0")
+    return arguments
+
+
+def _tell(run: cases.Run, record: records.Record) -> None:
+    outcome = f"{record['seconds']:.3f} s a step" if "seconds" in record else ""
+    words = ", ".join(filter(None, (record["status"], outcome, record.get("reason"))))
+    took = f" [{record['run_seconds']:.0f} s]" if "run_seconds" in record else ""
+    print(f"{run}: {words}{took}", flush=True)
+    if record["status"] in records.FAILURES and run.system == "overspill":
+        print(*record["log"].splitlines()[-_LOG_LINES:], sep="\n", flush=True)
+
+
+def _conclude(file: Path, latest: list[records.Record] | None = None) -> int:
+    """Prints the whole file's table, and judges the cases of the `latest` records, or all."""
+    everything = records.read(file)
+    latest = everything if latest is None else latest
+    print(report.table(everything))
+    problems = report.problems(everything, latest)
+    if not any("seconds" in record for record in latest):
+        problems.append("nothing was measured")
+    for problem in problems:
+        print(f"FAILED: {problem}")
+    return 1 if problems else 0
+
+
+def _measure(runner: Runner, runs: list[cases.Run], file: Path) -> int:
+    latest = []
+    for run in runs:
+        latest.append(runner.measure(run))
+        records.append(file, latest[-1])
+        _tell(run, latest[-1])
+    print()
+    return _conclude(file, latest)
+
+
+def _trace(runner: Runner, case: str, file: Path) -> int:
+    (run,) = cases.named([f"{case}/overspill"])
+    record = runner.trace(run, file)
+    _tell(run, record)
+    if record["status"] != "measured":
+        return 1
+    print(f"Wrote {file}, of {file.stat().st_size:,} bytes", *record["notes"], sep="; ")
+    return 0
+
+
+def main() -> int:
+    started, arguments = time.monotonic(), _parse()
+    if arguments.report:
+        return _conclude(arguments.report)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    ram_bytes = arguments.ram and int(arguments.ram * GIB)
+    with processes.scratch_folder(arguments.path.resolve()) as folder:
+        try:
+            runner = Runner(folder, started + arguments.seconds, arguments.tiny, ram_bytes)
+        except NoGpuError:
+            print("The GPU benchmark is skipped, as PyTorch finds no GPU.", file=sys.stderr)
+            return NO_GPU
+        if arguments.trace:
+            return _trace(runner, arguments.runs[0].case, arguments.trace)
+        return _measure(runner, arguments.runs, arguments.results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -5,18 +5,19 @@ import os
 from pathlib import Path
 
 MIB = 1 << 20
+GIB = 1 << 30
 
-# The benchmarks are the CPU's, but for the one whose config asks for a GPU.
+# The benchmarks are the CPU's, but for gpu.py, whose config asks for a GPU.
 os.environ["OVERSPILL_DEVICE"] = "cpu"
 
 
-def _field(file: str, name: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
+def _field(file: str, name: str, process: int | str = "self") -> int:
+    lines = Path(f"/proc/{process}", file).read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
 
-def resident_bytes() -> int:
-    return _field("status", "VmRSS") * 1024
+def resident_bytes(process: int | str = "self") -> int:
+    return _field("status", "VmRSS", process) * 1024
 
 
 def peak_resident_bytes() -> int:

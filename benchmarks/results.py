@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from trainer import Trainer
 
@@ -51,6 +52,7 @@ class Findings:
 class Options:
     folder: str
     rounds: int
+    output: Path
 
 
 def take_turns(trainers: dict[str, Trainer], tokens: int, rounds: int) -> dict[str, list[float]]:

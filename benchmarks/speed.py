@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 import os
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable
@@ -28,6 +29,16 @@ from results import Findings, Options
 import dlio
 import ranks
 
+
+def _on_a_gpu(options: Options) -> Findings:
+    """It prints a table of its own, and forks, which needs a process that has never trained."""
+    command = [sys.executable, gpu.__file__, "--path", options.folder]
+    status = subprocess.call([*command, "--results", options.output / "gpu.jsonl"])
+    if status not in (0, gpu.NO_GPU):
+        raise RuntimeError(f"benchmarks/gpu.py ended with status {status}.")
+    return Findings()
+
+
 PARTS: dict[str, Callable[[Options], Findings]] = {
     "deepspeed-0.2B": functools.partial(training.beside_deepspeed, model="0.2B"),
     "deepspeed-1B": functools.partial(training.beside_deepspeed, model="1B"),
@@ -35,7 +46,7 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "drive-cost": training.cost_of_the_drive,
     "ranks": ranks.shares,
     "deepspeed-ranks": ranks.beside_deepspeed,
-    "gpu": gpu.beside_peers,
+    "gpu": _on_a_gpu,
     "io": drive.beside_fio,
     "mock-drives": drive.on_mock_drives,
     "3B": scale.three_billion,
@@ -78,7 +89,8 @@ def _parse() -> argparse.Namespace:
 def main() -> int:
     arguments = _parse()
     arguments.output.mkdir(parents=True, exist_ok=True)
-    options = Options(os.path.abspath(arguments.path or arguments.output), arguments.rounds)
+    folder = os.path.abspath(arguments.path or arguments.output)
+    options = Options(folder, arguments.rounds, arguments.output)
     all_met = True
     print("| work | measured | result | target |\n|---|---|---|---|", flush=True)
     for name in (part for part in PARTS if part in (arguments.parts or PARTS)):

@@ -40,12 +40,7 @@ def _llama(workload: Workload) -> torch.nn.Module:
             if parameter.dim() == 1:
                 parameter.fill_(1)
             else:
-                values = (
-                    parameter if parameter.is_cpu else torch.empty_like(parameter, device="cpu")
-                )
-                values.uniform_(-0.03, 0.03, generator=generator)
-                if values is not parameter:
-                    parameter.copy_(values)
+                parameter.uniform_(-0.03, 0.03, generator=generator)
     if workload.checkpointing:
         model.gradient_checkpointing_enable()
     return model.train()
@@ -65,16 +60,14 @@ def _common_config(workload: Workload) -> dict[str, Any]:
     }
 
 
-def _join(workload: Workload) -> str:
-    backend, rank = "nccl" if workload.device == "cuda" else "gloo", int(os.environ["RANK"])
-    rendezvous = f"file://{workload.folder}/rendezvous"
-    torch.distributed.init_process_group(backend, rendezvous, rank=rank, world_size=workload.ranks)
-    return backend
+def _join(workload: Workload) -> None:
+    rendezvous, rank = f"file://{workload.folder}/rendezvous", int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=workload.ranks)
 
 
 def _pytorch(workload: Workload) -> System:
     assert workload.dtype == "float32" and workload.micro_steps == 1
-    model = _llama(workload).to(workload.device)
+    model = _llama(workload)
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
 
     def step() -> None:
@@ -92,8 +85,6 @@ def _overspill(workload: Workload) -> System:
         "memory": workload.memory,
         "paths": [workload.folder],
         "activations": workload.activations,
-        "device": workload.device,
-        "device_memory": workload.device_memory,
         **(workload.tuning or {}),
     }
     if workload.ranks > 1:
@@ -148,7 +139,8 @@ def _zero_config(workload: Workload, fastest: bool) -> dict[str, Any]:
 def _deepspeed(workload: Workload) -> System:
     import deepspeed
 
-    deepspeed.init_distributed(_join(workload))
+    _join(workload)
+    deepspeed.init_distributed("gloo")
     fastest = workload.system == "deepspeed-fastest"
     config = {**_common_config(workload), **_zero_config(workload, fastest)}
     model = _llama(workload)

@@ -67,7 +67,7 @@ class Trainer:
             variables["OMP_NUM_THREADS"] = str(max(1, cores // workload.ranks))
         if workload.system.startswith("deepspeed"):
             # It gains, as we do, if OpenMP's threads do not spin while it waits for the drive.
-            variables |= {"DS_ACCELERATOR": workload.device, "GOMP_SPINCOUNT": "100"}
+            variables |= {"DS_ACCELERATOR": "cpu", "GOMP_SPINCOUNT": "100"}
         return subprocess.Popen(
             [sys.executable, __file__, json.dumps(dataclasses.asdict(workload))],
             stdin=subprocess.PIPE,
@@ -95,8 +95,6 @@ def _serve(workload: Workload, answers: TextIO) -> None:
     import systems
     import torch
 
-    if workload.device == "cuda":
-        torch.cuda.set_device(int(os.environ["RANK"]))
     systems.import_for(workload.system)
     imports_bytes = measure.resident_bytes()
     system = systems.BUILDERS[workload.system](workload)
@@ -110,15 +108,12 @@ def _serve(workload: Workload, answers: TextIO) -> None:
         # The same batches at each step, so that the loss falls and a wrong update would show.
         generator = torch.Generator().manual_seed(tokens + int(os.environ["RANK"]))
         batches = torch.randint(workload.sizes["vocab_size"], shape, generator=generator)
-        batches = batches.to(workload.device)
         read, written = measure.read_bytes(), measure.written_bytes()
         start = time.perf_counter()
         for batch in batches:
             loss = system.forward(input_ids=batch, labels=batch).loss
             system.backward(loss)
             system.step()
-        if workload.device == "cuda":
-            torch.cuda.synchronize()
         # What Overspill leaves running is its own time, and not that of the next system.
         while (stats := system.stats()).get("pending_tasks"):
             time.sleep(0.001)

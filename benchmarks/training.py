@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import drive
-from measure import MIB
+from measure import GIB, MIB
 from results import BUDGETS, WARM_UP_STEPS, Findings, Options, Row, check_losses, take_turns
 from trainer import Trainer
 from workloads import Workload
@@ -14,7 +14,7 @@ from workloads import Workload
 FEW_TOKENS = 32
 MANY_TOKENS = 512
 CURVE_TOKENS = (FEW_TOKENS, 128, MANY_TOKENS, 1024)
-_DRIVE_TEST_BYTES = 2 * drive.GIB
+_DRIVE_TEST_BYTES = 2 * GIB
 
 
 def warmed_up(stack: contextlib.ExitStack, workload: Workload) -> Trainer:

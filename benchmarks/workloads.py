@@ -40,8 +40,6 @@ class Workload:
     layers: int | None = None  # in place of the model's own number
     micro_steps: int = 1
     ranks: int = 1
-    device: str = "cpu"
-    device_memory: str | None = None
     # For Overspill alone.
     saved: str | None = None  # a folder to load the model from
     lora: int | None = None

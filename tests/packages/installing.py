@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
-import venv
 from importlib import metadata
 from pathlib import Path
 
@@ -49,10 +47,18 @@ def make_job(folder):
     return folder
 
 
-def needed_distributions():
-    """Those of this environment that Overspill's dependencies bring in, without its extras."""
+def build_wheel(folder):
+    """From the objects in build/release."""
+    pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
+    run(*pip_wheel, "--wheel-dir", folder, ROOT, env=os.environ | {"SKBUILD_BUILD_DIR": str(BUILD)})
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def needed_distributions(*others):
+    """Those of this environment that Overspill's dependencies and the others bring in."""
     found = {}
-    wanted = [(line, "") for line in PROJECT["dependencies"]]
+    wanted = [(line, "") for line in (*PROJECT["dependencies"], *others)]
     for line, extra in wanted:
         requirement = Requirement(line)
         if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
@@ -68,15 +74,15 @@ def needed_distributions():
 class Environment:
     """A virtual environment, whose programs run with no compiler on PATH."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, python=sys.executable):
         self.folder = folder
-        venv.create(folder, symlinks=True)
+        run(python, "-m", "venv", "--without-pip", folder)
         self.bin, self.python = folder / "bin", folder / "bin/python"
-        self.packages = Path(sysconfig.get_path("platlib", "venv", {"platbase": folder}))
+        (self.packages,) = folder.glob("lib/python*/site-packages")
 
-    def borrow_dependencies(self):
+    def borrow_dependencies(self, *others):
         """Links them, which saves installing PyTorch again. What is not declared stays out."""
-        for distribution in needed_distributions():
+        for distribution in needed_distributions(*others):
             for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
                 if not (self.packages / name).exists():
                     (self.packages / name).symlink_to(distribution.locate_file(name))

@@ -3,14 +3,13 @@
 import ctypes
 import errno
 import json
-import os
 import re
 import struct
 import sys
 from pathlib import Path
 
 import pytest
-from installing import BUILD, PROJECT, ROOT, Environment, run
+from installing import BUILD, PROJECT, Environment, run
 
 SYSTEM_LIBRARIES = {"libc.so.6", "libgcc_s.so.1", "libm.so.6", "libstdc++.so.6"}
 
@@ -25,12 +24,9 @@ overspill.stats()
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    pip_wheel = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
-    run(*pip_wheel, "--wheel-dir", folder, ROOT, env=os.environ | {"SKBUILD_BUILD_DIR": str(BUILD)})
-    (wheel,) = folder.glob("*.whl")
-    return Environment(folder / "env").borrow_dependencies().install("--no-index", wheel)
+def installed(checkout_wheel, tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("env")).borrow_dependencies()
+    return environment.install("--no-index", checkout_wheel)
 
 
 @pytest.fixture(params=["module", "program"])
@@ -69,6 +65,14 @@ def test_the_package_and_the_program_have_the_projects_version(installed):
     found = installed.evaluate("import overspill as o; print(o.__version__, o.__file__)")
     assert found == f"{PROJECT['version']} {installed.packages}/overspill/__init__.py"
     assert installed.run("overspill", "--version").stdout == f"overspill {PROJECT['version']}\n"
+
+
+def test_the_wheel_has_the_stable_abi_from_python_3_12_on(checkout_wheel, installed):
+    (module,) = installed.packages.glob("overspill/_core*.so")
+    own = f"cp3{sys.version_info.minor}"
+    stable = sys.version_info >= (3, 12)
+    assert checkout_wheel.name.split("-")[2:4] == (["cp312", "abi3"] if stable else [own, own])
+    assert (module.name == "_core.abi3.so") == stable
 
 
 def test_libraries_come_from_the_wheel_and_have_notices(installed, binary):

@@ -285,6 +285,7 @@ void fake_cuda_install_device() {
 Panel* fake_cuda_panel() { return &machine().panel; }
 void fake_cuda_reset(uint64_t seed) { machine().reset(seed); }
 void fake_cuda_sleep(double seconds) { machine().sleep(this_stream, seconds); }
+double fake_cuda_event_seconds(void* event) { return point_of(event).seconds; }
 int fake_cuda_device_count() { return device_count(); }
 int fake_cuda_device() { return this_device; }
 void fake_cuda_set_device(int index) { this_device = index; }

@@ -33,6 +33,12 @@ class Event(C.Event):
     def __new__(cls, enable_timing=False, **_):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
+    def elapsed_time(self, end):
+        """PyTorch's own takes no subclass."""
+        if not (self.event_id and end.event_id and self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1e3 * (native.event_seconds(end.event_id) - native.event_seconds(self.event_id))
+
 
 class CudaError(enum.IntEnum):
     success = 0

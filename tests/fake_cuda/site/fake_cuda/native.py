@@ -40,6 +40,7 @@ panel = _function("panel", ctypes.POINTER(Panel))().contents
 install_hooks = _function("install_hooks")
 reset = _function("reset", None, c_uint64)
 sleep = _function("sleep", None, c_double)
+event_seconds = _function("event_seconds", c_double, c_void_p)
 pin = _function("pin", ctypes.c_int, c_void_p, c_size_t)
 unpin = _function("unpin", ctypes.c_int, c_void_p)
 launch_on = _function("launch_on", c_bool, c_void_p)

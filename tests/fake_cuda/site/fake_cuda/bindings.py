@@ -80,6 +80,7 @@ def install():
     os.register_at_fork(after_in_child=lambda: setattr(_state, "is_bad_fork", _state.is_started))
     C._has_cuda, C._has_cudnn = True, False
     C._CUDAGraph, C._graph_pool_handle = type("CUDAGraph", (), {}), _nothing
+    C._nccl_version, C._nccl_version_suffix = lambda: 2 << 32 | 28 << 16 | 9, lambda: b"fake"
     C._CudaStreamBase, C._CudaEventBase = Stream, Event
     C._cudart = types.SimpleNamespace(
         cudaError=CudaError,

@@ -1,6 +1,6 @@
 """Trains Llamas in bf16 on one GPU, with Overspill, plain PyTorch, FSDP2 and DeepSpeed in turn.
 
-Exit status: 0 if all is well; 1 if Overspill failed, losses disagree or nothing was measured;
+Exit status: 0 if all is well; 1 if Overspill failed or was never timed, or losses disagree;
 2 for bad usage; 3 if there is no GPU. A peer that is missing or fails changes nothing.
 """
 
@@ -72,8 +72,6 @@ def _conclude(file: Path, latest: list[records.Record] | None = None) -> int:
     latest = everything if latest is None else latest
     print(report.table(everything))
     problems = report.problems(everything, latest)
-    if not any("seconds" in record for record in latest):
-        problems.append("nothing was measured")
     for problem in problems:
         print(f"FAILED: {problem}")
     return 1 if problems else 0

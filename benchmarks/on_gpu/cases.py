@@ -124,28 +124,30 @@ class Run(NamedTuple):
         return f"{self.case}/{self.system}"
 
 
-# What matters most comes first. The disk's speed is the least certain, so its cases come late.
+# What matters most comes first. A slow disk takes all the time that is left, so the first case on
+# disk follows those that cannot be done without, and the peer that checks its losses.
 RUNS = (
     Run("1B-fits", "overspill", 18),
     Run("1B-fits", "pytorch", 8),
     Run("8B-ram-4k", "overspill", 50),
-    Run("8B-ram-4k", "fsdp2", 65),
+    Run("8B-ram-4k", "fsdp2", 80),
     Run("8B-lora", "overspill", 28),
     Run("8B-lora", "pytorch", 12),
-    Run("8B-ram-16k", "overspill", 55),
-    Run("3B-disk-1", "overspill", 85),
     Run("3B-disk-1", "pytorch", 10),
-    Run("3B-disk-8", "overspill", 130),
-    Run("3B-disk-8", "pytorch", 25),
-    Run("8B-ram-16k", "fsdp2", 75),
-    Run("1B-fits", "fsdp2", 20),
-    Run("8B-lora", "fsdp2", 25),
-    Run("3B-disk-1", "fsdp2", 35),
-    Run("3B-disk-8", "fsdp2", 45),
-    Run("1B-fits", "deepspeed", 70),  # most of it compiles the optimizer
+    Run("3B-disk-1", "overspill", 85),
+    Run("8B-ram-16k", "overspill", 55),
+    Run("8B-ram-16k", "fsdp2", 90),
+    Run("3B-disk-8", "overspill", 215),
+    Run("1B-fits", "fsdp2", 22),
+    Run("1B-fits", "deepspeed", 35),
+    Run("8B-lora", "fsdp2", 28),
     Run("8B-lora", "deepspeed", 20),
-    Run("3B-disk-1", "deepspeed", 200),
+    Run("3B-disk-8", "pytorch", 25),
+    Run("3B-disk-1", "fsdp2", 40),
+    Run("3B-disk-8", "fsdp2", 50),
+    Run("3B-disk-1", "deepspeed", 210),
     Run("3B-disk-8", "deepspeed", 240),
+    # These fit only a machine with more RAM, or a larger GPU.
     Run("8B-ram-4k", "deepspeed", 130),
     Run("8B-ram-16k", "deepspeed", 140),
     Run("8B-ram-4k", "pytorch", 15),

@@ -8,7 +8,7 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,13 @@ _ENOUGH_SECONDS = 8  # of timed steps
 _SLOW_STEP_SECONDS = 15  # beside this, the profiler's cost is nothing
 _PROFILER_SECONDS = 5  # to start, and to write a trace
 _LIBRARIES = ("torch", "transformers", "peft", "deepspeed", "overspill")
+_NO_KERNELS = "the profiler timed no kernel"
 
 Report = Callable[[dict[str, Any]], None]
+
+
+class _ProfilerError(Exception):
+    """No fault of the system that is measured."""
 
 
 def describe_machine(report: Report) -> None:
@@ -36,7 +41,8 @@ def describe_machine(report: Report) -> None:
         return
     from overspill import _core
 
-    torch.ones(1, device="cuda").item()  # raises if this process cannot start CUDA
+    # A fork cannot use CUDA or OpenMP if an import has started it.
+    torch.ones(1 << 20).to("cuda").sum().item()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     cpus = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
     machine = {
@@ -49,6 +55,7 @@ def describe_machine(report: Report) -> None:
         "kernel": platform.release(),
         "python": platform.python_version(),
         "cuda": torch.version.cuda,
+        "torch": str(torch.__version__),
     }
     report({"machine": machine})
 
@@ -63,14 +70,14 @@ def _disk_counts() -> tuple[int, int] | None:
 class _Training:
     def __init__(self, report: Report, case: Case, system: str, home: str, folder: str) -> None:
         started = time.perf_counter()
-        torch.cuda.set_device(0)
+        self.steps = 0
         self._report, self._batches = report, model.batches(case)
         self._system: System = BUILDERS[system](case, home, folder)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         loaded = [name for name in _LIBRARIES if name in sys.modules]
-        versions = {name: str(sys.modules[name].__version__) for name in loaded}
+        versions = {name: _version(name) for name in loaded}
         report({"build_seconds": time.perf_counter() - started, "versions": versions})
 
     def step(self, purpose: str) -> float:
@@ -103,12 +110,19 @@ class _Training:
         step = {"purpose": purpose, "seconds": seconds, "phases": phases, "loss": mean_loss}
         if counts and (now := _disk_counts()):
             step |= {"read_bytes": now[0] - counts[0], "written_bytes": now[1] - counts[1]}
-        self._report({"step": step, "stats": self._system.stats(), **_peaks()})
+        self._report({"step": {**step, "stats": self._system.stats()}, **_peaks()})
+        self.steps += 1
         return seconds
 
     def warm_up(self) -> float:
         """The seconds of its last step."""
         return [self.step("warm-up") for _ in range(_WARM_UP_STEPS)][-1]
+
+
+def _version(library: str) -> str:
+    with contextlib.suppress(ImportError):  # Overspill asks its installation
+        return str(sys.modules[library].__version__)
+    return "not installed"
 
 
 def _peaks() -> dict[str, int]:
@@ -121,12 +135,28 @@ def _peaks() -> dict[str, int]:
     }
 
 
-def _stop(profiler: profile, folder: str) -> traces.Trace:
+def _profiled_step(
+    training: _Training, purpose: str, wanted: set[ProfilerActivity], folder: str
+) -> traces.Trace:
+    # Where there are no kernel times the profiler still runs, so that a rehearsal covers this.
+    activities = wanted & torch.profiler.supported_activities() or {ProfilerActivity.CPU}
+    profiler = profile(activities=activities)
+    with _profiling():
+        profiler.start()
+    training.step(purpose)
     torch.cuda.synchronize()
-    profiler.stop()
-    path = Path(folder, "trace.json")
-    profiler.export_chrome_trace(str(path))
-    return json.loads(path.read_bytes(), strict=False)
+    with _profiling():
+        profiler.stop()
+        profiler.export_chrome_trace(path := os.path.join(folder, "trace.json"))
+        return json.loads(Path(path).read_text(errors="replace"), strict=False)
+
+
+@contextlib.contextmanager
+def _profiling() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _ProfilerError(f"the profiler failed: {error!r}") from error
 
 
 def time_steps(
@@ -135,40 +165,40 @@ def time_steps(
     """The profiled step is the last, as launches stay slower once the profiler has been on."""
     training = _Training(report, case, system, home, folder)
     last = training.warm_up()
-    timed: list[float] = []
-    while (
-        last < _SLOW_STEP_SECONDS
-        and len(timed) < case.most_timed_steps
-        and sum(timed) < _ENOUGH_SECONDS
-        and time.monotonic() + 2.5 * last + _PROFILER_SECONDS < deadline
-    ):
-        timed.append(last := training.step("timed"))
 
-    has_kernel_times = ProfilerActivity.CUDA in torch.profiler.supported_activities()
-    profiler = profile(activities=[ProfilerActivity.CUDA]) if has_kernel_times else None
-    if profiler is not None:
-        profiler.start()
-    if profiler is not None or not timed:
-        training.step("profiled" if timed else "timed")
-    if profiler is None:
-        report({"notes": ["this PyTorch's profiler cannot time kernels"]})
-    elif (seconds := traces.gpu_seconds(_stop(profiler, folder))) is None:
-        report({"notes": ["the profiler saw no kernel"]})
-    else:
-        report({"gpu_seconds": seconds})
+    def has_time_for(steps: int) -> bool:
+        return time.monotonic() + 1.25 * steps * last + _PROFILER_SECONDS < deadline
+
+    timed: list[float] = []
+    while last < _SLOW_STEP_SECONDS and has_time_for(2):
+        timed.append(last := training.step("timed"))
+        if len(timed) == case.most_timed_steps or sum(timed) > _ENOUGH_SECONDS:
+            break
+    if timed and not has_time_for(1):
+        report({"notes": ["there was no time to profile a step"]})
+        return
+    if not timed:
+        report({"notes": ["only one step was timed, under the profiler"]})
+    try:
+        purpose = "profiled" if timed else "timed"
+        trace = _profiled_step(training, purpose, {ProfilerActivity.CUDA}, folder)
+    except _ProfilerError as error:
+        report({"notes": [str(error)]})
+        if training.steps == _WARM_UP_STEPS:
+            training.step("timed")
+        return
+    seconds = traces.gpu_seconds(trace)
+    report({"gpu_seconds": seconds} if seconds else {"notes": [_NO_KERNELS]})
 
 
 def write_trace(report: Report, case: Case, home: str, folder: str, file: Path) -> None:
     training = _Training(report, case, "overspill", home, folder)
     training.warm_up()
     wanted = {ProfilerActivity.CPU, ProfilerActivity.CUDA}
-    profiler = profile(activities=wanted & torch.profiler.supported_activities())
-    profiler.start()
-    training.step("profiled")
-    trace = _stop(profiler, folder)
+    trace = _profiled_step(training, "profiled", wanted, folder)
     data, dropped = traces.packed(trace)
     file.write_bytes(data)
     if dropped:
         report({"notes": [f"it lacks these events, for its size: {', '.join(dropped)}"]})
     if traces.gpu_seconds(trace) is None:
-        report({"notes": ["the profiler saw no kernel"]})
+        report({"notes": [_NO_KERNELS]})

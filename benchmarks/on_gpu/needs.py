@@ -71,14 +71,18 @@ def _pinned_bytes(counts: list[int], item_bytes: int) -> int:
     return sum(1 << (count * item_bytes - 1).bit_length() for count in counts)
 
 
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / GIB:.0f} GiB" if size_bytes > 4 * GIB else f"{size_bytes / MIB:.0f} MiB"
+
+
 def _overspill(case: Case) -> list[Setup]:
     gpu = {"activations": activation_bytes(case)}
     ram = {"`memory`": overspill_memory_bytes(case)}
-    label = f"`memory` of {overspill_memory_bytes(case) / GIB:.3g} GiB"
+    label = f"`memory` of {_size(overspill_memory_bytes(case))}"
     if case.device_memory_bytes is None:
         return [Setup("ram", f"{label}, the default `device_memory`", gpu, ram)]
     gpu["`device_memory`"] = case.device_memory_bytes
-    label += f", `device_memory` of {case.device_memory_bytes / GIB:.3g} GiB"
+    label += f", `device_memory` of {_size(case.device_memory_bytes)}"
     return [Setup("disk", label, gpu, ram, {"state": _overspill_state_bytes(case)})]
 
 

@@ -1,5 +1,6 @@
 """The results file: a line of JSON for each run, with its figures."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -9,6 +10,10 @@ from typing import Any
 Record = dict[str, Any]
 
 FAILURES = ("failed", "out of memory", "timed out")
+_COUNTERS = (
+    *("bytes_read", "bytes_written", "uploaded_bytes", "downloaded_bytes"),
+    *("io_wait_seconds", "update_wait_seconds"),
+)
 _LEAST_DISK_BYTES_A_PARAMETER = 2  # each way; in the disk cases no engine can do with under 3.9
 
 
@@ -22,6 +27,9 @@ def figures(found: Record, tokens: int) -> Record:
         return statistics.median(step[name] for step in timed) if name in timed[0] else None
 
     seconds = statistics.median(step["seconds"] for step in timed)
+    steps = found["steps"]
+    # Overspill's counters run from the start, and the warm-up comes before any timed step.
+    counted = [(a["stats"], b["stats"]) for a, b in itertools.pairwise(steps) if b in timed]
     gpu_seconds = found.get("gpu_seconds")
     return {
         "seconds": seconds,
@@ -33,6 +41,11 @@ def figures(found: Record, tokens: int) -> Record:
         "gpu_working_share": gpu_seconds["working"] / seconds if gpu_seconds else None,
         "read_bytes": median("read_bytes"),
         "written_bytes": median("written_bytes"),
+        "stats": {
+            name: statistics.median(after[name] - before[name] for before, after in counted)
+            for name in _COUNTERS
+            if name in timed[0]["stats"]
+        },
     }
 
 

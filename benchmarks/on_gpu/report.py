@@ -8,8 +8,8 @@ from on_gpu.records import FAILURES, Record, by_case
 
 _COLUMNS = (
     *("case", "system", "step, s", "forward", "backward", "update", "tokens/s"),
-    *("Overspill's speed over it", "GPU works", "RAM, GiB", "GPU, GiB"),
-    *("disk read + written, GB", "losses"),
+    *("step over ours", "GPU works", "RAM, GiB", "GPU, GiB"),
+    *("GB read + written", "losses"),
 )
 _REASON_CHARACTERS = 300
 
@@ -31,9 +31,12 @@ def problems(records: list[Record], latest: list[Record]) -> list[str]:
             if not any(record["settings"] == each["settings"] for each in latest):
                 continue
             if name == "overspill" and record["status"] in FAILURES:
-                found.append(f"{record['case']}/{name} {record['status']}")
+                found.append(f"{record['case']}/{name}: {record['status']}")
             if (verdict := _verdict(record, systems)).is_wrong:
                 found.append(f"{record['case']}/{name}: the losses {verdict.words}")
+    own = [record for record in latest if record["system"] == "overspill"]
+    if not latest or (own and not any("seconds" in record for record in own)):
+        found.append("no step of Overspill's was timed")
     return found
 
 
@@ -59,7 +62,7 @@ def _gigabytes(size_bytes: float) -> str:
 
 
 def _remarks(record: Record) -> list[str]:
-    remarks = [f"{record['system']}: {record['setup']}"] if "seconds" in record else []
+    remarks = [record["setup"]] if "seconds" in record else []
     if record["status"] != "measured":
         remarks.append(f"{record['status']}: {record['reason'][:_REASON_CHARACTERS]}")
     return remarks + record.get("notes", [])
@@ -81,24 +84,26 @@ def _heading(records: list[Record]) -> list[str]:
 
 def table(records: list[Record]) -> str:
     rows = [list(_COLUMNS)]
-    remarks: dict[str, list[str]] = {}  # the runs that each is about
+    remarks: dict[tuple[str, str], list[str]] = {}  # the cases, by system and remark
     unfinished = []
     places = {name: place for place, name in enumerate(CASES)}
     cases = sorted(by_case(records), key=lambda s: places.get(next(iter(s.values()))["case"], -1))
     for systems in cases:
         for record in (systems[name] for name in SYSTEMS if name in systems):
-            run = f"{record['case']}/{record['system']}"
             if "seconds" in record:
                 rows.append(_row(record, systems))
             if record["status"] in ("not run", "cut short"):
-                unfinished.append(run)
+                unfinished.append("{case}/{system}".format(**record))
             for remark in _remarks(record) if record["status"] != "not run" else ():
-                remarks.setdefault(remark, []).append(run)
+                remarks.setdefault((record["system"], remark), []).append(record["case"])
 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-    notes = [f"- {remark} ({', '.join(runs)})" for remark, runs in remarks.items()]
+    notes = [
+        f"- {system} in {', '.join(names)}: {remark}"
+        for (system, remark), names in sorted(remarks.items(), key=lambda r: SYSTEMS.index(r[0][0]))
+    ]
     if unfinished:
         notes.append(f"- There was no time for: {' '.join(unfinished)}")
     return "\n".join([*_heading(records), *lines, "", *notes])

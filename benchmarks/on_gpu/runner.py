@@ -1,5 +1,6 @@
 """Starts each run, if the machine has the room and the time for it."""
 
+import atexit
 import contextlib
 import ctypes.util
 import dataclasses
@@ -22,18 +23,22 @@ from on_gpu.records import Record
 _ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or to ask for a GPU would spoil CUDA for the forks
     "HF_HUB_OFFLINE": "1",
-    # For the peers, which pin and touch up to 110 GiB through PyTorch's allocators.
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "PYTORCH_CUDA_ALLOC_CONF": "pinned_use_cuda_host_register:True,pinned_num_register_threads:8",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for the peers' state, as Overspill's has
 }
 _IMPORTED_LATE = ("peft", "torch._dynamo", "torch._inductor.config", "torch.distributed.tensor")
-_PROBE_SECONDS = 90
+_PROBE_SECONDS = 60
 _TINY_SECONDS, _TINY_LIMIT_SECONDS = 2, 300  # the limit leaves DeepSpeed time to compile
+_RAM_OVER_DISK = 3  # in speed
 _EXIT_SHARE = 0.1  # of a run's seconds, kept back for its memory to be freed
 
 
 class NoGpuError(Exception):
     pass
+
+
+def _limit_seconds(run: Run, setup: needs.Setup) -> float:
+    """After this a run is taken to hang. Disks differ more than the rest of a machine."""
+    return (6 if setup.home == "disk" else 2.5) * run.seconds + 30
 
 
 class Runner:
@@ -49,6 +54,7 @@ class Runner:
             with contextlib.suppress(ImportError):  # the run that needs it will say so
                 importlib.import_module(name)
         gc.freeze()  # so that no fork copies these objects, or searches them for cycles
+        atexit.register(gc.unfreeze)  # or extension modules report them as leaks
         self._method = "fork"
         self._machine = self._probe()
         self._ram_bytes = ram_bytes or self._machine["free_ram_bytes"]
@@ -86,13 +92,15 @@ class Runner:
         setup, obstacles = self._choose_setup(case, run.system)
         if setup is None:
             return {**record, "status": "skipped", "reason": "; ".join(obstacles)}
+        if obstacles:  # the state is in RAM in place of the disk
+            run = run._replace(seconds=run.seconds // _RAM_OVER_DISK)
         expected = _TINY_SECONDS if self._tiny else run.seconds
-        limit = _TINY_LIMIT_SECONDS if self._tiny else 2.5 * expected + 30
+        limit = _TINY_LIMIT_SECONDS if self._tiny else _limit_seconds(run, setup)
         left = self._deadline - time.monotonic()
         if left < expected and not trace_file:
             reason = f"it takes about {expected} s, and {max(0, math.floor(left))} s were left"
             return {**record, "status": "not run", "reason": reason}
-        seconds = min(limit, left - _EXIT_SHARE * expected)
+        seconds = min(limit, max(0, left - _EXIT_SHARE * expected))
 
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
             if trace_file:

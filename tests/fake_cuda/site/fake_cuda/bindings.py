@@ -81,6 +81,7 @@ def install():
     C._has_cuda, C._has_cudnn = True, False
     C._CUDAGraph, C._graph_pool_handle = type("CUDAGraph", (), {}), _nothing
     C._nccl_version, C._nccl_version_suffix = lambda: 2 << 32 | 28 << 16 | 9, lambda: b"fake"
+    C._nvtx = types.SimpleNamespace(rangePushA=_nothing, rangePop=_nothing, markA=_nothing)
     C._CudaStreamBase, C._CudaEventBase = Stream, Event
     C._cudart = types.SimpleNamespace(
         cudaError=CudaError,

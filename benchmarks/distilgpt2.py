@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import measure
+import on_cpu  # noqa: F401
 
 MODEL = "distilbert/distilgpt2"
 TEXT = Path("/usr/share/common-licenses/GPL-3")

@@ -11,6 +11,7 @@ import tempfile
 import time
 
 import measure
+import on_cpu  # noqa: F401
 import torch
 from measure import MIB
 from transformers import LlamaConfig, LlamaForCausalLM

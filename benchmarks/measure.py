@@ -1,14 +1,10 @@
 """What the kernel says about this process."""
 
 import ctypes
-import os
 from pathlib import Path
 
 MIB = 1 << 20
 GIB = 1 << 30
-
-# The benchmarks are the CPU's, but for gpu.py, whose config asks for a GPU.
-os.environ["OVERSPILL_DEVICE"] = "cpu"
 
 
 def _field(file: str, name: str, process: int | str = "self") -> int:

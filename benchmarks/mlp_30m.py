@@ -10,6 +10,7 @@ import sys
 import tempfile
 
 import measure
+import on_cpu  # noqa: F401
 import torch
 from measure import MIB
 

@@ -2,7 +2,7 @@
 
 import time
 
-import measure  # noqa: F401
+import on_cpu  # noqa: F401
 
 from overspill.ranks.group import Purpose
 from overspill.store import Settings

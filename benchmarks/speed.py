@@ -18,6 +18,7 @@ import aio_handle
 import drive
 import gpu
 import kernel
+import on_cpu  # noqa: F401
 import planning
 import plot
 import saving

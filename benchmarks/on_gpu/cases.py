@@ -83,17 +83,19 @@ class Case:
         return {**ADAMW, "lr": self.learning_rate}
 
     def tiny(self) -> "Case":
-        """The same case at a toy size. The budgets are the least that Overspill accepts."""
-        on_disk = self.home == "disk"
-        return replace(
+        """The same case at a toy size."""
+        toy = replace(
             self,
             llama=Llama(64, 128, 2, 4, 2, 256, self.llama.tied),
             length=16,
-            most_timed_steps=1,
             learning_rate=self.learning_rate * 20,
-            memory_bytes=5 * MIB if on_disk else None,
-            device_memory_bytes=6 * MIB if on_disk else None,
+            most_timed_steps=1,
         )
+        if self.home != "disk":
+            return toy
+        # DeepSpeed keeps tensors under 1 MiB in RAM, and Overspill accepts no less `memory`.
+        llama = replace(toy.llama, vocabulary=4096)
+        return replace(toy, llama=llama, memory_bytes=6 * MIB, device_memory_bytes=3 * MIB)
 
 
 # The shapes of Llama 3.2 1B and 3B, and of Llama 3.1 8B.

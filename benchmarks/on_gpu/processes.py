@@ -46,8 +46,9 @@ def run(
     found: dict[str, Any] = {"steps": [], "notes": []}
     context: Any = multiprocessing.get_context(method)
     reports, theirs = context.Pipe(duplex=False)
-    with tempfile.NamedTemporaryFile("w+", errors="replace") as log, reports:
-        process = context.Process(target=_serve, args=(theirs, log.name, job, arguments))
+    with tempfile.TemporaryFile("w+", errors="replace") as log, reports:
+        log_path = f"/proc/{os.getpid()}/fd/{log.fileno()}"  # it has no name to leave behind
+        process = context.Process(target=_serve, args=(theirs, log_path, job, arguments))
         process.start()
         theirs.close()
         try:

@@ -63,7 +63,9 @@ def _tell(run: cases.Run, record: records.Record) -> None:
     took = f" [{record['run_seconds']:.0f} s]" if "run_seconds" in record else ""
     print(f"{run}: {words}{took}", flush=True)
     if record["status"] in records.FAILURES and run.system == "overspill":
-        print(*record["log"].splitlines()[-_LOG_LINES:], sep="\n", flush=True)
+        _, dumped, stack = record["log"].rpartition("Current thread")  # has its last call first
+        lines = (dumped + stack).splitlines()
+        print(*lines[:_LOG_LINES] if dumped else lines[-_LOG_LINES:], sep="\n", flush=True)
 
 
 def _conclude(file: Path, latest: list[records.Record] | None = None) -> int:

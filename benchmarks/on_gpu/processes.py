@@ -22,7 +22,7 @@ from measure import GIB
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 30  # giving back 100 GiB of pinned memory takes a while
-_LOG_CHARACTERS = 6000
+_LOG_CHARACTERS = 30_000  # the stacks of several threads
 
 
 @contextlib.contextmanager
@@ -55,12 +55,19 @@ def run(
             while "status" not in found:
                 _merge(found, _next_report(process, reports, started, seconds, ram_bytes))
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it has started
             process.kill()
+            _kill_session(process.pid)
             process.join(_EXIT_SECONDS)
         found["log"] = log.read()[-_LOG_CHARACTERS:]
     return {**found, "run_seconds": time.monotonic() - started}
+
+
+def _kill_session(leader: int) -> None:
+    """A job may leave compilers, which ninja puts in process groups of their own."""
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
 
 
 def _merge(found: dict[str, Any], report: dict[str, Any]) -> None:

@@ -274,6 +274,28 @@ def test_a_job_keeps_its_reports_however_it_ends(job, limits, status, words):
     assert not any(Path(f"/proc/{pid}").exists() for pid in found["steps"])
 
 
+def test_what_a_job_has_started_ends_with_it():
+    def starts_a_compiler(report):
+        report({"pid": subprocess.Popen(["sleep", "60"], preexec_fn=os.setpgrp).pid})
+
+    pid = processes.run(starts_a_compiler, method="fork", seconds=50, ram_bytes=None)["pid"]
+    wait_until(lambda: has_ended(pid))
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 _KILLED = """
 import pathlib, sys, time
 from on_gpu import processes
@@ -288,12 +310,6 @@ with processes.scratch_folder(sys.argv[1]) as folder:
 
 
 def test_a_killed_benchmark_leaves_no_files(tmp_path):
-    def wait_until(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
-
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", _KILLED, tmp_path]
     with subprocess.Popen(command, cwd=BENCHMARKS, env=environment) as process:

@@ -78,6 +78,7 @@ class _Training:
         torch.cuda.reset_peak_memory_stats()
         loaded = [name for name in _LIBRARIES if name in sys.modules]
         versions = {name: _version(name) for name in loaded}
+        self._counts = _disk_counts()
         report({"build_seconds": time.perf_counter() - started, "versions": versions})
 
     def step(self, purpose: str) -> float:
@@ -88,7 +89,7 @@ class _Training:
             marks.append((phase, torch.cuda.Event(enable_timing=True)))
             marks[-1][1].record()
 
-        counts, started = _disk_counts(), time.perf_counter()
+        started = time.perf_counter()
         mark("start")
         for batch in self._batches:
             loss = self._system.forward(input_ids=batch, labels=batch).loss
@@ -108,7 +109,8 @@ class _Training:
         if not math.isfinite(mean_loss := torch.stack(losses).mean().item()):
             raise RuntimeError(f"The loss is {mean_loss}.")
         step = {"purpose": purpose, "seconds": seconds, "phases": phases, "loss": mean_loss}
-        if counts and (now := _disk_counts()):
+        counts, self._counts = self._counts, _disk_counts()  # so that no byte falls between steps
+        if counts and (now := self._counts):
             step |= {"read_bytes": now[0] - counts[0], "written_bytes": now[1] - counts[1]}
         self._report({"step": {**step, "stats": self._system.stats()}, **_peaks()})
         self.steps += 1

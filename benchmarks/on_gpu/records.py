@@ -54,7 +54,11 @@ def check_disk_traffic(record: Record, parameters: int) -> None:
     if record["read_bytes"] is None:
         record["notes"].append("this kernel does not count disk traffic, so that is not checked")
         return
-    moved = min(record["read_bytes"], record["written_bytes"]) / parameters
+    # An update may start in its own step or in the next, so only the sum over the steps is sure.
+    # The first update has no moments to read, and the last may still be owed.
+    steps = record["steps"][1:]
+    totals = (sum(step[name] for step in steps) for name in ("read_bytes", "written_bytes"))
+    moved = min(totals) / (len(steps) - 1) / parameters
     if moved < _LEAST_DISK_BYTES_A_PARAMETER:
         record["status"] = "failed"
         record["reason"] = (

@@ -49,6 +49,8 @@ class Runner:
         # A build of DeepSpeed's operators that is killed leaves a lock, which would stall the next.
         for name, value in {**_ENVIRONMENT, "TORCH_EXTENSIONS_DIR": f"{folder}/built"}.items():
             os.environ.setdefault(name, value)
+        if tiny:  # threads gain nothing here, and on a busy machine they wait for each other
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
         self._jobs = importlib.import_module("on_gpu.jobs")
         for name in _IMPORTED_LATE:
             with contextlib.suppress(ImportError):  # the run that needs it will say so

@@ -15,7 +15,7 @@ from on_gpu import model as models
 from on_gpu import needs
 from on_gpu.cases import Case
 
-_TENSORS_IN_A_BUCKET = 64
+_BUCKETS = 4
 
 
 @dataclass
@@ -80,8 +80,7 @@ def _pytorch(case: Case, home: str, folder: str) -> System:
         gradients = [weight.grad for weight in weights]
         _clip_within_step(optimizer, torch._foreach_norm(gradients, 2, dtype=torch.float32))
         # All gradients in fp32 at once would not fit beside the 3B model.
-        for first in range(0, len(masters), _TENSORS_IN_A_BUCKET):
-            bucket = slice(first, first + _TENSORS_IN_A_BUCKET)
+        for bucket in (slice(first, None, _BUCKETS) for first in range(_BUCKETS)):
             for master in masters[bucket]:
                 master.grad = torch.empty_like(master)
             torch._foreach_copy_([master.grad for master in masters[bucket]], gradients[bucket])

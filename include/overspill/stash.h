@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,7 +19,14 @@ class Stash {
   // StorageError, and the engine stays usable.
   Stash(Engine engine, std::span<const std::byte> data);
 
+  // For a caller that fills and reads pieces() itself, as a GPU's copies do. It holds zeros.
+  Stash(Engine engine, uint64_t size_bytes, uint64_t most_piece_bytes);
+
   [[nodiscard]] uint64_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] const std::vector<TensorRef>& pieces() const { return pieces_; }
+
+  // Call it before the pieces are read, the last one first.
+  void begin_reading();
 
   // Whether it was made from these very bytes, by their checksum. Needs no I/O.
   [[nodiscard]] bool holds(std::span<const std::byte> data) const;
@@ -29,7 +37,7 @@ class Stash {
  private:
   Engine engine_;
   uint64_t size_bytes_;
-  uint64_t checksum_;
+  std::optional<uint64_t> checksum_;
   std::vector<TensorRef> pieces_;
 };
 

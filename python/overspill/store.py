@@ -14,12 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from overspill import _core
 from overspill.device import choose_device
 from overspill.files import nearest_existing
 from overspill.ranks import job
 from overspill.ranks.exchange import Exchange
 from overspill.stage.copies import end_a_copy
+from overspill.stage.host_side import HostSide
 from overspill.stage.stage import Stage
 
 _COUNTERS = (
@@ -38,7 +41,12 @@ _COUNTERS = (
 )
 
 _MOUNT_ROOTS = ("/", "/mnt", "/media")
-_STAGE_SIZES = ("stage_peak_bytes", "stage_resident_bytes", "device_memory_budget_bytes")
+_STAGE_SIZES = (
+    "stage_peak_bytes",
+    "stage_resident_bytes",
+    "device_memory_budget_bytes",
+    "unpinned_bytes",
+)
 
 
 @dataclass(frozen=True)
@@ -131,9 +139,18 @@ class Runtime:
         if self.stage is None and (self.ranks or not self.device.is_host):
             self.stage = Stage(self.engine, self.device, self.ranks, settings.device_memory_bytes)
         self.store: Any = self.stage or self.engine
+        self._host_side: HostSide | None = None
         self.meter: _core.Meter = self.engine.meter
         self._counters_at_start = self._figures()
         _live[:] = [*(ref for ref in _live if ref() is not None), weakref.ref(self)]
+
+    def store_for(self, device: torch.device) -> Any:
+        """Where operators on that device get their operands: the runtime's own, or the CPU."""
+        if device == self.device.torch_device:
+            return self.store
+        assert self.stage is not None and device.type == "cpu"
+        self._host_side = self._host_side or HostSide(self.stage)
+        return self._host_side
 
     def kept_count(self, count: int) -> int:
         """How many of a tensor's elements this rank stores, at most."""

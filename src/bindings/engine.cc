@@ -141,6 +141,15 @@ void bind_stash(nb::module_& module) {
             new (self) Stash(engine, span_of(data));
           },
           "engine"_a, "data"_a.noconvert())
+      .def(nb::init<Engine, uint64_t, uint64_t>(), "engine"_a, "size_bytes"_a, "most_piece_bytes"_a,
+           ReleaseGil())
+      .def_prop_ro("pieces",
+                   [](const Stash& self) {
+                     std::vector<TensorHandle> handles;
+                     for (const TensorRef& piece : self.pieces()) handles.push_back({piece});
+                     return handles;
+                   })
+      .def("begin_reading", &Stash::begin_reading, ReleaseGil())
       .def(
           "holds", [](const Stash& self, const Memory& data) { return self.holds(span_of(data)); },
           "data"_a.noconvert())

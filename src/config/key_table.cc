@@ -65,9 +65,9 @@ constexpr auto kKeys = std::to_array<Key>({
      "Whether the loader that `initialize` builds drops a short last batch.", "`false`"},
     {"steps_per_print", kHonoured, "Updates between log lines.", "Never"},
     {"communication_data_type", kHonoured,
-     "The type in which ranks exchange gradients: `fp32` or the precision. Any other would "
-     "round them, and gives way to the precision with a warning.",
-     "The precision"},
+     "The type in which NCCL sums the ranks' gradients: `fp32` or the precision, which sends "
+     "half the bytes. Any other would round them, and is ignored with a warning.",
+     "`fp32`"},
     {"fp32_allreduce", kHonoured, "The old spelling of `communication_data_type: fp32`.",
      "`false`"},
     {"gradient_allreduce_op", kMissing, "Summing the ranks' gradients instead of averaging them.",

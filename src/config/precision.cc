@@ -76,9 +76,9 @@ std::optional<DType> read_communication(Settings& settings, DType weights) {
   const Setting setting = settings.take("communication_data_type");
   const std::optional<DType> wire = read_dtype(setting);
   if (!wire || wire == weights || wire == DType::kFloat32) return wire;
-  settings.warn(setting.message(
-      fmt::format("is {}, which would only round the gradients. They travel as {}. Remove it.",
-                  setting.value().describe(), dtype_name(weights))));
+  settings.warn(setting.message(fmt::format(
+      "is {}, which would only round the gradients. They are summed in fp32. Remove it.",
+      setting.value().describe())));
   return std::nullopt;
 }
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import logging
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from overspill import _core
 from overspill.device.interface import Device, Event, Transfer
 
 
@@ -27,14 +29,29 @@ class Cuda(Device):
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]
 
-    def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
+    def pin(self, address: int, size_bytes: int) -> bool:
         runtime: Any = torch.cuda.cudart()
-        if status := int(runtime.cudaHostRegister(address, size_bytes, 0)):
-            raise _core.ConfigError(
-                f"CUDA cannot pin {_core.format_size(size_bytes)} more of the memory budget (error "
-                f"{status}). Lower `memory`, or raise the locked-memory limit (ulimit -l)."
-            )
-        return lambda: runtime.cudaHostUnregister(address)
+        statuses = []
+
+        def register() -> None:
+            torch.cuda.set_device(self.torch_device)
+            statuses.append(runtime.cudaHostRegister(address, size_bytes, 0))
+
+        # A failure stays pending on its thread, where PyTorch would blame it on the next kernel.
+        thread = threading.Thread(target=register, name="overspill-pin")
+        thread.start()
+        try:
+            thread.join()
+        finally:
+            thread.join()  # after a Ctrl-C too, since no copy may meet a region half pinned
+        if int(statuses[0]) != 0:
+            _warn_of_pageable_memory(runtime.cudaGetErrorString(statuses[0]))
+        return int(statuses[0]) == 0
+
+    def unpin(self, address: int) -> None:
+        runtime: Any = torch.cuda.cudart()
+        with torch.cuda.device(self.torch_device):  # any thread may drop a model
+            runtime.cudaHostUnregister(address)
 
     def mark(self) -> Event:
         return self._compute_stream().record_event()
@@ -61,6 +78,15 @@ class Cuda(Device):
             stream.wait_stream(self._last_compute)
             self._last_compute = stream
         return stream
+
+
+@functools.cache
+def _warn_of_pageable_memory(cause: str) -> None:
+    logging.getLogger("overspill").warning(
+        "CUDA cannot pin all of the memory budget (%s). Training goes on, but copies to and from "
+        "the rest are slower and hold up the host. Lower `memory`, or free some RAM.",
+        cause,
+    )
 
 
 def _queue(stream: torch.cuda.Stream, after: Sequence[Any], work: Callable[[], object]) -> Event:

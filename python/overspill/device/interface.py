@@ -44,8 +44,11 @@ class Device(ABC):
         return torch.UntypedStorage(size_bytes, device=self.torch_device)
 
     @abstractmethod
-    def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
-        """Readies host memory for copies. What it returns undoes that."""
+    def pin(self, address: int, size_bytes: int) -> bool:
+        """Readies host memory for fast copies. If it cannot, copies still work."""
+
+    @abstractmethod
+    def unpin(self, address: int) -> None: ...
 
     @abstractmethod
     def mark(self) -> Event:
@@ -98,8 +101,11 @@ class Host(Device):
     def free_bytes(self) -> int:
         return 0  # of its own
 
-    def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
-        return lambda: None
+    def pin(self, address: int, size_bytes: int) -> bool:
+        return True
+
+    def unpin(self, address: int) -> None:
+        pass
 
     def mark(self) -> Event:
         return _DONE

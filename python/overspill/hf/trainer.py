@@ -162,9 +162,6 @@ def _fit_arguments(arguments: Any, config: Config) -> Config:
             stacklevel=3,
         )
         arguments.save_on_each_node = False
-    # With no device map a model is loaded on the host, from where it is paged.
-    if not is_host and hasattr(arguments, "model_init_kwargs"):
-        arguments.model_init_kwargs = {"device_map": None, **(arguments.model_init_kwargs or {})}
     return config
 
 

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from overspill import _core
 from overspill.paging import View
+from overspill.stage.stash import DeviceStash
 from overspill.store import Runtime
 
 LEAST_BYTES = 16 * 1024  # a smaller tensor stays in RAM
@@ -84,20 +85,24 @@ class _Stored:
     ) -> None:
         self.begin, self.end = begin, end
         self._device = memory.device
-        self._stash = _core.Stash(runtime.engine, _bytes(memory, begin, end).cpu())
+        values, stage = _bytes(memory, begin, end), runtime.stage
+        self._stash: _core.Stash | DeviceStash = (
+            DeviceStash(stage, values)
+            if stage and values.is_cuda
+            else _core.Stash(runtime.engine, values)
+        )
         self._copy: weakref.ref[torch.UntypedStorage] | None = None
 
     def covers(self, memory: torch.UntypedStorage, begin: int, end: int) -> bool:
         """Versions cannot tell: the gates of an LSTM share a storage, and count their own."""
         within = self.begin <= begin and end <= self.end <= memory.nbytes()
-        return within and self._stash.holds(_bytes(memory, self.begin, self.end).cpu())
+        return within and self._stash.holds(_bytes(memory, self.begin, self.end))
 
     def read(self) -> torch.UntypedStorage:
         memory = self._copy() if self._copy else None
         if memory is None:
-            memory = torch.UntypedStorage(self.end - self.begin, device="cpu")
+            memory = torch.UntypedStorage(self.end - self.begin, device=self._device)
             self._stash.read(_bytes(memory, 0, memory.nbytes()))
-            memory = _bytes(memory, 0, memory.nbytes()).to(self._device).untyped_storage()
             self._copy = weakref.ref(memory)
         return memory
 
@@ -149,7 +154,7 @@ class _Packer:
             self._node_number = node_number
             self.store_waiting()
         saved = _Saved(tensor)
-        if _is_worth_storing(tensor):
+        if _is_worth_storing(tensor, self._runtime.device.torch_device):
             self._waiting.append(weakref.ref(saved))
         return saved
 
@@ -173,11 +178,11 @@ class _Packer:
         return _Place(stored, view._replace(offset=view.offset - stored.begin // tensor.itemsize))
 
 
-def _is_worth_storing(tensor: torch.Tensor) -> bool:
+def _is_worth_storing(tensor: torch.Tensor, device: torch.device) -> bool:
     """Paged tensors are in the store already, and a subclass may be more than its bytes."""
     if not (
         type(tensor) is torch.Tensor
-        and (tensor.is_cpu or tensor.is_cuda)
+        and (tensor.is_cpu or tensor.device == device)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and torch._C._has_storage(tensor)

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
-import importlib
-import os
-import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from overspill import _core
-from overspill.model import placement, sharing
+from overspill.model import placement, sharing, transformers_loading
 from overspill.model.spilling import place_activations, start_timeline
-from overspill.paging.tensor import swap_contents
+from overspill.paging.tensor import PagedTensor, swap_contents
 from overspill.store import Runtime, Settings
 
 _builders: list[_Builder] = []  # nested blocks; the innermost takes the parameters
@@ -43,7 +38,7 @@ def building(config: _core.Config, dtype: torch.dtype | None) -> Iterator[None]:
         if dtype is not None:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)
-        _make_transformers_stream(stack)
+        postponed = stack.enter_context(transformers_loading.streaming())
         stack.enter_context(sharing.building(builder.runtime))
         try:
             yield
@@ -54,8 +49,10 @@ def building(config: _core.Config, dtype: torch.dtype | None) -> Iterator[None]:
     if runtime.stage is not None:
         gc.collect()  # or the ranks might differ in the modules that they have thrown away
         for model in _outermost([*modules.values(), *builder.modules.values()]):
-            placement.move_the_rest(runtime, model.modules())
+            placement.move_to_device(runtime, model)
             sharing.share_model(runtime, model)
+    for work in postponed:
+        work()
     if config.activations_on_disk:
         for module in (*modules.values(), *builder.modules.values()):
             place_activations(module, runtime, config)
@@ -66,33 +63,11 @@ def _outermost(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
     return list({id(module): module for module in modules if id(module) not in children}.values())
 
 
-def _make_transformers_stream(stack: contextlib.ExitStack) -> None:
-    """Left alone, it reads all tensors ahead on threads, from files that stay mapped."""
-    variable = "HF_DEACTIVATE_ASYNC_LOAD"
-    if variable in os.environ:
-        stack.callback(os.environ.__setitem__, variable, os.environ[variable])
-    else:
-        stack.callback(os.environ.pop, variable, None)
-    os.environ[variable] = "1"
-
-    if "transformers" in sys.modules:
-        loader: Any = importlib.import_module("transformers.modeling_utils")
-        if loader.is_deepspeed_zero3_enabled():
-            raise _core.ConfigError(
-                "transformers has started DeepSpeed, which would empty this model's weights. "
-                "Import TrainingArguments and HfDeepSpeedConfig from overspill.hf."
-            )
-        original = loader.safe_open
-        stack.callback(setattr, loader, "safe_open", original)
-        loader.safe_open = functools.wraps(original)(
-            lambda *args, **kwargs: original(*args, **{**kwargs, "backend": "pread"})
-        )
-
-
 class _Builder:
     """Pages a parameter at a later registration, once nothing else refers to its memory.
 
-    So a constructor can still initialise the tensor that it made the parameter from.
+    So a constructor can still initialise the tensor that it made the parameter from. A parameter
+    that is made on the CPU stays there until the block ends, like the tensors that it meets.
     """
 
     def __init__(self, settings: Settings, dtype: torch.dtype | None) -> None:
@@ -112,6 +87,8 @@ class _Builder:
         self._has_loaded = False  # a weight from transformers' files
 
     def register(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+        if _builders[-1] is self and isinstance(parameter, PagedTensor):
+            self.modules[id(module)] = module
         if _builders[-1] is not self or not placement.can_page(parameter):
             return
         size_bytes = placement.stored_bytes(parameter, self._dtype)
@@ -149,7 +126,7 @@ class _Builder:
         self.check_budget()
         others = placement.other_tensors(self.modules.values())
         runtime = self._require_runtime()
-        placement.page(runtime, self._unpaged(), self._dtype, others)
+        placement.page(runtime, self._unpaged(), self._dtype, others, moves=False)
         runtime.engine.trim_heap()
         return runtime
 
@@ -178,7 +155,7 @@ class _Builder:
 
     def _page(self, parameters: list[torch.Tensor]) -> None:
         if self._fits():
-            placement.page(self._require_runtime(), parameters, self._dtype)
+            placement.page(self._require_runtime(), parameters, self._dtype, moves=False)
             return
         # The rest is built without values, to learn the budget that the error should ask for.
         for parameter in parameters:

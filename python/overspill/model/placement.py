@@ -11,7 +11,7 @@ import torch
 from overspill import _core
 from overspill.paging import PagedTensor, Storage, View
 from overspill.paging.storage import moment_dtype, remainder_dtype
-from overspill.paging.tensor import become_paged
+from overspill.paging.tensor import become_paged, sink_gradient
 from overspill.store import Runtime
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -55,11 +55,17 @@ def kept_bytes(runtime: Runtime, tensor: torch.Tensor, cast: torch.dtype | None 
     return on_disk(runtime.kept_count(tensor.numel()) * stored_dtype(tensor, cast).itemsize)
 
 
-def move_the_rest(runtime: Runtime, modules: Iterable[torch.nn.Module]) -> None:
-    """Buffers, and parameters that cannot be paged, go where the paged ones are used."""
+def move_to_device(runtime: Runtime, model: torch.nn.Module) -> None:
+    """Weights that are still on the CPU go to their GPU. Buffers, and parameters that cannot be
+    paged, go where the paged ones are used."""
     device = runtime.device.torch_device
+    paged = [each for each in model.parameters() if isinstance(each, PagedTensor)]
+    for group in _by_storage(paged, other_tensors(model.modules())):
+        old = group[0]._paged_storage
+        if old.device != old.runtime.device.torch_device:
+            _rebind(group, old.moved(old.runtime.device.torch_device), None)
     moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # so that ties hold
-    for module in modules:
+    for module in model.modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta and buffer.device != device:
                 module._buffers[name] = moved.setdefault(id(buffer), (buffer, buffer.to(device)))[1]
@@ -92,14 +98,18 @@ def page(
     parameters: Iterable[torch.Tensor],
     cast: torch.dtype | None = None,
     others: Iterable[torch.Tensor] = (),
+    *,
+    moves: bool = True,
 ) -> None:
-    """Tensors that overlap in memory stay views of one another; `others` move only for that."""
+    """Tensors that overlap in memory stay views of one another; `others` are paged only for that.
+    Unless it `moves` them to the runtime's device, those on the CPU stay there."""
     parameters = list(parameters)
     wanted = set(map(id, parameters))
     others = filter(can_page, others)
     for group in _overlapping({id(tensor): tensor for tensor in (*parameters, *others)}.values()):
         if any(id(tensor) in wanted for tensor in group):
-            _page_group(runtime, group, stored_dtype(group[0], cast))
+            device = None if moves or not group[0].is_cpu else group[0].device
+            _page_group(runtime, group, stored_dtype(group[0], cast), device)
 
 
 def move(
@@ -109,23 +119,41 @@ def move(
     others: Iterable[torch.Tensor] = (),
 ) -> None:
     """Gives paged parameters another engine or type. Those `others` that view them go along."""
-    by_storage: dict[int, list[PagedTensor]] = defaultdict(list)
-    for parameter in parameters:
-        by_storage[id(parameter._paged_storage)].append(parameter)
-    for other in others:
-        if isinstance(other, PagedTensor) and id(other._paged_storage) in by_storage:
-            by_storage[id(other._paged_storage)].append(other)
-    for group in by_storage.values():
+    for group in _by_storage(parameters, others):
         old, dtype = group[0]._paged_storage, stored_dtype(group[0], cast)
         if dtype == group[0].dtype:
             if old.runtime.engine is runtime.engine:
                 continue
             dtype = old.dtype
-        new = old.copy(runtime, dtype)
-        for parameter in group:
-            gradient, parameter.grad = parameter.grad, None
-            parameter.rebind(new, View.of(parameter)._replace(dtype=stored_dtype(parameter, cast)))
-            parameter.grad = None if gradient is None else gradient.to(new.device, parameter.dtype)
+        _rebind(group, old.copy(runtime, dtype), cast)
+
+
+def _by_storage(
+    parameters: Iterable[PagedTensor], others: Iterable[torch.Tensor]
+) -> Iterable[list[PagedTensor]]:
+    groups: dict[int, list[PagedTensor]] = defaultdict(list)
+    for parameter in parameters:
+        groups[id(parameter._paged_storage)].append(parameter)
+    for other in others:
+        if isinstance(other, PagedTensor) and id(other._paged_storage) in groups:
+            groups[id(other._paged_storage)].append(other)
+    return groups.values()
+
+
+def _rebind(group: list[PagedTensor], storage: Storage, cast: torch.dtype | None) -> None:
+    for tensor in group:
+        gradient = tensor.grad if tensor.is_leaf else None
+        tensor.grad = None
+        tensor.rebind(storage, View.of(tensor)._replace(dtype=stored_dtype(tensor, cast)))
+        if (
+            isinstance(gradient, PagedTensor)
+            and gradient._paged_storage.runtime is storage.runtime
+            and gradient.device != storage.device
+        ):
+            gradient.rebind(gradient._paged_storage.moved(storage.device), View.of(gradient))
+        if gradient is not None:
+            tensor.grad = gradient.to(storage.device, tensor.dtype)
+            sink_gradient(tensor)
 
 
 def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -145,11 +173,14 @@ def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     return [[tensor for _, tensor in group] for group in groups]
 
 
-def _page_group(runtime: Runtime, group: list[torch.Tensor], dtype: torch.dtype) -> None:
+def _page_group(
+    runtime: Runtime, group: list[torch.Tensor], dtype: torch.dtype, device: torch.device | None
+) -> None:
     first = group[0]  # at the lowest address
     if len(group) == 1:
         view = View.of(first).packed(dtype)
-        become_paged(first, Storage.weight(runtime, dtype, view.numel).fill(view, first), view)
+        storage = Storage.weight(runtime, dtype, view.numel, device)
+        become_paged(first, storage.fill(view, first), view)
         return
     if any(tensor.dtype != first.dtype for tensor in group):
         raise _core.Error(
@@ -160,7 +191,8 @@ def _page_group(runtime: Runtime, group: list[torch.Tensor], dtype: torch.dtype)
         View(dtype, t.shape, t.stride(), (t.data_ptr() - first.data_ptr()) // first.itemsize)
         for t in group
     ]
-    storage = Storage.weight(runtime, dtype, max(v.byte_range[1] for v in views) // dtype.itemsize)
+    count = max(view.byte_range[1] for view in views) // dtype.itemsize
+    storage = Storage.weight(runtime, dtype, count, device)
     storage.fill(storage.whole, first.detach().as_strided((storage.count,), (1,)))
     for tensor, view in zip(group, views, strict=True):
         become_paged(tensor, storage, view)

@@ -65,7 +65,7 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
     for module, name, value in scripted:  # they hold a tensor's contents, not the object
         module._parameters[name] = value
     _cast_buffers(model, config, cast)
-    placement.move_the_rest(runtime, model.modules())
+    placement.move_to_device(runtime, model)
     sharing.share_model(runtime, model, DTYPES.get(config.communication_dtype or ""))
     runtime.engine.trim_heap()
     place_activations(model, runtime, config)

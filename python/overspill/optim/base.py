@@ -86,6 +86,9 @@ class PagedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
 
+        for parameter in self._parameters():  # one that accelerate has offloaded gets no gradient
+            if parameter.is_meta and parameter.requires_grad:
+                require_pageable(parameter, "A parameter")
         self.page_parameters([p for _, p in self._with_gradients()])
         work = [(group, p, _gradient_storage(p)) for group, p in self._with_gradients()]
         if (ranks := job.joined()) is not None:
@@ -303,7 +306,8 @@ class PagedOptimizer(torch.optim.Optimizer):
         copies = vars(self).setdefault("_packed_copies", {})
         if not matches(copies.get(parameter), parameter, parameter.dtype):
             view = View.of(parameter).packed()
-            storage = Storage.weight(parameter._paged_storage.runtime, view.dtype, view.numel)
+            runtime = parameter._paged_storage.runtime
+            storage = Storage.weight(runtime, view.dtype, view.numel, parameter.device)
             copies[parameter] = PagedTensor.over(storage, view)
         return copies[parameter]
 
@@ -337,7 +341,7 @@ def warn_of_skipped_step(detail: str = "") -> None:
 def _follow_edits(target: PagedTensor, parameter: PagedTensor) -> PagedTensor:
     """Brings a packed copy up to date. Elements that were not edited keep their masters."""
     if target is not parameter:
-        values = parameter.to_plain()
+        values = parameter.to_plain().to(target.device)
         edited = target != values
         target[edited] = values[edited]
     return target

@@ -81,7 +81,7 @@ def adopt(weight: torch.Tensor, rounded: torch.Tensor, remainder: torch.Tensor) 
     if own is None or (rounded.dtype, remainder.dtype) != (weight.dtype, own.dtype):
         return
     for _, (target, *sources) in slices(own, weight, rounded, remainder):
-        current, high, low = (source.clone() for source in sources)
+        current, high, low = (source.clone().to(own.device) for source in sources)
         # A pair that was not made together can stand for any number, NaN included.
         genuine = split(join(high, low), high.dtype)[0].view(torch.int16) == high.view(torch.int16)
         fits = genuine & (current.view(torch.int16) == high.view(torch.int16))

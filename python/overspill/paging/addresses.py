@@ -89,11 +89,35 @@ def mirrored(storage: Storage, *, writable: bool) -> torch.UntypedStorage:
     return _addresses_of(storage).mirror(storage, writable=writable)
 
 
-def address(storage: Storage) -> int:
+class Address(int):
+    """An address on a GPU. The copy that it leads to is soon gone, and another may take its place.
+    So two are equal if they stand for the same byte of one storage, which is how ties are found."""
+
+    _place: tuple[int, int]
+
+    def __new__(cls, base: int, storage: Storage, offset_bytes: int) -> Address:
+        self = super().__new__(cls, base + offset_bytes)
+        self._place = (id(storage), offset_bytes)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Address) and self._place == other._place
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._place)
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
+def address(storage: Storage, offset_bytes: int = 0) -> int:
     """Of the current values, in the memory of the device."""
-    if storage.runtime.device.is_host:
-        return mirrored(storage, writable=True).data_ptr()
-    return _addresses_of(storage).lend(storage)
+    if storage.device.type == "cpu":
+        return mirrored(storage, writable=True).data_ptr() + offset_bytes
+    return Address(_addresses_of(storage).lend(storage), storage, offset_bytes)
 
 
 def read_to_disk(storage: Storage, view: View) -> torch.Tensor:
@@ -134,9 +158,11 @@ class StorageStandIn:
         self._element_bytes = element_bytes
 
     def data_ptr(self) -> int:
-        """On a GPU no address lasts long enough to tell storages apart, so it is only a number."""
+        """On a GPU it is only for comparing, so that looking for ties copies no weight there."""
         storage = self._storage
-        return address(storage) if storage.runtime.device.is_host else id(storage)
+        return (
+            address(storage) if storage.device.type == "cpu" else Address(id(storage), storage, 0)
+        )
 
     def nbytes(self) -> int:
         return self._storage.size_bytes

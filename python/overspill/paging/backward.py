@@ -33,13 +33,13 @@ def with_gradient_hooks(run_backward: Callable[..., Any]) -> Callable[..., Any]:
                 to_leaves, to_transposes = _walk(roots)
                 accumulates = kwargs.get("accumulate_grad", False)
                 _prepare(to_leaves, to_transposes, stack, accumulates=accumulates)
-                if (ranks := job.joined()) is not None:
-                    # A GPU's pass would have a thread of its own, which may issue no collective.
-                    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                    if accumulates:
-                        stack.enter_context(rank_gradients.averaging(ranks))
-                        rank_gradients.begin_if_needed(ranks, _receivers(to_leaves, args))
-                        rank_gradients.follow(ranks, to_leaves, stack)
+                # A GPU's pass would have a thread of its own, which hears no signal and may issue
+                # no collective.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                if accumulates and (ranks := job.joined()) is not None:
+                    stack.enter_context(rank_gradients.averaging(ranks))
+                    rank_gradients.begin_if_needed(ranks, _receivers(to_leaves, args))
+                    rank_gradients.follow(ranks, to_leaves, stack)
             return run_backward(roots, *args, **kwargs)
 
     return run

@@ -16,6 +16,7 @@ from overspill import _core
 from overspill.paging.addresses import read_to_disk
 from overspill.paging.execute import execute, execute_reading, map_tensors
 from overspill.paging.products import PRODUCTS, count_product
+from overspill.paging.recurrent import run_cudnn_rnn
 from overspill.paging.shared_gradients import add_in_store
 from overspill.paging.storage import Storage, moment_dtype, native_type
 from overspill.paging.tensor import PagedTensor
@@ -29,6 +30,7 @@ Handler = Callable[[Any, Args, Kwargs], Any]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_SCALING_BY_TENSOR = {aten._foreach_mul_.Tensor, aten._foreach_div_.Tensor}
 _LEAST_MAPPED_BYTES = 1 << 20
 _ONLY_READING = {
     aten.addmm.default,
@@ -139,8 +141,11 @@ def _set(op: Any, args: Args, kwargs: Kwargs) -> Any:
 def _shape_only(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(args[0], PagedTensor):
         return NotImplemented
-    like = View.of(args[0]).allocate(args[0].device)  # never touched, so it costs no RAM
-    return op(like, *args[1:], **kwargs)
+    # Its elements overlap, so it takes next to no memory. A copy keeps the order of its strides.
+    view = View.of(args[0])._replace(offset=0)
+    ranks = sorted({0, *view.strides})
+    strides = [0 if view == view.row_major() else ranks.index(each) for each in view.strides]
+    return op(view._replace(strides=tuple(strides)).allocate(args[0].device), *args[1:], **kwargs)
 
 
 def _cast(op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -250,6 +255,8 @@ def _zero(op: Any, args: Args, kwargs: Kwargs) -> Any:
 def _tensor_by_tensor(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """The operands of a whole list need never fit together."""
     count = next(len(arg) for arg in args if isinstance(arg, list))
+    if op in _SCALING_BY_TENSOR and args[1].dim() == 0 and all(map(whole_gradient, args[0])):
+        op, args = op.overloadpacket.Scalar, (args[0], args[1].item())  # one wait for a GPU
     names = [argument.name for argument in op._schema.arguments]
 
     def pick(name: str, value: Any, index: int) -> Any:
@@ -282,6 +289,7 @@ def _list_of_one(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 _SHORTCUTS: dict[Any, Handler] = {
+    aten._cudnn_rnn: run_cudnn_rnn,
     aten._to_copy: _cast,
     aten.add: add_in_store,
     aten.embedding: _lookup,

@@ -83,6 +83,9 @@ def execute(
         if overwrites and use.written and len(use.ranges) == 1 and use.written[0].dense:
             use.mode = Mode.OVERWRITE
 
+    if any(storage.store is not storage.runtime.store for storage in uses):
+        planned_args = _blocking(op, planned_args, planned_kwargs)
+
     call = _Call(op, uses)
     try:
         result = call.run(planned_args, planned_kwargs)
@@ -98,15 +101,22 @@ def execute(
     return result
 
 
+def _blocking(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """A frame may be pinned, and a copy between it and a GPU must not outlast the lease."""
+    kwargs.pop("non_blocking", None)
+    pairs = zip(op._schema.arguments, args, strict=False)
+    return tuple(False if argument.name == "non_blocking" else arg for argument, arg in pairs)
+
+
 @takes_leases
 def execute_reading(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A shorter way for the commonest operators: those that write nothing, return new tensors, and
     take their tensors as plain positional arguments."""
     paged = [(i, arg, View.of(arg)) for i, arg in enumerate(args) if isinstance(arg, PagedTensor)]
     storages = [arg._paged_storage for _, arg, _ in paged]
-    store = storages[0].runtime.store
+    store = storages[0].store
     if len(set(storages)) < len(storages) or not all(
-        storage.is_settled and storage.runtime.store is store for storage in storages
+        storage.is_settled and storage.store is store for storage in storages
     ):
         return execute(op, args, kwargs)
     leases = store.acquire(
@@ -144,7 +154,7 @@ class _Call:
     def _acquire(self) -> None:
         by_store: dict[Any, list[Storage]] = {}
         for storage in self._uses:
-            by_store.setdefault(storage.runtime.store, []).append(storage)
+            by_store.setdefault(storage.store, []).append(storage)
         for store, storages in by_store.items():
             accesses = [(s.stored, self._uses[s].mode, self._uses[s].ranges) for s in storages]
             for storage, lease in zip(storages, store.acquire(accesses), strict=True):
@@ -206,9 +216,20 @@ def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     found: list[torch.Tensor] = []
     for position, name in _written_arguments(op):
         map_tensors(found.append, args[position] if position < len(args) else kwargs.get(name))
-    if op is aten.native_batch_norm.default and args[5]:  # its schema hides these writes
-        found += args[3:5]
+    if places := _running_statistics(op):
+        named = {name: args[i] if i < len(args) else kwargs.get(name) for name, i in places.items()}
+        if named.get("training", named.get("use_input_stats", True)):
+            map_tensors(found.append, [named["running_mean"], named["running_var"]])
     return [tensor for tensor in found if isinstance(tensor, PagedTensor)]
+
+
+@functools.cache
+def _running_statistics(op: Any) -> dict[str, int]:
+    """The positions of a normalisation's arguments, whose schema may hide that it updates these."""
+    places = {argument.name: i for i, argument in enumerate(op._schema.arguments)}
+    only_reads = any(word in op._opname for word in ("backward", "no_training", "no_update"))
+    is_hidden = {"running_mean", "running_var"} <= places.keys() and not op._schema.is_mutable
+    return places if is_hidden and not only_reads else {}
 
 
 @functools.cache

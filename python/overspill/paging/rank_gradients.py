@@ -126,7 +126,7 @@ class _Pass:
             storage.zero_gradient()
             self._ranks.slices.share(storage.stored)
         self._reduced[weight] = self._totals[weight]
-        wire_dtype = torch.promote_types(part.dtype, member.wire_dtype or part.dtype)
+        wire_dtype = torch.promote_types(part.dtype, member.wire_dtype or torch.float32)
         return Summand(part, storage.stored, factor, wire_dtype)
 
     def finish(self) -> None:

@@ -6,13 +6,14 @@ import functools
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
 from overspill import _core
 from overspill.paging.view import View
 from overspill.stage.copies import bytes_of
+from overspill.stage.host_side import HostLease
 from overspill.stage.stage import StageLease
 from overspill.store import Runtime
 
@@ -27,6 +28,7 @@ _NATIVE_TYPES = {
 }
 _TORCH_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
 
+Lease = _core.Lease | StageLease | HostLease
 Create = Callable[[_core.DType, int], Any]
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -47,9 +49,9 @@ def moment_dtype(dtype: torch.dtype) -> torch.dtype:
     return real.to_complex() if dtype.is_complex else real
 
 
-def memory_of(holder: _core.Lease | StageLease | _core.Mirror) -> torch.UntypedStorage:
+def memory_of(holder: Lease | _core.Mirror) -> torch.UntypedStorage:
     """The holder's bytes. They stay held, however they are aliased."""
-    if isinstance(holder, StageLease):
+    if isinstance(holder, StageLease | HostLease):
         return holder.memory
     return bytes_of(holder).untyped_storage()
 
@@ -68,16 +70,24 @@ def takes_leases(function: Callable[Parameters, Result]) -> Callable[Parameters,
     return releasing
 
 
-class Origin(NamedTuple):
+class Origin(Protocol):
+    """Where the values of a storage come from while it stores none."""
+
+    def evaluate(self, view: View) -> torch.Tensor:
+        """Makes all of the values in memory, and gives this view of them."""
+
+
+class _Copy(NamedTuple):
     """What a lazy copy holds: a view of another storage, in a layout of its own."""
 
     source: Storage
     source_view: View
     layout: View
+    device: torch.device
 
     def evaluate(self, view: View) -> torch.Tensor:
-        """Makes the copy in RAM, and gives this view of it."""
-        return view.over(self.source.read(self.source_view, self.layout).untyped_storage())
+        values = self.source.read(self.source_view, self.layout).to(self.device)
+        return view.over(values.untyped_storage())
 
 
 class Storage:
@@ -88,9 +98,12 @@ class Storage:
 
     stored: Any  # a tensor of `runtime.store`
 
-    def __init__(self, runtime: Runtime, dtype: torch.dtype, count: int) -> None:
+    def __init__(
+        self, runtime: Runtime, dtype: torch.dtype, count: int, device: torch.device | None = None
+    ) -> None:
         self.runtime = runtime
-        self.device = runtime.device.torch_device
+        self.device = device or runtime.device.torch_device  # where operators on it run
+        self.store = runtime.store_for(self.device)
         self.dtype = dtype
         self.count = count
         self.size_bytes = count * dtype.itemsize
@@ -108,17 +121,21 @@ class Storage:
         self.addresses: Addresses | None = None  # that it has handed out
 
     @staticmethod
-    def weight(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
-        weight = Storage(runtime, dtype, count)._create(runtime.store.create_weight)
+    def weight(
+        runtime: Runtime, dtype: torch.dtype, count: int, device: torch.device | None = None
+    ) -> Storage:
+        weight = Storage(runtime, dtype, count, device)._create(runtime.store.create_weight)
         weight.is_weight = True
         return weight
 
     @staticmethod
-    def state(runtime: Runtime, dtype: torch.dtype, count: int) -> Storage:
-        return Storage(runtime, dtype, count)._create(runtime.store.create_state)
+    def state(
+        runtime: Runtime, dtype: torch.dtype, count: int, device: torch.device | None = None
+    ) -> Storage:
+        return Storage(runtime, dtype, count, device)._create(runtime.store.create_state)
 
     def new_state(self, dtype: torch.dtype, count: int) -> Storage:
-        return Storage.state(self.runtime, dtype, count)
+        return Storage.state(self.runtime, dtype, count, self.device)
 
     def ensure_remainder(self) -> None:
         """For a 16-bit weight that is about to get a master of its own."""
@@ -128,27 +145,40 @@ class Storage:
     def new_gradient(self, dtype: torch.dtype, count: int) -> Storage:
         """A gradient of this weight, or a successor to this gradient."""
         self.before_read()
-        gradient = Storage(self.runtime, dtype, count)._create(self._create_gradient)
+        gradient = Storage(self.runtime, dtype, count, self.device)._create(self._create_gradient)
         gradient.is_gradient = True
         return gradient
 
-    def copy(self, runtime: Runtime, dtype: torch.dtype) -> Storage:
+    def copy(
+        self, runtime: Runtime, dtype: torch.dtype, device: torch.device | None = None
+    ) -> Storage:
         """A weight that keeps its type keeps its master too."""
-        copy = (Storage.weight if self.is_weight else Storage.state)(runtime, dtype, self.count)
+        create = Storage.weight if self.is_weight else Storage.state
+        copy = create(runtime, dtype, self.count, device)
         copy.fill(copy.whole, self.read(self.whole))
         if self.remainder is not None and dtype == self.dtype:
-            copy.remainder = self.remainder.copy(runtime, self.remainder.dtype)
+            copy.remainder = self.remainder.copy(runtime, self.remainder.dtype, device)
         return copy
 
     def lazy_copy(self, view: View, layout: View) -> Storage:
         """A copy that takes no room until it, or this storage, is changed."""
         self.take_back()
-        copy = Storage(self.runtime, layout.dtype, layout.numel)
-        copy.origin = Origin(self, view, layout)
-        if self._copies is None:
-            self._copies = weakref.WeakSet()
-        self._copies.add(copy)
-        return copy
+        return Storage(self.runtime, layout.dtype, layout.numel, self.device)._follow(
+            self, view, layout
+        )
+
+    def moved(self, device: torch.device) -> Storage:
+        """Hands all that is stored, with the master, to a storage on another device, at no cost.
+        This one becomes a lazy copy: as in PyTorch, views from before a move keep their values."""
+        self.before_read()
+        moved = Storage(self.runtime, self.dtype, self.count, device)
+        moved.stored, moved.factor = self.stored, self.factor
+        moved.is_weight, moved.is_gradient = self.is_weight, self.is_gradient
+        moved.remainder = self.remainder and self.remainder.moved(device)
+        self.stored, self.factor, self.remainder, self.addresses = None, 1.0, None, None
+        self.is_weight = self.is_gradient = False
+        self._follow(moved, self.whole, self.whole)
+        return moved
 
     @property
     def whole(self) -> View:
@@ -261,6 +291,13 @@ class Storage:
         stage = self.runtime.stage
         return self.stored if stage is None else stage.stored(self.stored)
 
+    def _follow(self, source: Storage, view: View, layout: View) -> Storage:
+        self.origin = _Copy(source, view, layout, self.device)
+        if source._copies is None:
+            source._copies = weakref.WeakSet()
+        source._copies.add(self)
+        return self
+
     def _create(self, create: Create) -> Storage:
         native = native_type(self.dtype)
         self.stored = create(
@@ -271,5 +308,5 @@ class Storage:
     def _create_gradient(self, native: _core.DType, count: int) -> Any:
         return self.runtime.store.create_gradient(self.stored, native, count)
 
-    def _lease(self, mode: _core.AccessMode, view: View) -> _core.Lease | StageLease:
-        return self.runtime.store.acquire([(self.stored, mode, [view.byte_range])])[0]
+    def _lease(self, mode: _core.AccessMode, view: View) -> Lease:
+        return self.store.acquire([(self.stored, mode, [view.byte_range])])[0]

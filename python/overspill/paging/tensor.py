@@ -131,7 +131,7 @@ class PagedTensor(ZeroAttributes):
 
     def data_ptr(self) -> int:
         """Good for reading and writing until the tensor is next used; then ask again."""
-        return address(self._paged_storage) + View.of(self).byte_range[0] if self.numel() else 0
+        return address(self._paged_storage, View.of(self).byte_range[0]) if self.numel() else 0
 
     const_data_ptr = data_ptr
 
@@ -167,7 +167,7 @@ class PagedTensor(ZeroAttributes):
             raise RuntimeError("Only tensors that are graph leaves support deepcopy.")
         source = self._paged_storage
         if id(source) not in memo:  # views of one storage stay views of one copy
-            memo[id(source)] = source.copy(source.runtime, source.dtype)
+            memo[id(source)] = source.copy(source.runtime, source.dtype, source.device)
             memo.setdefault(id(memo), []).append(source)
         result = memo[id(self)] = self._twin(memo[id(source)], {})
         result.__dict__.update(copy.deepcopy(self._user_attributes(), memo))
@@ -284,7 +284,8 @@ def require_pageable(tensor: torch.Tensor, name: str) -> None:
     if tensor.is_meta:
         raise _core.Error(
             f"{name} is on the meta device, so it has no values. Build the model under "
-            "overspill.zero.Init, or load it with overspill.from_pretrained."
+            "overspill.zero.Init, or load it with overspill.from_pretrained, which needs no "
+            "`device_map`."
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise _core.Error(

@@ -13,6 +13,7 @@ from torch.utils import _foreach_utils
 from overspill import _core
 from overspill.paging.backward import with_gradient_hooks
 from overspill.paging.direct_gradients import HIDDEN_FROM_COMPILER
+from overspill.paging.recurrent import unless_paged
 from overspill.paging.storage import Storage
 from overspill.paging.tensor import (
     PLAIN_DATA,
@@ -22,6 +23,7 @@ from overspill.paging.tensor import (
     sink_gradient,
 )
 from overspill.paging.view import View
+from overspill.store import Runtime
 
 
 def install() -> None:
@@ -37,6 +39,9 @@ def install() -> None:
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
         for name in vars(kind).keys() & {"save", "save_to_buffer", "_save_for_lite_interpreter"}:
             setattr(kind, name, _refusing_paged(vars(kind)[name]))
+
+    rnn: Any = torch.nn.RNNBase
+    rnn.flatten_parameters = unless_paged(rnn.flatten_parameters)
 
     own = (PagedTensor.__torch_dispatch__, PagedTensor.to_plain, sink_gradient, _assign)
     for function in (*own, *HIDDEN_FROM_COMPILER):
@@ -73,11 +78,39 @@ def _assign(tensor: Any, value: torch.Tensor) -> None:
         return
     require_pageable(value, "The value assigned to `.data`")
     old, view = tensor._paged_storage, View.of(value).packed()
+    if value.device != old.device:
+        _prepare_move(old.runtime, value.device)
+        if _has_bits_of(tensor, value):
+            tensor.rebind(old.moved(value.device), View.of(tensor))
+            return
     if old.is_gradient:
-        storage = old.new_gradient(view.dtype, view.numel)
+        storage = old.new_gradient(view.dtype, view.numel).moved(value.device)
     else:
-        storage = Storage.weight(old.runtime, view.dtype, view.numel)
+        storage = Storage.weight(old.runtime, view.dtype, view.numel, value.device)
     tensor.rebind(storage.fill(view, value), view)
+
+
+def _prepare_move(runtime: Runtime, target: torch.device) -> None:
+    own = runtime.device.torch_device
+    if target.type == "cpu":
+        runtime.device.mark().synchronize()  # the value may come from a copy that did not block
+    elif target != own:
+        raise _core.Error(
+            f"This model was paged for {own}, and cannot move to {target}. Choose with the "
+            "config's `device`, and torch.cuda.set_device, before the model is paged."
+        )
+
+
+def _has_bits_of(tensor: PagedTensor, value: torch.Tensor) -> bool:
+    """`Module.to` assigns each parameter a copy of itself."""
+    view, storage = View.of(tensor), tensor._paged_storage
+    if not (
+        storage.is_filled_by(view) and value.dtype == view.dtype and view.same_order(View.of(value))
+    ):
+        return False
+    pair = (tensor.to_plain(), value.detach().resolve_conj().resolve_neg())
+    flat = (each.as_strided((view.numel,), (1,)).view(torch.uint8).cpu() for each in pair)
+    return torch.equal(*flat)
 
 
 def _refusing_paged(save: Callable[..., Any]) -> Callable[..., Any]:

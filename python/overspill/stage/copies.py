@@ -34,12 +34,12 @@ class Copier:
     """It waits for the disk. It waits for a copy only if the engine needs that copy's frame."""
 
     def __init__(self, engine: _core.Engine, device: Device) -> None:
-        self.uploaded_bytes = self.downloaded_bytes = 0
+        self.uploaded_bytes = self.downloaded_bytes = self.unpinned_bytes = 0
         self._engine, self._device = engine, device
         self._flying: deque[_Copy] = deque()
         self._lock = threading.RLock()  # any thread that waits in the engine may end a copy
-        self._unpins: dict[int, Callable[[], None]] = {}
-        weakref.finalize(self, _close, engine, self._flying, self._unpins).atexit = False
+        self._is_pinned: dict[int, bool] = {}  # by the address of each region in use
+        weakref.finalize(self, _close, engine, device, self._flying, self._is_pinned).atexit = False
         _copiers.add(self)
 
     def upload(
@@ -109,12 +109,18 @@ class Copier:
         offset, done = host.data_ptr() - base, 0
         while done < len(host):
             start = (offset + done) // _REGION_BYTES * _REGION_BYTES
-            if start not in self._unpins:
-                size_bytes = min(_REGION_BYTES, arena_bytes - start)
-                self._unpins[start] = self._device.pin(base + start, size_bytes)
+            if base + start not in self._is_pinned:
+                self._pin(base + start, min(_REGION_BYTES, arena_bytes - start))
             end = start + _REGION_BYTES - offset
             yield host[done:end], other[done:end]
             done = end
+
+    def _pin(self, address: int, size_bytes: int) -> None:
+        # First, for a Ctrl-C: a pin that outlived the arena would misdirect the next one's copies.
+        self._is_pinned[address] = True
+        if not self._device.pin(address, size_bytes):
+            self._is_pinned[address] = False
+            self.unpinned_bytes += size_bytes
 
 
 _copiers: weakref.WeakSet[Copier] = weakref.WeakSet()
@@ -131,10 +137,10 @@ def _finish(copy: _Copy) -> None:
 
 
 def _close(
-    engine: _core.Engine, flying: deque[_Copy], unpins: dict[int, Callable[[], None]]
+    engine: _core.Engine, device: Device, flying: deque[_Copy], is_pinned: dict[int, bool]
 ) -> None:
     """It is given the engine so that the arena outlives the pins."""
     for copy in flying:
         copy.event.synchronize()
-    for unpin in unpins.values():
-        unpin()
+    for address in filter(is_pinned.get, is_pinned):
+        device.unpin(address)

@@ -82,7 +82,7 @@ class Stage:
         self.budget = Budget(engine, device, device_bytes)
         self.copier = Copier(engine, device)
         self.cache = Cache(device, _write_back, ranks.end_a_reduction if ranks else lambda: False)
-        self._lock = threading.RLock() if ranks is None else ranks.lock
+        self.lock = threading.RLock() if ranks is None else ranks.lock
         self._order = _core.UseOrder()
         self._keys = itertools.count(_STEP_KEY + 1)
         self._by_key: weakref.WeakValueDictionary[int, Staged] = weakref.WeakValueDictionary()
@@ -104,7 +104,7 @@ class Stage:
 
     def acquire(self, accesses: Sequence[Access], *, quietly: bool = False) -> list[StageLease]:
         """`quietly` is for uses that are no part of the model's order."""
-        with self._lock:
+        with self.lock:
             self._catch_up()
             writes = any(mode is not Mode.READ for _, mode, _ in accesses)
             if self.ranks is not None and not quietly:
@@ -137,7 +137,7 @@ class Stage:
     ) -> None:
         """If the weight is shared, all must be."""
         outputs = [weight, *filter(None, [remainder]), *moments]
-        with self._lock:
+        with self.lock:
             self._catch_up()
             for tensor in (*outputs, gradient) if weight.share is None else ():
                 if tensor.share is not None:
@@ -161,7 +161,7 @@ class Stage:
         return 0.0 if tensor.is_blank else self.engine.sum_of_squares(self.stored(tensor))
 
     def end_step(self) -> None:
-        with self._lock:
+        with self.lock:
             self._catch_up()
             self._order.record(_STEP_KEY, 0)
             self.cache.wanted = {}
@@ -169,7 +169,7 @@ class Stage:
 
     def stored(self, tensor: Staged) -> _core.Tensor:
         """The engine's tensor, up to date and with no copy under way."""
-        with self._lock:
+        with self.lock:
             self._catch_up()
             if tensor.is_dirty:
                 _write_back(tensor)
@@ -196,7 +196,7 @@ class Stage:
     def provide_for(self, largest_bytes: int = 0, operand_bytes: int = 0) -> None:
         if largest_bytes <= self._largest_bytes and operand_bytes <= self.cache.window.size_bytes:
             return
-        with self._lock:
+        with self.lock:
             demand = (
                 max(largest_bytes, self._largest_bytes),
                 max(operand_bytes, self._operand_bytes),
@@ -208,6 +208,7 @@ class Stage:
         return {
             "uploaded_bytes": self.copier.uploaded_bytes,
             "downloaded_bytes": self.copier.downloaded_bytes,
+            "unpinned_bytes": self.copier.unpinned_bytes,
             "stage_hits": self._hits,
             "stage_misses": self._misses,
             "stage_peak_bytes": self.cache.peak_bytes,
@@ -313,7 +314,7 @@ class Stage:
 
     def _commit(self, lease: StageLease) -> None:
         tensor = lease.tensor
-        with self._lock:
+        with self.lock:
             lease.buffer.written_by(self.device.mark())
             self._uncommitted.discard(tensor)
             tensor.generation += 1

@@ -1,0 +1,109 @@
+"""How transformers loads a model inside a block that builds it into the store."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill.messages import first_line
+
+_with_default_kernels: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def streaming() -> Iterator[list[Callable[[], None]]]:
+    """Yields the work that must wait until the models are on their device."""
+    postponed: list[Callable[[], None]] = []
+    with contextlib.ExitStack() as stack:
+        # Left alone, it reads all tensors ahead on threads, from files that stay mapped.
+        variable = "HF_DEACTIVATE_ASYNC_LOAD"
+        if variable in os.environ:
+            stack.callback(os.environ.__setitem__, variable, os.environ[variable])
+        else:
+            stack.callback(os.environ.pop, variable, None)
+        os.environ[variable] = "1"
+
+        def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+            original = vars(owner)[name]
+            stack.callback(setattr, owner, name, original)
+            setattr(owner, name, wrapper(original))
+
+        if "transformers" in sys.modules:
+            loader: Any = importlib.import_module("transformers.modeling_utils")
+            if loader.is_deepspeed_zero3_enabled():
+                raise _core.ConfigError(
+                    "transformers has started DeepSpeed, which would empty this model's weights. "
+                    "Import TrainingArguments and HfDeepSpeedConfig from overspill.hf."
+                )
+            wrap(loader, "safe_open", _with_pread)
+            wrap(loader.PreTrainedModel, "from_pretrained", _on_the_host)
+            wrap(loader.PreTrainedModel, "set_use_kernels", functools.partial(_later, postponed))
+        yield postponed
+
+
+def _with_pread(safe_open: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(safe_open)(
+        lambda *args, **kwargs: safe_open(*args, **{**kwargs, "backend": "pread"})
+    )
+
+
+def _on_the_host(from_pretrained: Any) -> Any:
+    """A `device_map` would leave what does not fit the GPU on the meta device, where it cannot
+    train, and would fill the GPU's cache. A default device stands for one."""
+
+    @functools.wraps(from_pretrained.__func__)
+    def load(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("device_map", None)
+        on_gpu = torch.get_default_device().type == "cuda"
+        with torch.device("cpu") if on_gpu else contextlib.nullcontext():
+            result = from_pretrained.__func__(kind, *args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        _require_values(model)
+        if not (kwargs.get("use_kernels") or kwargs.get("kernel_config")):
+            _with_default_kernels.add(model)
+        return result
+
+    return classmethod(load)
+
+
+def _require_values(model: torch.nn.Module) -> None:
+    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise _core.Error(
+            f"Loading {type(model).__name__} left {len(empty)} parameter(s) on the meta device, "
+            f"with no values, such as {empty[0]}. Load it with no options that offload weights, "
+            "and check that its files hold them all."
+        )
+
+
+def _later(postponed: list[Callable[[], None]], method: Callable[..., None]) -> Callable[..., None]:
+    """transformers picks its kernels for the device that the model is on at that moment."""
+
+    @functools.wraps(method)
+    def postpone(model: Any, /, *args: Any, **kwargs: Any) -> None:
+        postponed.append(functools.partial(_set_kernels, model, args, kwargs))
+
+    return postpone
+
+
+def _set_kernels(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        model.set_use_kernels(*args, **kwargs)
+    except (OSError, ValueError) as error:  # such as a machine that cannot reach the hub
+        if model not in _with_default_kernels:
+            raise
+        model.reset_kernels()
+        logging.getLogger("overspill").warning(
+            "transformers cannot load the kernels that it would pick for this GPU, so PyTorch's "
+            "own operators run. Set USE_HUB_KERNELS=0 to stop it trying. It said: %s",
+            first_line(error),
+        )

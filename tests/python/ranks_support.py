@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 GLOBAL_ROWS = 12
 _COLLECTIVES = ("broadcast", "all_to_all_single", "all_gather_single", "reduce_scatter_single")
+_COLLECTIVES += ("all_gather_into_tensor", "reduce_scatter_tensor")  # their older names
 
 # Forked from a process that has done the imports, a rank starts in a moment.
 _context = multiprocessing.get_context("forkserver")
@@ -52,7 +53,7 @@ def own_rows(batch):
 
 def language_loss(model, step):
     """Of this rank's part of a batch that is the same on any number of ranks."""
-    ids = own_rows(support.tokens(step, GLOBAL_ROWS))
+    ids = own_rows(support.tokens(step, GLOBAL_ROWS)).to(support.device_of(model))
     return model(input_ids=ids, labels=ids).loss
 
 
@@ -60,6 +61,7 @@ def mlp_loss(model, step):
     weight = next(model.parameters())
     generator = torch.Generator().manual_seed(step)
     inputs = own_rows(torch.randn(GLOBAL_ROWS, weight.shape[1], generator=generator))
+    inputs = inputs.to(weight.device)
     return (model(inputs.to(weight.dtype)).float() - inputs.sin()).pow(2).mean()
 
 
@@ -70,9 +72,9 @@ def mean_history(histories):
     return stacked.mean(dim=0)
 
 
-def on_ranks(count, function, *arguments, seconds=120):
+def on_ranks(count, function, *arguments, seconds=120, context=_context):
     """Each rank's result. All must succeed, and issue their collectives as NCCL requires."""
-    outcomes, orders, statuses = _run(count, function, arguments, seconds)
+    outcomes, orders, statuses = _run(count, function, arguments, seconds, context)
     failures = [each.trace or each.message for each in outcomes if isinstance(each, Failure)]
     assert not failures, "\n".join(failures)
     assert statuses == [0] * count
@@ -93,8 +95,9 @@ def _start_fork_server():
         multiprocessing.forkserver.ensure_running()
 
 
-def _run(count, function, arguments, seconds):
-    _start_fork_server()
+def _run(count, function, arguments, seconds, context=_context):
+    if context is _context:
+        _start_fork_server()
     timeout = datetime.timedelta(seconds=seconds)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=timeout, wait_for_workers=False)
     variables = {
@@ -109,10 +112,8 @@ def _run(count, function, arguments, seconds):
     try:
         for number in range(count):
             own = {**variables, "RANK": str(number), "LOCAL_RANK": str(number)}
-            reader, writer = _context.Pipe(duplex=False)
-            processes.append(
-                _context.Process(target=_main, args=(own, writer, function, arguments))
-            )
+            reader, writer = context.Pipe(duplex=False)
+            processes.append(context.Process(target=_main, args=(own, writer, function, arguments)))
             processes[-1].start()
             writer.close()
             pipes.append(reader)

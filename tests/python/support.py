@@ -81,13 +81,19 @@ def tokens(step, rows=2):
     return torch.randint(3, VOCABULARY, (rows, 16), generator=generator)
 
 
+def device_of(model):
+    return next(model.parameters()).device
+
+
 def language_loss(model, step):
-    return model(input_ids=tokens(step), labels=tokens(step)).loss
+    ids = tokens(step).to(device_of(model))
+    return model(input_ids=ids, labels=ids).loss
 
 
 def mlp_loss(model, step):
     weight = next(model.parameters())
     inputs = torch.randn(8, weight.shape[1], generator=torch.Generator().manual_seed(step))
+    inputs = inputs.to(weight.device)
     return (model(inputs.to(weight.dtype)).float() - inputs.sin()).pow(2).mean()
 
 

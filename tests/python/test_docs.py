@@ -34,6 +34,8 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 NOT_RUN = {
     r"scripts/test\b|pytest ": "It is the test command itself.",
     r"scripts/setup\b|\. \.venv/bin/activate": "It has made the environment of these tests.",
+    r"scripts/gpu-kit |build/kit/run ": "The packaging stage writes a kit, and rehearses it.",
+    r"tests/fake_cuda/run ": "The gpu stage runs its tests in this way.",
     r"build/": "Another stage of scripts/test builds this program, and runs it.",
     r"(\S*python )?benchmarks/": "It is a benchmark.",
     r"mpirun ": "It needs several hosts.",
@@ -262,6 +264,7 @@ def flags_in_source(program):
         return {"--gtest_filter"}
     sources = {
         "benchmarks/run": "benchmarks/speed.py",
+        "build/kit/run": "scripts/kit/command.py",
         "build/release/simulator": "tests/cpp/simulator/main.cc",
     }
     return {"--help", *FLAG.findall(manual.text(sources.get(program, program)))}
@@ -368,7 +371,7 @@ def test_python_names_exist(page):
 def test_flags_in_sentences_and_tables_exist(page):
     known = FOREIGN_FLAGS | flags_of(BIN / "overspill")
     known = known.union(*map(flags_of_subcommand, SUBCOMMANDS))
-    programs = ["scripts/setup", "build/release/simulator"]
+    programs = ["scripts/setup", "scripts/gpu-kit", "build/kit/run", "build/release/simulator"]
     programs += [str(path.relative_to(ROOT)) for path in ROOT.glob("benchmarks/*.py")]
     known = known.union(*map(flags_in_source, programs))
     known |= set(FLAG.findall(manual.text("python/overspill/utils/zero_to_fp32.py")))

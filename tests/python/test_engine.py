@@ -285,3 +285,9 @@ def test_a_shard_of_an_awkward_size_comes_back_whole(count, tmp_path):
     stats = overspill.stats(model)
     assert stats["bytes_read"] > 6 * count
     assert stats["peak_memory_bytes"] < 100e6
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_asking_for_a_gpu_that_is_not_there(tmp_path):
+    with pytest.raises(overspill.ConfigError, match="finds no GPU"):
+        overspill.spill(support.mlp(), support.roomy(tmp_path, device="cuda"))

@@ -1,6 +1,5 @@
 """Several ranks beside one plain PyTorch process, on the same global batch."""
 
-import contextlib
 import copy
 
 import pytest
@@ -8,12 +7,10 @@ import ranks_support as ranks
 import support
 import torch
 from ranks_support import language_loss, mean_history, mlp_loss, on_ranks
-from simulated_device import simulated
 from support import assert_identical, mlp, run_engine, tiny, train, weights
 from test_models import Assorted
 
 import overspill
-from overspill.ranks import collectives
 
 MODELS = ["llama", "gpt2", "t5", "led", "mixtral", "mamba", "lora"]
 ADAMW = {"lr": 1e-3, "weight_decay": 0.1}
@@ -50,30 +47,28 @@ def test_ranks_match_one_pytorch_process(count, references, tmp_path):
             assert stats["peak_memory_bytes"] <= stats["memory_budget_bytes"] == 8 << 20
 
 
-def train_in_16_bits(folder, precision, on_device=False):
+def train_in_16_bits(folder, precision):
     block = {"enabled": True, **({"initial_scale_power": 19} if precision == "fp16" else {})}
     config = {
-        **ranks.config(folder, **({"device_memory": "2MiB"} if on_device else {})),
+        **ranks.config(folder),
         precision: {**block, **({"hysteresis": 1} if precision == "fp16" else {})},
         "optimizer": {"type": "AdamW", "params": ADAMW},
         "gradient_accumulation_steps": 2,
     }
-    with simulated(ranks.rank()) if on_device else contextlib.nullcontext():
-        engine, *_ = overspill.initialize(model=mlp(width=384, depth=6), config=config)
-        history = run_engine(engine, mlp_loss, steps=5)
-        return history, weights(engine.module), engine.skipped_steps, engine.loss_scale
+    engine, *_ = overspill.initialize(model=mlp(width=384, depth=6), config=config)
+    history = run_engine(engine, mlp_loss, steps=5)
+    return history, weights(engine.module), engine.skipped_steps, engine.loss_scale
 
 
 @pytest.mark.filterwarnings("ignore:A gradient is not finite")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bits_with_accumulation_on_the_cpu_and_on_a_device(precision, tmp_path):
+def test_16_bits_with_accumulation(precision, tmp_path):
     expected, *_ = train_in_16_bits(tmp_path, precision)
     results = on_ranks(3, train_in_16_bits, tmp_path, precision)
     actual = mean_history(result[0] for result in results)
     torch.testing.assert_close(actual, expected, rtol=1e-2, atol=0)
     for result in results:
         assert_identical(result[1:], results[0][1:])
-    assert_identical(on_ranks(3, train_in_16_bits, tmp_path, precision, True), results)
 
 
 def overflow_on_one_rank(folder):
@@ -287,15 +282,3 @@ def too_little_memory(folder):
 
 def test_the_least_budget_is_named_for_the_whole_machine(tmp_path):
     assert on_ranks(2, too_little_memory, tmp_path) == (0, 0)
-
-
-def train_with_nccls_calls(folder):
-    collectives.BY_BACKEND["gloo"] = collectives.Nccl
-    with simulated(ranks.rank()):
-        return train_with_clipping(folder, [1e3])
-
-
-def test_the_calls_made_for_nccl_give_the_same_on_gloo(tmp_path):
-    expected = train_with_clipping(None, [1e3])
-    for result in on_ranks(3, train_with_nccls_calls, tmp_path):
-        torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-7)

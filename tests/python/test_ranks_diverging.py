@@ -12,7 +12,6 @@ import support
 import torch
 import torch.distributed as dist
 from ranks_support import language_loss, mlp_loss, on_ranks, outcomes_on_ranks
-from simulated_device import simulated
 from support import assert_identical, mlp, tiny, train, weights
 
 import overspill
@@ -51,28 +50,25 @@ def path_of(kind, rank, step):
 KINDS = ["experts", "calls", "orders", "random"]
 
 
-def train_routed(folder, count, on_device=False):
+def train_routed(folder, count, kinds=KINDS):
     """With no folder it is the reference, which takes every rank's path in turn."""
     results = {}
-    for kind in KINDS:
+    for kind in kinds:
 
         def loss_of(model, step, kind=kind):
             losses = []
             for rank in range(count) if folder is None else [ranks.rank()]:
                 x = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(step + rank))
-                losses.append(model(x, path_of(kind, rank, step)))
+                losses.append(model(x.to(support.device_of(model)), path_of(kind, rank, step)))
             return sum(losses) / len(losses)
 
-        with simulated(ranks.rank()) if on_device else contextlib.nullcontext():
-            model = Routed()
-            if folder is not None:
-                overspill.spill(model, ranks.config(folder, device_memory="2MiB"))
-            optimizer = (torch.optim if folder is None else overspill).SGD(
-                model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1
-            )
-            results[kind] = train(model, optimizer, loss_of, 4, micro_steps=2)[:, 1], weights(model)
-        if on_device:
-            break
+        model = Routed()
+        if folder is not None:
+            overspill.spill(model, ranks.config(folder, device_memory="2MiB"))
+        optimizer = (torch.optim if folder is None else overspill).SGD(
+            model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1
+        )
+        results[kind] = train(model, optimizer, loss_of, 4, micro_steps=2)[:, 1], weights(model)
     return results
 
 
@@ -83,12 +79,6 @@ def test_other_branches_experts_and_numbers_of_calls(count, tmp_path):
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
         # Weight decay would have moved the expert that no rank used.
         assert_identical(result["experts"][1]["layers.4.weight"], Routed().layers[4].weight.data)
-
-
-def test_other_experts_on_a_device(tmp_path):
-    expected = train_routed(None, 2)["experts"]
-    for result in on_ranks(2, train_routed, tmp_path, 2, True):
-        torch.testing.assert_close(result["experts"], expected, rtol=1e-4, atol=1e-6)
 
 
 def generate_then_train(folder, lengths):

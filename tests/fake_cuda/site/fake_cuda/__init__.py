@@ -14,7 +14,7 @@ _STEPS = {
     "torch._C": ("native.install_hooks", "bindings.install"),
     "torch.distributed.constants": ("nccl.install", None),
     "torch": (None, "kernels.install"),
-    "triton.runtime.interpreter": (None, "triton_launch.install"),
+    "triton": (None, "triton_launch.install"),
 }
 
 

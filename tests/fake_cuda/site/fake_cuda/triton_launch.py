@@ -1,7 +1,10 @@
 """Triton's interpreter follows each argument's `data_ptr()`, as a compiled kernel does. Left alone
 it would work on copies."""
 
-from triton.runtime.interpreter import GridExecutor
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime.interpreter import GridExecutor, TensorHandle
 
 from fake_cuda import native
 
@@ -14,6 +17,13 @@ def _check_pointers(_, arguments, keywords):
     return arguments, keywords
 
 
+def _interpreted(function):
+    return lambda x: tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
+
+
 def install():
+    # The interpreter lacks these of CUDA's library, which Liger and TRL call.
+    libdevice.rsqrt = _interpreted(lambda x: 1 / np.sqrt(x))
+    libdevice.expm1, libdevice.tanh = _interpreted(np.expm1), _interpreted(np.tanh)
     GridExecutor._init_args_hst = _check_pointers
     GridExecutor._restore_args_dev = lambda *_: None

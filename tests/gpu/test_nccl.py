@@ -1,0 +1,129 @@
+"""Several ranks over NCCL, beside one plain PyTorch process."""
+
+import multiprocessing
+import os
+
+import pytest
+import random_programs
+import ranks_support as ranks
+import support
+import torch
+import torch.distributed as dist
+from gpu_support import ADAMW, IS_FAKE, WIDE, assert_close
+from ranks_support import language_loss, mean_history, mlp_loss
+from support import assert_identical, mlp, run_engine, tiny, train, weights
+from test_ranks_diverging import train_routed
+from torch.utils._pytree import tree_map_only
+
+import overspill
+from overspill.utils import safe_get_full_fp32_param as master
+
+
+def on_gpus(count, function, *arguments):
+    # A process that has touched a real GPU cannot fork, and who knows which import does.
+    options = {} if IS_FAKE else {"context": multiprocessing.get_context("spawn")}
+    return ranks.on_ranks(count, _on_a_gpu, function, arguments, seconds=200, **options)
+
+
+def _on_a_gpu(function, arguments):
+    if IS_FAKE:
+        os.environ["FAKE_CUDA_GPUS"] = str(ranks.size())
+    elif torch.cuda.device_count() < ranks.size():
+        # NCCL refuses two ranks on one GPU of one host. As two hosts, they talk over sockets.
+        os.environ.update(
+            NCCL_HOSTID=f"rank{ranks.rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+        )
+        os.environ["LOCAL_WORLD_SIZE"] = "1"
+    result = function(*arguments)
+    assert "nccl" in dist.get_backend_config()
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+
+def config(folder):
+    return ranks.config(folder, memory_mib=16, device_memory="4MiB")
+
+
+def train_llama(folder, diverge):
+    model = overspill.spill(tiny("llama", seed=ranks.rank(), **WIDE), config(folder))
+    assert model.device.index == ranks.rank() % torch.cuda.device_count()
+    optimizer = overspill.AdamW(model.parameters(), **ADAMW)
+    first = train(model, optimizer, language_loss, steps=2)
+    if diverge:
+        model.generate(support.tokens(0).cuda(), max_new_tokens=1 + 3 * ranks.rank())
+        if ranks.rank() == 0:
+            overspill.save_checkpoint(folder / "run", model, optimizer)
+        dist.barrier()
+        overspill.load_checkpoint(folder / "run", model, optimizer)
+    return torch.cat([first, train(model, optimizer, language_loss, steps=2, start=2)])
+
+
+def llama_on_one_gpu():
+    plain = tiny("llama", **WIDE).cuda()
+    return train(plain, torch.optim.AdamW(plain.parameters(), **ADAMW), language_loss, steps=4)
+
+
+@pytest.mark.parametrize("diverge", [pytest.param(False, marks=pytest.mark.smoke), True])
+def test_two_ranks_match_one(diverge, tmp_path):
+    assert_close(mean_history(on_gpus(2, train_llama, tmp_path, diverge)), llama_on_one_gpu())
+
+
+def load_move_and_train(folder):
+    model = overspill.from_pretrained(folder / "model", config(folder), device_map="auto")
+    optimizer = overspill.AdamW(model.parameters(), **ADAMW)
+    first = train(model, optimizer, language_loss, steps=2)
+    if ranks.rank() == 0:
+        model.cpu().save_pretrained(folder / "saved")
+        model.cuda()
+    dist.barrier()
+    saved = weights(model)
+    return torch.cat([first, train(model, optimizer, language_loss, steps=2, start=2)]), saved
+
+
+def test_ranks_load_a_model_and_one_takes_it_to_the_cpu(tmp_path):
+    tiny("llama", **WIDE).save_pretrained(tmp_path / "model")
+    histories, saved = zip(*on_gpus(2, load_move_and_train, tmp_path), strict=True)
+    assert_close(mean_history(histories), llama_on_one_gpu())
+    assert_identical(weights(type(tiny("llama")).from_pretrained(tmp_path / "saved")), saved[1])
+
+
+def average_in_16_bits(folder):
+    """Gives this rank's own gradient and the mean, and then what fp16 with accumulation does."""
+    plain = mlp(width=384).bfloat16()
+    paged = overspill.spill(mlp(width=384).bfloat16(), config(folder))
+    for model in (plain.cuda(), paged):
+        mlp_loss(model, 0).backward()
+    return plain[0].weight.grad, paged[0].weight.grad.clone(), train_in_fp16(folder)
+
+
+def train_in_fp16(folder):
+    settings = {
+        **config(folder),
+        "fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1},
+        "optimizer": {"type": "AdamW", "params": ADAMW},
+        "gradient_accumulation_steps": 2,
+    }
+    engine, *_ = overspill.initialize(model=mlp(width=384, depth=6), config=settings)
+    history = run_engine(engine, mlp_loss, steps=5)
+    return history, [master(each) for each in engine.module.parameters()], engine.loss_scale
+
+
+@pytest.mark.filterwarnings("ignore:A gradient is not finite")
+def test_16_bit_gradients_are_summed_in_32(tmp_path):
+    parts, means, runs = zip(*on_gpus(3, average_in_16_bits, tmp_path), strict=True)
+    expected = torch.stack(parts).double().mean(0).bfloat16()
+    assert (means[0] != expected).float().mean() < 0.02  # in 16 bits, about a third differ
+    actual = mean_history(history for history, *_ in runs)
+    torch.testing.assert_close(actual, train_in_fp16(tmp_path)[0], rtol=1e-2, atol=0)
+    for run in runs:
+        assert_identical(run[1:], runs[0][1:])
+
+
+def play_and_route(folder):
+    return random_programs.play_all(folder), train_routed(folder, 2, ["experts"])
+
+
+def test_random_programs_and_other_experts(tmp_path):
+    programs, routed = zip(*on_gpus(2, play_and_route, tmp_path), strict=True)
+    random_programs.check(programs)
+    for result in routed:
+        assert_close(result, train_routed(None, 2, ["experts"]))

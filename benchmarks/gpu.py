@@ -17,6 +17,7 @@ from on_gpu.runner import NoGpuError, Runner
 
 NO_GPU = 3
 _LOG_LINES = 25
+_ENDING_SECONDS = 2  # for the table, and to unload PyTorch
 
 
 def _parse() -> argparse.Namespace:
@@ -105,9 +106,10 @@ def main() -> int:
         return _conclude(arguments.report)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     ram_bytes = arguments.ram and int(arguments.ram * GIB)
+    deadline = started + arguments.seconds - _ENDING_SECONDS
     with processes.scratch_folder(arguments.path.resolve()) as folder:
         try:
-            runner = Runner(folder, started + arguments.seconds, arguments.tiny, ram_bytes)
+            runner = Runner(folder, deadline, arguments.tiny, ram_bytes)
         except NoGpuError:
             print("The GPU benchmark is skipped, as PyTorch finds no GPU.", file=sys.stderr)
             return NO_GPU

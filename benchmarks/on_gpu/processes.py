@@ -21,7 +21,7 @@ from measure import GIB
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05
-_EXIT_SECONDS = 30  # giving back 100 GiB of pinned memory takes a while
+_EXIT_SECONDS = 60  # giving back 100 GiB of pinned memory takes a while
 _LOG_CHARACTERS = 30_000  # the stacks of several threads
 
 

@@ -1,5 +1,6 @@
 """These tests need a GPU. They run alike on a real one, and under tests/fake_cuda/run."""
 
+import atexit
 import gc
 import os
 import zlib
@@ -23,6 +24,7 @@ def pytest_configure():
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
 def pytest_runtest_setup(item):

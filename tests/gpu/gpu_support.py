@@ -1,7 +1,9 @@
 """Plain PyTorch on the same GPU, to compare with."""
 
+import contextlib
 import copy
 import os
+import warnings
 
 import support
 import torch
@@ -52,3 +54,17 @@ def from_the_hub(name):
         )
     except OSError:
         return None
+
+
+@contextlib.contextmanager
+def synchronizing_operators():
+    """Yields a list that has an item for each, once the block has ended."""
+    found = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found += [each for each in caught if "called a synchronizing" in str(each.message)]

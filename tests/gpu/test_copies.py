@@ -1,34 +1,25 @@
 """The copies between the host and the GPU: their order, their bytes, and who waits for them."""
 
-import contextlib
 import gc
 import types
-import warnings
 from unittest import mock
 
 import pytest
 import support
 import torch
-from gpu_support import WIDE, assert_close, assert_trains_alike, cramped, twins
+from gpu_support import (
+    WIDE,
+    assert_close,
+    assert_trains_alike,
+    cramped,
+    synchronizing_operators,
+    twins,
+)
 from support import assert_identical, language_loss, mlp, mlp_loss, roomy, tiny, train
 
 import overspill
 from overspill.device import cuda
 from overspill.stage import copies, room
-
-
-@contextlib.contextmanager
-def synchronizing_operators():
-    """Yields a list that has an item for each, once the block has ended."""
-    found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield found
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    found += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
 def test_copies_wait_for_a_gpu_that_lags(tmp_path):

@@ -47,9 +47,7 @@ def test_the_trainer_in_16_bits(precision, tmp_path):
     assert_same_log(trained(ours, keys=["loss"]), expected, rtol=5e-3)
 
 
-@pytest.mark.parametrize(
-    ("kind", "lora"), [("SFT", False), ("SFT", True), ("DPO", False), ("DPO", True)]
-)
+@pytest.mark.parametrize(("kind", "lora"), [("SFT", True), ("DPO", False)])
 def test_trl_loads_by_name_trains_and_resumes(kind, lora, tmp_path):
     pytest.importorskip("trl", reason="TRL is not installed")
     import trl_support

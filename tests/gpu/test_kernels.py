@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from gpu_support import assert_trains_alike, cramped, twins
-from support import assert_identical, mlp, roomy, tiny, weights
+from gpu_support import assert_close, assert_trains_alike, cramped, synchronizing_operators, twins
+from support import assert_identical, mlp, mlp_loss, roomy, tiny, weights
 
 import overspill
+from overspill.paging import addresses
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from triton_kernel import double
@@ -15,7 +16,8 @@ def liger(module):
     return pytest.importorskip(f"liger_kernel.{module}", reason="Liger is not installed")
 
 
-def test_a_kernel_reads_and_writes_weights(tmp_path):
+def test_a_kernel_reads_and_writes_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(addresses, "_MOST_LENT_BYTES", 0)
     plain, paged = twins(mlp(depth=20), tmp_path)
     for model in (plain, paged):
         for source, target in zip(model[:-2:2], model[2::2], strict=True):  # more than are lent
@@ -39,6 +41,39 @@ def test_a_kernel_in_an_autograd_function_sees_each_step(tmp_path):
         return (Doubled.apply(model[0].bias) - 1).pow(2).sum()
 
     assert_trains_alike(*twins(mlp(), tmp_path), loss_of)
+
+
+def test_a_kernels_writes_are_kept_in_any_mode(tmp_path):
+    class Writing(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, model):
+            context.model = model
+            double[(1,)](model[0].bias, model[0].bias, 64)
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            for tensor in (context.model[2].bias, context.model[4].weight.grad):
+                double[(1,)](tensor, tensor, 64)
+            return gradient, None
+
+    seen = []
+    for model in twins(mlp(), tmp_path):
+        mlp_loss(model, 0).backward()
+        Writing.apply(torch.ones(1, device="cuda", requires_grad=True), model).backward()
+        with torch.inference_mode():
+            double[(1,)](model[6].bias, model[6].bias, 64)
+        seen.append((weights(model), model[4].weight.grad.clone()))
+    assert_close(*seen)
+
+
+def test_small_weights_are_lent_without_holding_up_the_host(tmp_path):
+    norm = liger("transformers.rms_norm").LigerRMSNorm
+    model = overspill.spill(torch.nn.Sequential(*(norm(64) for _ in range(20))), roomy(tmp_path))
+    inputs = torch.ones(1, 64, device="cuda")
+    with synchronizing_operators() as waits:
+        model(inputs).sum().backward()
+    assert not waits
 
 
 def test_ligers_norm_and_fused_loss(tmp_path):

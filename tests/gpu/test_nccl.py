@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 
+import hf_support
 import pytest
 import random_programs
 import ranks_support as ranks
@@ -127,3 +128,16 @@ def test_random_programs_and_other_experts(tmp_path):
     random_programs.check(programs)
     for result in routed:
         assert_close(result, train_routed(None, 2, ["experts"]))
+
+
+def run_the_trainer(folder):
+    rows = 4 // ranks.size()
+    trainer = hf_support.our_trainer(folder, tiny("llama"), per_device_train_batch_size=rows)
+    return hf_support.trained(trainer)
+
+
+def test_the_trainer_on_two_ranks(tmp_path):
+    hf_support.reset_accelerate()
+    expected = run_the_trainer(tmp_path)
+    for log in on_gpus(2, run_the_trainer, tmp_path):
+        assert_close(log, expected)

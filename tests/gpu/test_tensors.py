@@ -9,6 +9,7 @@ from gpu_support import assert_close, assert_trains_alike, twins
 from support import assert_identical, mlp, roomy, tiny, train, weights
 
 import overspill
+from overspill.ops.op_builder import AsyncIOBuilder
 
 
 def on_cpu(tensors):
@@ -59,6 +60,14 @@ def test_safetensors_saves_and_loads_a_tied_model(name, tmp_path):
     other = overspill.spill(tiny(name, seed=1), roomy(tmp_path))
     safetensors.torch.load_model(other, tmp_path / "paged")
     assert_identical(weights(other), weights(plain))
+
+
+def test_the_aio_handle_takes_tensors_on_the_gpu(tmp_path):
+    handle, values = AsyncIOBuilder().load().aio_handle(), torch.randn(1 << 16, device="cuda")
+    handle.sync_pwrite(values, str(tmp_path / "file"))
+    handle.async_pread(read := torch.empty_like(values), str(tmp_path / "file"))
+    handle.wait()
+    assert_identical(read, values)
 
 
 def test_addresses_tell_weights_apart_and_find_ties(tmp_path):

@@ -86,6 +86,29 @@ def test_autocast_and_recomputation(tmp_path):
     torch.testing.assert_close(*histories, rtol=5e-3, atol=0)
 
 
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+def test_pytorchs_own_optimizer(options, tmp_path):
+    pair = twins(tiny("llama"), tmp_path)
+    assert_close(*(train(each, torch.optim.AdamW(each.parameters(), **options)) for each in pair))
+
+
+def test_autocast_with_a_gradient_scaler(tmp_path):
+    losses = []
+    for model, library in zip(
+        twins(tiny("llama"), tmp_path), (torch.optim, overspill), strict=True
+    ):
+        optimizer, scaler = library.AdamW(model.parameters()), torch.amp.GradScaler()
+        for _ in range(4):
+            with torch.autocast("cuda"):
+                loss = language_loss(model, 0)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[1] == pytest.approx(losses[0], rel=2e-3)
+
+
 def test_a_stream_of_the_users_own(tmp_path):
     plain, paged = twins(mlp(width=512, depth=6), tmp_path)
     side = torch.cuda.Stream()

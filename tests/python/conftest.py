@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -13,3 +14,4 @@ def pytest_collection_finish():
     # The imports leave a great many objects, which each full collection would walk again.
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked

@@ -1,5 +1,6 @@
 """What the fork server imports once, so that no rank has to."""
 
+import atexit
 import gc
 import importlib
 
@@ -16,4 +17,5 @@ for module in MODULES:
     importlib.import_module(module)
 # A rank's collector would otherwise walk all these objects, and so copy their pages.
 gc.freeze()
+atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 gc.enable()

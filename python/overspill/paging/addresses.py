@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,13 +12,11 @@ from overspill.paging.storage import Storage, memory_of, takes_leases
 from overspill.paging.view import View
 from overspill.stage.room import tensor_over
 
-_MOST_LOANS = 16
+# Ending a loan holds up the host, to look for writes. So small ones last until the next step.
+_SURE_LOANS = 16
+_MOST_LOANS = 512
+_MOST_LENT_BYTES = 256 << 20
 _lenders: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()  # oldest first
-
-
-class _Loan(NamedTuple):
-    values: torch.Tensor
-    writable: bool
 
 
 class Addresses:
@@ -29,7 +27,7 @@ class Addresses:
         self._memory: torch.UntypedStorage | None = None
         self._mirrored: tuple[int, float] | None = None  # a staged tensor's generation and factor
         self._is_mirror_lent = False
-        self._loan: _Loan | None = None
+        self._loan: torch.Tensor | None = None
 
     @property
     def are_lent(self) -> bool:
@@ -56,23 +54,21 @@ class Addresses:
         return self._memory
 
     def lend(self, storage: Storage) -> int:
-        # Autograd's functions do not write their inputs, and looking for changes holds up the host.
-        writable = torch._C._is_fwd_grad_enabled() and torch._C._current_graph_task_id() < 0
-        if self._loan is None or (writable and not self._loan.writable):
-            self._loan = _Loan(_bits(storage, storage.whole), writable)
+        is_new = self._loan is None
+        if self._loan is None:
+            self._loan = _bits(storage, storage.whole)
         _lenders.pop(id(storage), None)
         _lenders[id(storage)] = storage
-        if len(_lenders) > _MOST_LOANS:
+        while is_new and _is_too_much_lent():
             next(_lenders.values()).take_back()
-        return self._loan.values.data_ptr()
+        return self._loan.data_ptr()
 
     def take_back(self, storage: Storage) -> None:
         """Stores what has been written through them."""
         loan, self._loan = self._loan, None
         if loan is not None:
             del _lenders[id(storage)]
-            if loan.writable:
-                _store_changes(storage, loan.values.untyped_storage())
+            _store_changes(storage, loan.untyped_storage())
         if not self._is_mirror_lent or self._mirror is None:
             return
         self._is_mirror_lent = False
@@ -128,6 +124,13 @@ def read_to_disk(storage: Storage, view: View) -> torch.Tensor:
     return view.packed().over(memory_of(mirror))
 
 
+def _is_too_much_lent() -> bool:
+    count = len(_lenders)
+    return count > _SURE_LOANS and (
+        count > _MOST_LOANS or sum(each.size_bytes for each in _lenders.values()) > _MOST_LENT_BYTES
+    )
+
+
 def _addresses_of(storage: Storage) -> Addresses:
     storage.addresses = storage.addresses or Addresses()
     return storage.addresses
@@ -141,9 +144,9 @@ def _bits(storage: Storage, view: View) -> torch.Tensor:
 def _store_changes(storage: Storage, memory: torch.UntypedStorage) -> None:
     bits = View.flat(torch.uint8, storage.size_bytes)
     new = bits.over(memory).to(storage.device)
-    differs = _bits(storage, storage.whole) != new
-    changed = differs.view(storage.count, storage.dtype.itemsize).any(dim=1)
-    if changed.any():
+    old = _bits(storage, storage.whole)
+    if not torch.equal(old, new):
+        changed = (old != new).view(storage.count, storage.dtype.itemsize).any(dim=1)
         storage.before_write()
         storage.clear_remainder(storage.whole, changed)
         storage.fill(bits, new)

@@ -144,7 +144,8 @@ class Storage:
 
     def new_gradient(self, dtype: torch.dtype, count: int) -> Storage:
         """A gradient of this weight, or a successor to this gradient."""
-        self.before_read()
+        if self.origin is not None or self.refusal:
+            self.before_read()
         gradient = Storage(self.runtime, dtype, count, self.device)._create(self._create_gradient)
         gradient.is_gradient = True
         return gradient

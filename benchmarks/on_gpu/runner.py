@@ -27,7 +27,8 @@ _ENVIRONMENT = {
 }
 _IMPORTED_LATE = ("peft", "torch._dynamo", "torch._inductor.config", "torch.distributed.tensor")
 _PROBE_SECONDS = 60
-_TINY_SECONDS, _TINY_LIMIT_SECONDS = 2, 300  # the limit leaves DeepSpeed time to compile
+_TINY_SECONDS, _TINY_LIMIT_SECONDS = 2, 90
+_COMPILING_SECONDS = 300  # DeepSpeed's operators, on few cores
 _RAM_OVER_DISK = 3  # in speed
 _EXIT_SHARE = 0.1  # of a run's seconds, kept back for its memory to be freed
 
@@ -36,8 +37,10 @@ class NoGpuError(Exception):
     pass
 
 
-def _limit_seconds(run: Run, setup: needs.Setup) -> float:
+def _limit_seconds(run: Run, setup: needs.Setup, tiny: bool) -> float:
     """After this a run is taken to hang. Disks differ more than the rest of a machine."""
+    if tiny:
+        return _TINY_LIMIT_SECONDS + _COMPILING_SECONDS * (run.system == "deepspeed")
     return (6 if setup.home == "disk" else 2.5) * run.seconds + 30
 
 
@@ -53,7 +56,7 @@ class Runner:
             os.environ.setdefault("OMP_NUM_THREADS", "1")
         self._jobs = importlib.import_module("on_gpu.jobs")
         for name in _IMPORTED_LATE:
-            with contextlib.suppress(ImportError):  # the run that needs it will say so
+            with contextlib.suppress(Exception):  # a run that needs it fails with the reason
                 importlib.import_module(name)
         gc.freeze()  # so that no fork copies these objects, or searches them for cycles
         atexit.register(gc.unfreeze)  # or extension modules report them as leaks
@@ -97,7 +100,7 @@ class Runner:
         if obstacles:  # the state is in RAM in place of the disk
             run = run._replace(seconds=run.seconds // _RAM_OVER_DISK)
         expected = _TINY_SECONDS if self._tiny else run.seconds
-        limit = _TINY_LIMIT_SECONDS if self._tiny else _limit_seconds(run, setup)
+        limit = _limit_seconds(run, setup, self._tiny)
         left = self._deadline - time.monotonic()
         if left < expected and not trace_file:
             reason = f"it takes about {expected} s, and {max(0, math.floor(left))} s were left"

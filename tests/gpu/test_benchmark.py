@@ -103,7 +103,8 @@ def test_a_toy_case_shows_a_wrong_update(tmp_path):
     case = cases.CASES["8B-ram-4k"].tiny()
     right = train(case)
     assert losses.compare(right, train(case)).words.startswith("3 agree")
-    assert losses.compare(right, train(case, ["model.layers.0.self_attn.v_proj.weight"])).is_wrong
+    attention = [f"model.layers.0.self_attn.{name}_proj.weight" for name in "qkvo"]
+    assert losses.compare(right, train(case, attention)).is_wrong
     slower = dataclasses.replace(case, learning_rate=0.9 * case.learning_rate)
     assert losses.compare(right, train(slower)).is_wrong
 

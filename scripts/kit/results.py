@@ -52,5 +52,5 @@ class Results:
         return [json.loads(line) for line in lines[:-1]]
 
     def say(self, text: str) -> None:
-        append_text(self / SUMMARY, text + "\n")
         print(text, flush=True)
+        append_text(self / SUMMARY, text + "\n")

@@ -61,7 +61,10 @@ class Runner:
                 if left := self._sweeper.sweep():
                     self._results.say(f"Processes {left} do not end, and may disturb what follows.")
                 for part in stage.parts:
-                    shutil.rmtree(self._workspace.scratch(part), ignore_errors=True)
+                    self._clear(part)
+
+    def _clear(self, part: str) -> None:
+        shutil.rmtree(self._workspace.scratch(part), ignore_errors=True)
 
     def _stop(self, number: int, _frame: object) -> None:
         self.stopped_by = signal.Signals(number)
@@ -89,6 +92,7 @@ class Runner:
                     continue
                 running.pop(part).end()
                 problem = self._problem_of(status) or self._take_output_of(part)
+                self._clear(part)  # first, as it may have filled the disk that the results are on
                 last_lines = [line for line in list(process.last_lines) if line.strip()]
                 last_lines = last_lines[-_LAST_LINES:] if problem else []
                 self._finish(Outcome(part, problem, seconds, limit_seconds, last_lines))

@@ -59,11 +59,12 @@ class Workspace:
         caches, sites = self.root / "caches", [self.site(name) for name in ("overspill", *packages)]
         caches.mkdir(exist_ok=True)
         variables = {
-            # Without a network, each look at the hub or the host's name would wait and retry.
+            # Without a network, each look at the hub or at a host's name would wait and retry.
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_CACHE": str(_hub_cache()),
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
+            "RES_OPTIONS": "timeout:1 attempts:1",
             **os.environ,
             "TMPDIR": str(self.scratch(part)),
             "XDG_CACHE_HOME": str(caches),

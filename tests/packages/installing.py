@@ -110,3 +110,12 @@ class Environment:
         assert report["losses"][-1] < report["losses"][0] - 0.1
         assert (folder / "tuned/model.safetensors").exists()
         return report
+
+
+def rehearse(machine, kit, results, *arguments, python=sys.executable):
+    """What a tiny run of the GPU kit prints. The fake device is built for `python`'s PyTorch."""
+    on_fake = [ROOT / "tests/fake_cuda/run", python, "--", machine.python]
+    variables = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    # The kit's own limits are for 16 cores, which compile DeepSpeed's operators in a minute.
+    flags = ["--tiny", "--seconds", 3000, *arguments]
+    return run(*on_fake, kit / "run", results, *flags, env=variables).stdout

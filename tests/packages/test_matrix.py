@@ -1,12 +1,13 @@
-"""What is too slow for every change: builds from nothing, other PyTorches and emulated CPUs."""
+"""What is too slow for every change: builds from nothing, other releases and emulated CPUs."""
 
 import platform
 import re
 import shutil
+import subprocess
 from importlib import metadata
 
 import pytest
-from installing import PROJECT, ROOT, Environment, run
+from installing import PROJECT, ROOT, Environment, rehearse, run
 from packaging.requirements import Requirement
 
 NEWEST_TORCH = "2.14.1"
@@ -14,6 +15,12 @@ EXTRAS = ["hf", "lora", "trl"]
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "xxhash"]
 # Where a new release of PyTorch or of Hugging Face's libraries would show first.
 CORE_TESTS = ["checkpoint", "gradients", "hf_peft", "hf_trainer", "loading", "paged_tensor"]
+# What docs/gpu-kit.md says of the GPU machine.
+GPU_MACHINE = """
+    torch==2.11.0 transformers==5.17.0 accelerate==1.15.0 huggingface-hub==1.33.0 numpy==2.5.2
+    safetensors==0.8.0 aiohttp einops msgpack ninja pandas peft pip py-cpuinfo pyarrow pytest
+    pytest-timeout pytest-xdist requests xxhash
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +39,34 @@ def wheel(dist):
 @pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
     """Borrows nothing: pip brings the dependencies, with the PyTorch of the other tests."""
-    torch = metadata.version("torch").partition("+")[0]
-    return Environment(tmp_path_factory.mktemp("env")).install(wheel, f"torch=={torch}")
+    return Environment(tmp_path_factory.mktemp("env")).install(wheel, same_torch())
 
 
 @pytest.fixture(scope="module")
 def losses(installed, job, tmp_path_factory):
     report = installed.finetune(job, tmp_path_factory.mktemp("reference"))
     return pytest.approx(report["losses"], rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def stable_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stable")
+    run(ROOT / "scripts/dist", "--python", find_python("3.12"), folder)
+    (wheel,) = folder.glob("*-cp312-abi3-manylinux*.whl")
+    return wheel
+
+
+def same_torch():
+    return f"torch=={metadata.version('torch').partition('+')[0]}"
+
+
+def find_python(version):
+    """pyenv's stand-in on PATH fails unless that version is the chosen one."""
+    name = f"python{version}"
+    search = f"{name} -c 'import sys; print(sys.executable)' || pyenv whence --path {name}"
+    found = subprocess.run(search, shell=True, capture_output=True, text=True).stdout.splitlines()
+    assert found, f"Install Python {version}, on PATH or with pyenv."
+    return found[-1]
 
 
 def lowest_releases():
@@ -84,6 +111,22 @@ def test_the_same_wheel_with_other_releases(releases, wheel, job, losses, tmp_pa
     environment.finetune(job, tmp_path / "lora", "--lora", 8)
     files = [ROOT / f"tests/python/test_{name}.py" for name in CORE_TESTS]
     run(environment.python, "-m", "pytest", "-q", f"--basetemp={tmp_path}/tests", *files)
+
+
+@pytest.mark.parametrize("version", ["3.12", "3.13"])
+def test_one_wheel_trains_from_python_3_12_on(version, stable_wheel, job, losses, tmp_path):
+    environment = Environment(tmp_path / "env", find_python(version))
+    environment.install(stable_wheel, same_torch())
+    assert environment.evaluate("import sys; print(sys.version)").startswith(f"{version}.")
+    assert environment.finetune(job, tmp_path)["losses"] == losses
+
+
+def test_the_whole_gpu_kit_with_the_gpu_machines_releases(tmp_path):
+    machine = Environment(tmp_path / "env", find_python("3.12")).install(*GPU_MACHINE.split())
+    run(ROOT / "scripts/gpu-kit", tmp_path / "kit")
+    printed = rehearse(machine, tmp_path / "kit", tmp_path / "results", python=machine.python)
+    for package in ("liger", "trl", "deepspeed"):
+        assert re.search(rf"(?m)^{package} .* passed$", printed)
 
 
 @pytest.fixture

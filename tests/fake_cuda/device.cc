@@ -264,7 +264,9 @@ void throw_pending_error() {
 }
 
 void synchronize_stream() {
-  if (machine().panel.warns_of_waits) TORCH_WARN("called a synchronizing CUDA operation");
+  if (machine().panel.warns_of_waits) {
+    TORCH_WARN("called a synchronizing CUDA operation");
+  }
   machine().synchronize(machine().record(this_stream));
 }
 

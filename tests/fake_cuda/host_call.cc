@@ -36,7 +36,7 @@ void map_tensors(c10::IValue& value, const std::function<Tensor(const Tensor&)>&
       map_tensors(item, function);
       mapped.push_back(std::move(item));
     }
-    value = std::move(mapped);
+    value = mapped;
   }
 }
 

@@ -106,7 +106,7 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<c10::Scala
                                            c10::dtype_or_default(type));
 }
 
-void resize_storage(c10::Storage storage, int64_t size_bytes) {
+void resize_storage(const c10::Storage& storage, int64_t size_bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const c10::DeviceGuard guard(storage.device());
   c10::DataPtr data = device_allocator()->allocate(size_bytes);

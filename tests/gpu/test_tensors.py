@@ -62,22 +62,28 @@ def test_safetensors_saves_and_loads_a_tied_model(name, tmp_path):
     assert_identical(weights(other), weights(plain))
 
 
-def test_the_aio_handle_takes_tensors_on_the_gpu(tmp_path):
-    handle, values = AsyncIOBuilder().load().aio_handle(), torch.randn(1 << 16, device="cuda")
-    handle.sync_pwrite(values, str(tmp_path / "file"))
-    handle.async_pread(read := torch.empty_like(values), str(tmp_path / "file"))
-    handle.wait()
-    assert_identical(read, values)
+def test_the_aio_handle_takes_gpu_and_pinned_tensors(tmp_path):
+    handle, file = AsyncIOBuilder().load().aio_handle(), str(tmp_path / "file")
+    source = torch.randn(5000, device="cuda")
+    on_gpu, pinned = torch.zeros_like(source), torch.zeros(5000).pin_memory()
+    handle.async_pwrite(source, file)
+    handle.async_pread(on_gpu, file)
+    handle.sync_pread(pinned, file)
+    assert on_gpu.equal(source) and pinned.equal(source.cpu()) and handle.is_pinned(pinned)
 
 
 def test_addresses_tell_weights_apart_and_find_ties(tmp_path):
     model = overspill.spill(mlp(depth=40), roomy(tmp_path))
-    addresses = [parameter.data_ptr() for parameter in model.parameters()]
-    assert len(set(addresses)) == 80
+    addresses = []
+    for parameter in model.parameters():
+        addresses.append(parameter.data_ptr())
+        parameter.sum()  # which ends the loan, so that the next can take its place
+    assert len(set(addresses)) == 80 > len(set(map(int, addresses)))
     weight = model[0].weight
-    assert weight.t().data_ptr() == addresses[0] == weight.untyped_storage().data_ptr()
+    assert weight.t().data_ptr() == weight.data_ptr() == weight.untyped_storage().data_ptr()
     assert weight[1].data_ptr() != weight.data_ptr()
     assert weight[1].data_ptr() - weight.data_ptr() == weight[0].nbytes
+    assert (weight.data_ptr() == addresses[0]) == (int(weight.data_ptr()) == int(addresses[0]))
 
 
 def test_a_tensor_like_a_weight_takes_only_its_own_memory(tmp_path):

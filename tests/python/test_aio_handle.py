@@ -212,16 +212,6 @@ def test_a_file_has_the_values_in_row_major_order(kind, later, can_hold, handle,
     assert file.read_bytes() == raw(source) and target.equal(source)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
-def test_gpu_and_pinned_tensors(handle, file):
-    source = torch.randn(5000, device="cuda")
-    on_gpu, pinned = torch.zeros_like(source), torch.zeros(5000).pin_memory()
-    handle.async_pwrite(source, file)
-    handle.async_pread(on_gpu, file)
-    handle.sync_pread(pinned, file)
-    assert on_gpu.equal(source) and pinned.equal(source.cpu()) and handle.is_pinned(pinned)
-
-
 def test_paged_weights(handle, file, tmp_path):
     model = mlp()
     expected = next(model.parameters()).detach().clone()

@@ -45,9 +45,11 @@ def streaming() -> Iterator[list[Callable[[], None]]]:
                     "transformers has started DeepSpeed, which would empty this model's weights. "
                     "Import TrainingArguments and HfDeepSpeedConfig from overspill.hf."
                 )
-            wrap(loader, "safe_open", _with_pread)
-            wrap(loader.PreTrainedModel, "from_pretrained", _on_the_host)
-            wrap(loader.PreTrainedModel, "set_use_kernels", functools.partial(_later, postponed))
+            kind = loader.PreTrainedModel
+            if not hasattr(kind.set_use_kernels, "is_postponed"):  # else an outer block has done it
+                wrap(loader, "safe_open", _with_pread)
+                wrap(kind, "from_pretrained", _on_the_host)
+                wrap(kind, "set_use_kernels", functools.partial(_later, postponed))
         yield postponed
 
 
@@ -92,14 +94,17 @@ def _later(postponed: list[Callable[[], None]], method: Callable[..., None]) -> 
     def postpone(model: Any, /, *args: Any, **kwargs: Any) -> None:
         postponed.append(functools.partial(_set_kernels, model, args, kwargs))
 
+    vars(postpone)["is_postponed"] = True
     return postpone
 
 
 def _set_kernels(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    is_default = model in _with_default_kernels
+    _with_default_kernels.discard(model)  # only the first call is the loader's own
     try:
         model.set_use_kernels(*args, **kwargs)
     except (OSError, ValueError) as error:  # such as a machine that cannot reach the hub
-        if model not in _with_default_kernels:
+        if not is_default:
             raise
         model.reset_kernels()
         logging.getLogger("overspill").warning(

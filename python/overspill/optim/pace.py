@@ -12,7 +12,7 @@ from overspill.store import Runtime
 
 _log = logging.getLogger("overspill")
 _ROWS, _WIDTH = 512, 1024
-_GPU_SIZES = 4096, 4096
+_GPU_WIDTHS = (256, 1024, 4096)
 _PROBE_SECONDS = 0.05
 
 
@@ -27,7 +27,16 @@ def end_step(runtime: Runtime, dtype: torch.dtype) -> None:
 
 def _flops_per_second(dtype: torch.dtype, device: Device) -> float:
     """Of a large product. A step of few tokens runs far below that, so it is no guide."""
-    rows, width = (_ROWS, _WIDTH) if device.torch_device.type == "cpu" else _GPU_SIZES
+    if device.is_host:
+        return _rate_of_product(_ROWS, _WIDTH, dtype, device)
+    for width in _GPU_WIDTHS:
+        rate = _rate_of_product(width, width, dtype, device)
+        if 2 * (4 * width) ** 3 / rate > 10 * _PROBE_SECONDS:  # the next would take too long
+            break
+    return rate
+
+
+def _rate_of_product(rows: int, width: int, dtype: torch.dtype, device: Device) -> float:
     inputs = torch.ones(rows, width, dtype=dtype, device=device.torch_device)
     weight = torch.ones(width, width, dtype=dtype, device=device.torch_device)
     times: list[float] = []

@@ -86,18 +86,25 @@ def mirrored(storage: Storage, *, writable: bool) -> torch.UntypedStorage:
 
 
 class Address(int):
-    """An address on a GPU. The copy that it leads to is soon gone, and another may take its place.
-    So two are equal if they stand for the same byte of one storage, which is how ties are found."""
+    """An address on a GPU. The copy that it leads to is soon gone, and another weight's may take
+    its place, which must not pass for a tie. So two are equal only for one byte of one storage."""
 
     _place: tuple[int, int]
+    _is_real: bool
 
-    def __new__(cls, base: int, storage: Storage, offset_bytes: int) -> Address:
-        self = super().__new__(cls, base + offset_bytes)
-        self._place = (id(storage), offset_bytes)
+    def __new__(cls, storage: Storage, offset_bytes: int = 0, base: int | None = None) -> Address:
+        """With no `base` it is only a number, which equals any address of that byte."""
+        self = super().__new__(cls, (id(storage) if base is None else base) + offset_bytes)
+        self._place, self._is_real = (id(storage), offset_bytes), base is not None
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Address) and self._place == other._place
+        # Code that keeps a pointer must also see that it has changed.
+        return (
+            isinstance(other, Address)
+            and self._place == other._place
+            and (int(self) == int(other) or not (self._is_real and other._is_real))
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -113,7 +120,7 @@ def address(storage: Storage, offset_bytes: int = 0) -> int:
     """Of the current values, in the memory of the device."""
     if storage.device.type == "cpu":
         return mirrored(storage, writable=True).data_ptr() + offset_bytes
-    return Address(_addresses_of(storage).lend(storage), storage, offset_bytes)
+    return Address(storage, offset_bytes, _addresses_of(storage).lend(storage))
 
 
 def read_to_disk(storage: Storage, view: View) -> torch.Tensor:
@@ -163,9 +170,7 @@ class StorageStandIn:
     def data_ptr(self) -> int:
         """On a GPU it is only for comparing, so that looking for ties copies no weight there."""
         storage = self._storage
-        return (
-            address(storage) if storage.device.type == "cpu" else Address(id(storage), storage, 0)
-        )
+        return address(storage) if storage.device.type == "cpu" else Address(storage)
 
     def nbytes(self) -> int:
         return self._storage.size_bytes

@@ -227,9 +227,8 @@ def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _running_statistics(op: Any) -> dict[str, int]:
     """The positions of a normalisation's arguments, whose schema may hide that it updates these."""
     places = {argument.name: i for i, argument in enumerate(op._schema.arguments)}
-    only_reads = any(word in op._opname for word in ("backward", "no_training", "no_update"))
-    is_hidden = {"running_mean", "running_var"} <= places.keys() and not op._schema.is_mutable
-    return places if is_hidden and not only_reads else {}
+    only_reads = any(word in op._opname for word in ("backward", "functional", "_no_"))
+    return places if {"running_mean", "running_var"} <= places.keys() and not only_reads else {}
 
 
 @functools.cache

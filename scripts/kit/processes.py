@@ -9,7 +9,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -54,6 +54,10 @@ class Process:
             Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     @property
     def seconds(self) -> float:
@@ -106,6 +110,15 @@ class Sweeper:
         self.adopts = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *arguments) == 0
         # The core of a process that holds a model would fill the disk.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    def reap(self, watched: Iterable[Process]) -> None:
+        """As init would: a test may wait for an orphan's id to go."""
+        others = {process.pid for process in watched}
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if ended.si_pid in others:
+                    return
+                os.waitpid(ended.si_pid, 0)
 
     def sweep(self) -> list[int]:
         """Kills all that this process started. Returns the ids of those that do not go."""

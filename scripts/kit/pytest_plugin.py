@@ -46,7 +46,8 @@ class _Recorder:
             record["reason"] = report.longrepr[2].removeprefix("Skipped: ")
         elif not report.passed:
             crash = getattr(report.longrepr, "reprcrash", None)
-            record["reason"] = (crash.message if crash else report.longreprtext)[-_TEXT_CHARACTERS:]
+            reason = crash.message if crash else report.longreprtext.strip().rpartition("\n")[2]
+            record["reason"] = reason[:_TEXT_CHARACTERS]
             record["traceback"] = report.longreprtext[-_TEXT_CHARACTERS:]
         if not report.skipped:
             record["output"] = (report.capstdout + report.capstderr)[-_TEXT_CHARACTERS:]

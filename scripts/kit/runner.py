@@ -86,6 +86,7 @@ class Runner:
                 self._finish(Outcome(part, f"could not start: {error}"))
         while running:
             time.sleep(_POLL_SECONDS)
+            self._sweeper.reap(running.values())
             for part, process in list(running.items()):
                 status, seconds = process.exit_status(), process.seconds
                 if status is None and seconds < limit_seconds and not self.stopped_by:

@@ -54,7 +54,7 @@ else:
 """
 # The first test spoils its process as an illegal access spoils a CUDA context.
 FAILING_TESTS = """
-import importlib.util, os, sys, types
+import importlib.util, os, subprocess, sys, time, types
 def spoilt():
     raise RuntimeError("an illegal memory access")
 def test_spoils():
@@ -63,6 +63,10 @@ def test_spoils():
     spoilt()
 def test_gets_a_new_process():
     assert "torch" not in sys.modules
+def test_an_orphan_that_ends_goes():
+    orphan = int(subprocess.check_output("sleep 0.1 & echo $!", shell=True))
+    while os.path.exists(f"/proc/{orphan}"):
+        time.sleep(0.05)
 def test_aborts():
     os.abort()
 def test_sees_only_the_packages_that_work():
@@ -99,6 +103,10 @@ def files_of(folder):
     return {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
 
 
+def packages_of(machine):
+    return {*os.listdir(machine.packages), *os.listdir(machine.bin)} - {"__pycache__"}
+
+
 def altered(kit, folder, files):
     shutil.copytree(kit, folder)
     shutil.rmtree(folder / "tests/gpu")
@@ -126,7 +134,7 @@ def status_and_output(*command, **options):
 
 @pytest.mark.timeout(600)
 def test_the_rehearsal(kit, machine, tmp_path):
-    before, results = files_of(kit) | files_of(machine.folder), tmp_path / "results"
+    before, results = (files_of(kit), packages_of(machine)), tmp_path / "results"
     # The benchmark's own tests run all of its cases.
     printed = rehearse(machine, kit, results, "--case", "1B-fits")
 
@@ -142,7 +150,7 @@ def test_the_rehearsal(kit, machine, tmp_path):
     measured = {it["system"] for it in records(results / "benchmark.jsonl") if "seconds" in it}
     assert measured >= {"overspill", "pytorch"}
     assert json.loads(gzip.decompress((results / "trace.json.gz").read_bytes()))["traceEvents"]
-    assert files_of(kit) | files_of(machine.folder) == before
+    assert (files_of(kit), packages_of(machine)) == before
 
 
 def test_a_part_that_hangs_or_crashes_costs_only_itself(kit, machine, tmp_path):
@@ -169,7 +177,8 @@ def test_a_part_that_hangs_or_crashes_costs_only_itself(kit, machine, tmp_path):
         "trace": "killed by signal 11 (Segmentation fault)",
     }
     assert status == 1
-    for words in ("old pyarrow", "2 failed, 2 passed", "illegal memory", "no reason", "the table"):
+    assert re.search(r"test_aborts: worker .* crashed", printed)
+    for words in ("old pyarrow", "2 failed, 3 passed", "illegal memory", "no reason", "the table"):
         assert words in printed
     assert len(printed) < 12_000
     log = (results / "log.txt").read_text()

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,6 @@ def plain_pytorch(arguments):
     return losses, model
 
 
-@pytest.mark.skipif(not README.exists(), reason="the GPU kit has no README")
 def test_the_command_is_the_readmes():
     assert (
         re.search(r"```sh\n(.*?)\n```", README.read_text(), re.S)[1]
@@ -75,12 +75,13 @@ def test_the_readmes_first_command_has_plain_pytorchs_losses(tmp_path):
         name = str(make_up_distilgpt2(tmp_path / "model", flags[1]))
     variables = {key: value for key, value in os.environ.items() if key != "USE_HUB_KERNELS"}
     command = ["overspill", "finetune", name, *flags, "--path", tmp_path, "--json"]
-    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
+    options = {"cwd": tmp_path, "env": variables, "capture_output": True, "text": True}
+    with ThreadPoolExecutor() as thread:  # side by side, for time
+        running = thread.submit(subprocess.run, command, **options)
+        losses, plain = plain_pytorch([name, *flags])
+    assert running.result().returncode == 0, running.result().stderr
+    report = json.loads(running.result().stdout)
     assert report["stats"]["device"] == "cuda:0" and report["stats"]["bytes_written"] > 1 << 30
-
-    losses, plain = plain_pytorch([name, *flags])
     print(f"Overspill: {report['losses']}\nPyTorch: {losses}")
     assert report["losses"] == pytest.approx(losses, rel=1e-4)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")

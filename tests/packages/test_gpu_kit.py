@@ -135,8 +135,7 @@ def status_and_output(*command, **options):
 @pytest.mark.timeout(600)
 def test_the_rehearsal(kit, machine, tmp_path):
     before, results = (files_of(kit), packages_of(machine)), tmp_path / "results"
-    # The benchmark's own tests run all of its cases.
-    printed = rehearse(machine, kit, results, "--case", "1B-fits")
+    printed = rehearse(machine, kit, results)
 
     parts = ["install", "device", "machine", "tests", "nccl", "trace", "benchmark"]
     assert problems(results) == dict.fromkeys(parts)
@@ -147,8 +146,8 @@ def test_the_rehearsal(kit, machine, tmp_path):
     assert {record["device"] for record in rates.values()} == {"Fake GPU"}
     assert rates["pinned_link"]["down_bytes_per_second"] > 0
     assert rates["disk"]["write_bytes_per_second"] > 0
-    measured = {it["system"] for it in records(results / "benchmark.jsonl") if "seconds" in it}
-    assert measured >= {"overspill", "pytorch"}
+    runs = [it for it in records(results / "benchmark.jsonl") if it["system"] != "deepspeed"]
+    assert [run["status"] for run in runs] == ["measured"] * 6 * 3
     assert json.loads(gzip.decompress((results / "trace.json.gz").read_bytes()))["traceEvents"]
     assert (files_of(kit), packages_of(machine)) == before
 

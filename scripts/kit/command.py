@@ -28,7 +28,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("results", type=Path, metavar="RESULTS", help="a folder; its earlier results are kept")
-    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(USES)} (default: all)")
+    add(
+        "parts",
+        nargs="*",
+        default=[],
+        metavar="PART",
+        help=f"any of {', '.join(USES)} (default: all)",
+    )
     add(
         "--case",
         action="append",

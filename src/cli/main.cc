@@ -90,7 +90,8 @@ int run(std::span<char*> argv) {
 }
 
 int report(std::span<char*> argv, const std::exception& error, int status) {
-  emit_json_error(argv, error.what());
+  // The launcher prints its own object, and a later --json is its script's.
+  if (argv.size() < 2 || argv[1] != std::string_view("launch")) emit_json_error(argv, error.what());
   fmt::print(stderr, "overspill: error: {}\n", error.what());
   return status;
 }

@@ -191,7 +191,7 @@ def test_a_pin_that_ctrl_c_meets_is_undone_too(panel, tmp_path):
 
     before = panel.pinned_bytes
     with mock.patch.object(cuda.Cuda, "pin", pin_and_interrupt), pytest.raises(KeyboardInterrupt):
-        overspill.spill(mlp(), roomy(tmp_path))
+        mlp_loss(overspill.spill(mlp(), roomy(tmp_path)), 0)
     gc.collect()
     assert panel.pinned_bytes == before
 

@@ -1,15 +1,18 @@
 """Kernels that take raw pointers: the user's own, Liger's, and those that transformers picks."""
 
+import weakref
+
 import pytest
 import torch
 from gpu_support import assert_close, assert_trains_alike, cramped, synchronizing_operators, twins
 from support import assert_identical, mlp, mlp_loss, roomy, tiny, weights
 
 import overspill
+from overspill.device import cuda
 from overspill.paging import addresses
 
 pytest.importorskip("triton", reason="Triton is not installed")
-from triton_kernel import double
+from triton_kernel import double, double_each
 
 
 def liger(module):
@@ -24,6 +27,28 @@ def test_a_kernel_reads_and_writes_weights(tmp_path, monkeypatch):
             double[(2,)](source.weight[3:], target.weight[1:], 64)
         double[(1,)](model[0].bias, model[0].bias, 64)
     assert_identical(weights(paged), weights(plain))
+
+
+def test_one_kernel_takes_a_table_of_all_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(addresses, "_MOST_LENT_BYTES", 0)
+    plain, paged = twins(mlp(depth=20), tmp_path)
+    for model in (plain, paged):
+        table = torch.tensor([each.data_ptr() for each in model.parameters()], device="cuda")
+        double_each[(len(table),)](table, 64)
+    assert_identical(weights(paged), weights(plain))
+
+
+def test_loans_end_at_the_next_operator_or_when_the_gpu_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(addresses, "_MOST_LENT_BYTES", 0)
+    monkeypatch.setattr(addresses, "_lenders", weakref.WeakValueDictionary())
+    model = overspill.spill(mlp(depth=40), roomy(tmp_path, device_memory="2MiB"))
+    assert len({each.data_ptr() for each in model.parameters()}) == len(addresses._lenders) == 80
+    model[0].bias.sum()
+    assert len(addresses._lenders) == 16
+    monkeypatch.setattr(cuda.Cuda, "available_bytes", lambda _: 0)
+    with pytest.warns(UserWarning, match="older addresses"):
+        assert len({each.data_ptr() for each in model.parameters()}) == 80
+    assert len(addresses._lenders) < 40
 
 
 def test_a_kernel_in_an_autograd_function_sees_each_step(tmp_path):

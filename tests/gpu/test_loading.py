@@ -143,3 +143,33 @@ def test_a_constructor_gives_what_it_gives_in_pytorch(make, default_device, tmp_
             model = make()
     assert_all_paged_on_gpu(model)
     assert_close(weights(model), weights(plain))
+
+
+class Aliasing(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("at_first", self.weight.detach())
+        self.frozen = torch.nn.Parameter(self.weight.data, requires_grad=False)
+
+
+def built(make, folder):
+    with overspill.zero.Init(config_dict_or_path=roomy(folder)):
+        return make()
+
+
+@pytest.mark.parametrize(
+    "page", [built, lambda make, folder: overspill.spill(make(), roomy(folder))]
+)
+def test_aliases_part_ways_as_under_cuda(page, tmp_path):
+    torch.manual_seed(0)
+    plain = Aliasing().cuda()
+    torch.manual_seed(0)
+    model = page(Aliasing, tmp_path)
+    assert_trains_alike(plain, model, support.mlp_loss)
+    assert_close(weights(model), weights(plain))
+    assert not torch.equal(model.frozen, model.weight)
+
+
+def test_parameters_that_skip_their_initialisation_are_paged(tmp_path):
+    model = built(lambda: torch.nn.utils.skip_init(torch.nn.Linear, 8, 8), tmp_path)
+    assert_all_paged_on_gpu(model)

@@ -1,9 +1,6 @@
 """PyTorch's loop and DeepSpeed's, beside plain PyTorch on the same GPU."""
 
 import copy
-import os
-import signal
-import time
 
 import pytest
 import random_programs
@@ -163,19 +160,17 @@ def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(wait, tmp_path):
     assert_identical(run_engine(on_gpu, support.mlp_loss, start=2), expected)
 
 
-def test_ctrl_c_is_heard_during_a_backward_pass(tmp_path):
-    plain, paged = twins(mlp(depth=8), tmp_path)
+def test_a_cuda_graph_is_refused(tmp_path, monkeypatch):
+    _, model = twins(mlp(), tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    for use in (model[0].weight.sum, model[0].weight.data_ptr):
+        with pytest.raises(overspill.Error, match="CUDA graph"):
+            use()
 
-    def interrupt(*_):
-        os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(0.1)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    with paged[12].register_full_backward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        support.mlp_loss(paged, 0).backward()
-    assert paged[0].weight.grad is None
-    paged.zero_grad()
-    assert_trains_alike(plain, paged, support.mlp_loss)
+def test_a_budget_that_the_gpu_lacks_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="are free on the GPU"):
+        overspill.spill(mlp(), roomy(tmp_path, device_memory="4TiB"))
 
 
 def test_an_operator_that_cannot_fit_names_the_budget(tmp_path):

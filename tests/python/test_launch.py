@@ -169,6 +169,12 @@ def test_what_each_rank_runs(cluster):
     assert cluster.rank_command("--no-python", "true") == ["true", "--local_rank=${local_rank}"]
 
 
+def test_a_scripts_json_flag_is_not_the_launchers(cluster):
+    script = cluster.folder / "failing.py"
+    script.write_text("print('{}'); raise SystemExit(1)")
+    assert cluster.run("--hostfile", "", "--master_port", "0", script, "--json", status=1) == "{}\n"
+
+
 def test_finetune_is_ours_unless_a_file_has_that_name(cluster):
     ours = [str(PROGRAM.with_name("overspill-finetune")), "gpt2", "--json"]
     for spelling in ([], ["overspill"], ["--no_python", "overspill"], [PROGRAM]):

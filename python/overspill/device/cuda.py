@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from overspill import _core
 from overspill.device.interface import Device, Event, Transfer
 
 
@@ -28,6 +29,19 @@ class Cuda(Device):
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]
+
+    def available_bytes(self) -> int:
+        own = self.torch_device
+        return (
+            self.free_bytes() + torch.cuda.memory_reserved(own) - torch.cuda.memory_allocated(own)
+        )
+
+    def check_usable(self) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise _core.Error(
+                "A CUDA graph cannot capture paged weights, since they change their place on the "
+                "GPU. Run the model without CUDA graphs."
+            )
 
     def pin(self, address: int, size_bytes: int) -> bool:
         runtime: Any = torch.cuda.cudart()

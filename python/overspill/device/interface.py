@@ -39,6 +39,13 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
+    def available_bytes(self) -> int:
+        """With what PyTorch's allocator keeps for reuse."""
+        return self.free_bytes()
+
+    def check_usable(self) -> None:  # noqa: B027
+        """Raises unless work that is queued now will run now, and once."""
+
     def allocate(self, size_bytes: int) -> torch.UntypedStorage:
         """Work that is in the compute queue may still be using it."""
         return torch.UntypedStorage(size_bytes, device=self.torch_device)

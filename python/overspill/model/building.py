@@ -83,6 +83,9 @@ class _Builder:
         self.modules: weakref.WeakValueDictionary[int, torch.nn.Module] = (
             weakref.WeakValueDictionary()
         )
+        self._laid_out: weakref.WeakValueDictionary[int, torch.nn.Module] = (
+            weakref.WeakValueDictionary()
+        )
         self._announced_bytes = 0
         self._has_loaded = False  # a weight from transformers' files
 
@@ -94,6 +97,7 @@ class _Builder:
         size_bytes = placement.stored_bytes(parameter, self._dtype)
         self._largest_bytes = max(self._largest_bytes, size_bytes)
         if parameter.is_meta:  # transformers lays the whole model out before it loads any of it
+            self._laid_out[id(module)] = module
             if self.runtime is not None:
                 self._announced_bytes += placement.kept_bytes(self.runtime, parameter, self._dtype)
         elif parameter.is_cpu or parameter.is_cuda:
@@ -123,10 +127,15 @@ class _Builder:
                 self._page([parameter])
 
     def finish(self) -> Runtime:
+        self._announced_bytes = 0
+        for module in list(self._laid_out.values()):  # `to_empty` registers nothing
+            for name, parameter in module.named_parameters(recurse=False):
+                if not parameter.is_meta and id(parameter) not in self._waiting:
+                    self.register(module, name, parameter)
         self.check_budget()
         others = placement.other_tensors(self.modules.values())
         runtime = self._require_runtime()
-        placement.page(runtime, self._unpaged(), self._dtype, others, moves=False)
+        placement.page(runtime, self._unpaged(), self._dtype, others)
         runtime.engine.trim_heap()
         return runtime
 
@@ -155,7 +164,7 @@ class _Builder:
 
     def _page(self, parameters: list[torch.Tensor]) -> None:
         if self._fits():
-            placement.page(self._require_runtime(), parameters, self._dtype, moves=False)
+            placement.page(self._require_runtime(), parameters, self._dtype)
             return
         # The rest is built without values, to learn the budget that the error should ask for.
         for parameter in parameters:

@@ -11,7 +11,7 @@ import torch
 from overspill import _core
 from overspill.paging import PagedTensor, Storage, View
 from overspill.paging.storage import moment_dtype, remainder_dtype
-from overspill.paging.tensor import become_paged, sink_gradient
+from overspill.paging.tensor import become_paged
 from overspill.store import Runtime
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -56,14 +56,14 @@ def kept_bytes(runtime: Runtime, tensor: torch.Tensor, cast: torch.dtype | None 
 
 
 def move_to_device(runtime: Runtime, model: torch.nn.Module) -> None:
-    """Weights that are still on the CPU go to their GPU. Buffers, and parameters that cannot be
-    paged, go where the paged ones are used."""
+    """As `model.cuda()` would, takes weights that are still on the CPU to their GPU. Buffers, and
+    parameters that cannot be paged, go where the paged ones are used."""
     device = runtime.device.torch_device
-    paged = [each for each in model.parameters() if isinstance(each, PagedTensor)]
-    for group in _by_storage(paged, other_tensors(model.modules())):
-        old = group[0]._paged_storage
-        if old.device != old.runtime.device.torch_device:
-            _rebind(group, old.moved(old.runtime.device.torch_device), None)
+    for weight in model.parameters():
+        if isinstance(weight, PagedTensor):
+            _move_tensor(weight, weight._paged_storage.runtime.device.torch_device)
+            if weight.grad is not None:
+                _move_tensor(weight.grad, weight.device)
     moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # so that ties hold
     for module in model.modules():
         for name, buffer in module._buffers.items():
@@ -73,6 +73,15 @@ def move_to_device(runtime: Runtime, model: torch.nn.Module) -> None:
             stays = parameter is None or isinstance(parameter, PagedTensor) or parameter.is_meta
             if parameter is not None and not stays and parameter.device != device:
                 parameter.data = parameter.data.to(device)
+
+
+def _move_tensor(tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device == device:
+        return
+    if isinstance(tensor, PagedTensor) and tensor._paged_storage.is_filled_by(View.of(tensor)):
+        tensor.move_to(device)  # which reads nothing
+    else:
+        tensor.data = tensor.data.to(device)
 
 
 def state_bytes(count: int, dtype: torch.dtype, moments: int) -> int:
@@ -98,17 +107,15 @@ def page(
     parameters: Iterable[torch.Tensor],
     cast: torch.dtype | None = None,
     others: Iterable[torch.Tensor] = (),
-    *,
-    moves: bool = True,
 ) -> None:
     """Tensors that overlap in memory stay views of one another; `others` are paged only for that.
-    Unless it `moves` them to the runtime's device, those on the CPU stay there."""
+    Those on the CPU stay there, until `move_to_device`."""
     parameters = list(parameters)
     wanted = set(map(id, parameters))
     others = filter(can_page, others)
     for group in _overlapping({id(tensor): tensor for tensor in (*parameters, *others)}.values()):
         if any(id(tensor) in wanted for tensor in group):
-            device = None if moves or not group[0].is_cpu else group[0].device
+            device = group[0].device if group[0].is_cpu else None
             _page_group(runtime, group, stored_dtype(group[0], cast), device)
 
 
@@ -119,41 +126,23 @@ def move(
     others: Iterable[torch.Tensor] = (),
 ) -> None:
     """Gives paged parameters another engine or type. Those `others` that view them go along."""
-    for group in _by_storage(parameters, others):
+    by_storage: dict[int, list[PagedTensor]] = defaultdict(list)
+    for parameter in parameters:
+        by_storage[id(parameter._paged_storage)].append(parameter)
+    for other in others:
+        if isinstance(other, PagedTensor) and id(other._paged_storage) in by_storage:
+            by_storage[id(other._paged_storage)].append(other)
+    for group in by_storage.values():
         old, dtype = group[0]._paged_storage, stored_dtype(group[0], cast)
         if dtype == group[0].dtype:
             if old.runtime.engine is runtime.engine:
                 continue
             dtype = old.dtype
-        _rebind(group, old.copy(runtime, dtype), cast)
-
-
-def _by_storage(
-    parameters: Iterable[PagedTensor], others: Iterable[torch.Tensor]
-) -> Iterable[list[PagedTensor]]:
-    groups: dict[int, list[PagedTensor]] = defaultdict(list)
-    for parameter in parameters:
-        groups[id(parameter._paged_storage)].append(parameter)
-    for other in others:
-        if isinstance(other, PagedTensor) and id(other._paged_storage) in groups:
-            groups[id(other._paged_storage)].append(other)
-    return groups.values()
-
-
-def _rebind(group: list[PagedTensor], storage: Storage, cast: torch.dtype | None) -> None:
-    for tensor in group:
-        gradient = tensor.grad if tensor.is_leaf else None
-        tensor.grad = None
-        tensor.rebind(storage, View.of(tensor)._replace(dtype=stored_dtype(tensor, cast)))
-        if (
-            isinstance(gradient, PagedTensor)
-            and gradient._paged_storage.runtime is storage.runtime
-            and gradient.device != storage.device
-        ):
-            gradient.rebind(gradient._paged_storage.moved(storage.device), View.of(gradient))
-        if gradient is not None:
-            tensor.grad = gradient.to(storage.device, tensor.dtype)
-            sink_gradient(tensor)
+        new = old.copy(runtime, dtype, old.device if old.device.type == "cpu" else None)
+        for parameter in group:
+            gradient, parameter.grad = parameter.grad, None
+            parameter.rebind(new, View.of(parameter)._replace(dtype=stored_dtype(parameter, cast)))
+            parameter.grad = None if gradient is None else gradient.to(new.device, parameter.dtype)
 
 
 def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

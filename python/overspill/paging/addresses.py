@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import Any
 
@@ -12,11 +13,12 @@ from overspill.paging.storage import Storage, memory_of, takes_leases
 from overspill.paging.view import View
 from overspill.stage.room import tensor_over
 
-# Ending a loan holds up the host, to look for writes. So small ones last until the next step.
+# What stays lent past an operator. Ending a loan holds up the host, to look for writes.
 _SURE_LOANS = 16
 _MOST_LOANS = 512
 _MOST_LENT_BYTES = 256 << 20
 _lenders: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()  # oldest first
+_unchecked: list[bool] = []  # an item for each loan since the last operator
 
 
 class Addresses:
@@ -54,13 +56,12 @@ class Addresses:
         return self._memory
 
     def lend(self, storage: Storage) -> int:
-        is_new = self._loan is None
+        storage.runtime.device.check_usable()
         if self._loan is None:
-            self._loan = _bits(storage, storage.whole)
+            self._loan = _copy_to_lend(storage)
+            _unchecked.append(True)
         _lenders.pop(id(storage), None)
         _lenders[id(storage)] = storage
-        while is_new and _is_too_much_lent():
-            next(_lenders.values()).take_back()
         return self._loan.data_ptr()
 
     def take_back(self, storage: Storage) -> None:
@@ -129,6 +130,30 @@ def read_to_disk(storage: Storage, view: View) -> torch.Tensor:
     mirror = _core.Mirror(storage.runtime.engine, len(values))
     mirror.fill(values)
     return view.packed().over(memory_of(mirror))
+
+
+def end_old_loans() -> None:
+    """Before an operator. Until then one kernel may yet be launched with all of the pointers."""
+    if _unchecked:
+        _unchecked.clear()
+        while _is_too_much_lent():
+            next(_lenders.values()).take_back()
+
+
+def _copy_to_lend(storage: Storage) -> torch.Tensor:
+    """Code that only looks for ties asks for the addresses of a whole model."""
+    device = storage.runtime.device
+    # To end a loan takes as much room again, twice.
+    if len(_unchecked) > _SURE_LOANS and device.available_bytes() < 3 * max(
+        each.size_bytes for each in (storage, *_lenders.values())
+    ):
+        warnings.warn(
+            "The GPU cannot hold all the weights whose data_ptr() has been asked for, so the older "
+            "addresses lead nowhere now. Give a kernel fewer weights at a time.",
+            stacklevel=2,
+        )
+        end_old_loans()
+    return _bits(storage, storage.whole)
 
 
 def _is_too_much_lent() -> bool:

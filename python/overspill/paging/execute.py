@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from overspill import _core
+from overspill.paging.addresses import end_old_loans
 from overspill.paging.storage import Storage, memory_of, takes_leases
 from overspill.paging.tensor import PagedTensor
 from overspill.paging.view import View
@@ -55,6 +56,7 @@ def execute(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], first_ranges: ByteRanges | None = None
 ) -> Any:
     """`first_ranges` says that the operator reads only those bytes of its first argument."""
+    end_old_loans()
     uses: dict[Storage, _Use] = {}
     for tensor in _written_tensors(op, args, kwargs):
         tensor._paged_storage.before_write()
@@ -112,6 +114,7 @@ def _blocking(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[A
 def execute_reading(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A shorter way for the commonest operators: those that write nothing, return new tensors, and
     take their tensors as plain positional arguments."""
+    end_old_loans()
     paged = [(i, arg, View.of(arg)) for i, arg in enumerate(args) if isinstance(arg, PagedTensor)]
     storages = [arg._paged_storage for _, arg, _ in paged]
     store = storages[0].store

@@ -14,6 +14,7 @@ from overspill.paging.addresses import StorageStandIn, address, mirrored
 from overspill.paging.storage import Storage
 from overspill.paging.view import View
 from overspill.paging.zero_attributes import ZeroAttributes
+from overspill.signals import uninterrupted
 
 PLAIN_DATA: Any = torch._C.TensorBase.data
 _OWN_ATTRIBUTES = ("_paged_storage", "_paged_is_parameter", "_paged_has_sink")
@@ -67,6 +68,11 @@ class PagedTensor(ZeroAttributes):
                 self._paged_storage = old
                 raise
         self._attach_gradient_sink()
+
+    def move_to(self, device: torch.device) -> None:
+        """In place, with its master. Other views of its storage stay behind, as copies."""
+        with uninterrupted:
+            self.rebind(self._paged_storage.moved(device), View.of(self))
 
     def to_plain(self) -> torch.Tensor:
         return self._paged_storage.read(View.of(self))

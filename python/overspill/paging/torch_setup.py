@@ -81,7 +81,7 @@ def _assign(tensor: Any, value: torch.Tensor) -> None:
     if value.device != old.device:
         _prepare_move(old.runtime, value.device)
         if _has_bits_of(tensor, value):
-            tensor.rebind(old.moved(value.device), View.of(tensor))
+            tensor.move_to(value.device)
             return
     if old.is_gradient:
         storage = old.new_gradient(view.dtype, view.numel).moved(value.device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import NamedTuple
 
 from overspill import _core
@@ -21,6 +22,13 @@ class Budget:
         self._is_stated = device_bytes is not None
         # The rest is for the activations, whose size nobody knows yet.
         self.device_bytes = device.free_bytes() // 4 if device_bytes is None else device_bytes
+        if not device.is_host and self.device_bytes > device.free_bytes():
+            warnings.warn(
+                f"`device_memory` is {_core.format_size(self.device_bytes)}, but only "
+                f"{_core.format_size(device.free_bytes())} are free on the GPU. A model that fills "
+                "the budget will run out of memory: lower it.",
+                stacklevel=2,
+            )
 
     def divide(self, largest_bytes: int, operand_bytes: int) -> Sizes:
         """Raises ConfigError, naming the budget that would do."""

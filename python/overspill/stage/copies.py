@@ -12,6 +12,7 @@ import torch
 
 from overspill import _core
 from overspill.device import Device, Event
+from overspill.signals import uninterrupted
 
 Mode = _core.AccessMode
 # The arena is pinned as it comes into use. No copy may span two pinned regions.
@@ -99,7 +100,8 @@ class Copier:
     def _lease(
         self, stored: _core.Tensor, mode: _core.AccessMode, begin: int, other: torch.Tensor
     ) -> tuple[_core.Lease, Iterator[tuple[torch.Tensor, torch.Tensor]]]:
-        (lease,) = self._engine.acquire([(stored, mode, [(begin, begin + len(other))])])
+        access = (stored, mode, [(begin, begin + len(other))])
+        (lease,) = uninterrupted.wait_for(self._engine.acquire, [access])
         return lease, self._pinned_pieces(bytes_of(lease)[begin : begin + len(other)], other)
 
     def _pinned_pieces(

@@ -16,6 +16,7 @@ import torch
 
 from overspill import _core
 from overspill.device import Device
+from overspill.signals import UninterruptedLock, uninterrupted
 from overspill.stage.budget import Budget
 from overspill.stage.cache import Cache
 from overspill.stage.copies import Copier
@@ -82,7 +83,8 @@ class Stage:
         self.budget = Budget(engine, device, device_bytes)
         self.copier = Copier(engine, device)
         self.cache = Cache(device, _write_back, ranks.end_a_reduction if ranks else lambda: False)
-        self.lock = threading.RLock() if ranks is None else ranks.lock
+        # On several ranks a Ctrl-C ends the job, and must be heard in every wait for them.
+        self.lock = UninterruptedLock() if ranks is None else ranks.lock
         self._order = _core.UseOrder()
         self._keys = itertools.count(_STEP_KEY + 1)
         self._by_key: weakref.WeakValueDictionary[int, Staged] = weakref.WeakValueDictionary()
@@ -104,6 +106,7 @@ class Stage:
 
     def acquire(self, accesses: Sequence[Access], *, quietly: bool = False) -> list[StageLease]:
         """`quietly` is for uses that are no part of the model's order."""
+        self.device.check_usable()
         with self.lock:
             self._catch_up()
             writes = any(mode is not Mode.READ for _, mode, _ in accesses)
@@ -142,17 +145,17 @@ class Stage:
             for tensor in (*outputs, gradient) if weight.share is None else ():
                 if tensor.share is not None:
                     self.acquire([whole(tensor, Mode.MODIFY)], quietly=True)[0].commit()
-            self.engine.defer_update(
-                rule,
+            operands = (
                 self.stored(weight),
                 self.stored(remainder) if remainder else None,
                 self.stored(gradient),
                 [self.stored(moment) for moment in moments],
             )
+            for tensor in outputs:  # first, since a Ctrl-C may follow the update at once
+                self.note_change(tensor)
+            uninterrupted.wait_for(self.engine.defer_update, rule, *operands)
             gradient.is_spent = True
             self.cache.discard(gradient)
-            for tensor in outputs:
-                self.note_change(tensor)
 
     def sum_of_squares(self, tensor: Staged) -> float:
         if self.ranks is not None and tensor.share is not None:
@@ -179,10 +182,11 @@ class Stage:
 
     def note_change(self, tensor: Staged) -> None:
         """The engine's tensor has new values."""
-        tensor.generation += 1
-        tensor.is_blank = tensor.is_current = tensor.is_dirty = False
-        if not self.cache.is_resident(tensor):
-            self.cache.discard(tensor)
+        with self.lock:
+            tensor.generation += 1
+            tensor.is_blank = tensor.is_current = tensor.is_dirty = False
+            if not self.cache.is_resident(tensor):
+                self.cache.discard(tensor)
 
     def create_stored(self, tensor: Staged, count: int) -> _core.Tensor:
         """A place in the engine for it, or for its slice."""
@@ -325,7 +329,10 @@ class Stage:
                 self.ranks.after_write(tensor)
                 tensor.is_dirty = True
             else:
+                # If the wait for a frame is broken off, only the buffer has the new values.
+                was_dirty, tensor.is_dirty = tensor.is_dirty, tensor.is_current
                 self._download(tensor, lease.begin, lease.end)
+                tensor.is_dirty = was_dirty
 
     def _download(self, tensor: Staged, begin: int, end: int) -> None:
         buffer = tensor.buffer

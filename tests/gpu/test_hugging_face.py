@@ -4,9 +4,8 @@ import accelerate
 import hf_support
 import pytest
 import torch
-import transformers
 from gpu_support import ADAMW, assert_all_paged_on_gpu, assert_close
-from hf_support import assert_same_log, on_disk, our_trainer, trained
+from hf_support import assert_same_log, on_disk, our_trainer, stock_trainer, trained
 from support import assert_identical, language_loss, tiny
 
 import overspill.hf
@@ -17,15 +16,9 @@ def fresh_state():
     hf_support.reset_accelerate()
 
 
-def stock_trainer(folder, model, keywords=None, **changes):
-    args = transformers.TrainingArguments(**hf_support.options(folder / "stock", **changes))
-    args._n_gpu = 1
-    return transformers.Trainer(model, args, train_dataset=hf_support.rows(), **(keywords or {}))
-
-
 def test_the_trainer_evaluates_and_resumes_with_dropout(tmp_path):
     options = {"keywords": {"eval_dataset": hf_support.rows(4, seed=1)}}
-    stock = stock_trainer(tmp_path, tiny("gpt2"), **options)
+    stock = stock_trainer(tmp_path, tiny("gpt2"), use_cpu=False, **options)
     expected, evaluation = trained(stock), stock.evaluate()["eval_loss"]
     options |= {"save_strategy": "steps", "save_steps": 3}
     ours = our_trainer(tmp_path, tiny("gpt2"), **options)
@@ -40,7 +33,8 @@ def test_the_trainer_evaluates_and_resumes_with_dropout(tmp_path):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_trainer_in_16_bits(precision, tmp_path):
-    expected = trained(stock_trainer(tmp_path, tiny("llama"), **{precision: True}), keys=["loss"])
+    stock = stock_trainer(tmp_path, tiny("llama"), use_cpu=False, **{precision: True})
+    expected = trained(stock, keys=["loss"])
     hf_support.reset_accelerate()
     block = {"enabled": True, **({"initial_scale_power": 8} if precision == "fp16" else {})}
     ours = our_trainer(tmp_path, tiny("llama"), {precision: block}, **{precision: True})

@@ -61,7 +61,9 @@ def on_disk(folder):
 
 
 def stock_trainer(folder, model, keywords=None, **changes):
-    args = transformers.TrainingArguments(**options(folder / "stock", use_cpu=True, **changes))
+    changes = {"use_cpu": True, **changes}
+    args = transformers.TrainingArguments(**options(folder / "stock", **changes))
+    args._n_gpu = min(args.n_gpu, 1)  # or it would use DataParallel
     return transformers.Trainer(model, args, **{"train_dataset": rows(), **(keywords or {})})
 
 

@@ -20,12 +20,13 @@ class Budget:
     def __init__(self, engine: _core.Engine, device: Device, device_bytes: int | None) -> None:
         self._engine, self._device = engine, device
         self._is_stated = device_bytes is not None
+        free_bytes = device.free_bytes()
         # The rest is for the activations, whose size nobody knows yet.
-        self.device_bytes = device.free_bytes() // 4 if device_bytes is None else device_bytes
-        if not device.is_host and self.device_bytes > device.free_bytes():
+        self.device_bytes = free_bytes // 4 if device_bytes is None else device_bytes
+        if not device.is_host and self.device_bytes > free_bytes:
             warnings.warn(
                 f"`device_memory` is {_core.format_size(self.device_bytes)}, but only "
-                f"{_core.format_size(device.free_bytes())} are free on the GPU. A model that fills "
+                f"{_core.format_size(free_bytes)} are free on the GPU. A model that fills "
                 "the budget will run out of memory: lower it.",
                 stacklevel=2,
             )

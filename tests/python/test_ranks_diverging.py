@@ -165,6 +165,7 @@ def part_ways(folder, how):
             mlp_loss(model, 0).backward()
             if first:
                 model[4].weight.grad = None
+            optimizer.step()
         case "fewer batches" if not first:
             return
         case "a barrier on one" if not first:
@@ -183,7 +184,7 @@ def part_ways(folder, how):
         ("another rate", r"0\.weight .*lr 0\.1.* ranks 1 and 2 .*lr 0\.2"),
         ("clipping on one", r"0\.weight .*clipped or scaled by 0\.0.* ranks 1 and 2 .* by 1\.0"),
         ("one more backward", r"ranks 1 and 2 are at backward\(\); rank 0 is at step\(\)"),
-        ("gradients cleared on one", r"ranks 1 and 2 gradient \d+ of 4\.weight"),
+        ("gradients cleared on one", r"ranks 1 and 2 the gradient of 4\.weight"),
         (
             "fewer batches",
             r"rank 0 is at backward\(\); ranks 1 and 2 are at the end of the program",
@@ -201,8 +202,6 @@ def test_what_cannot_be_right_is_an_error_on_every_rank(how, message, tmp_path):
 
 def add_a_layer_late(folder):
     model = overspill.spill(mlp(), ranks.config(folder))
-    with pytest.warns(UserWarning, match="does not average its gradient"):
-        (mlp_loss(model, 0) * torch.nn.Parameter(torch.ones(()))).backward()
     model.append(torch.nn.Linear(64, 64))
     with pytest.raises(overspill.Error, match=r"8\.(weight|bias) was added.*spill\(model\) again"):
         mlp_loss(model, 0).backward()

@@ -85,6 +85,10 @@ class Gloo:
                 )
         return GlooTransfer(self._group, works)
 
+    def add_up(self, values: torch.Tensor) -> Transfer:
+        work = dist.all_reduce(values, group=self._process_group, async_op=True)
+        return GlooTransfer(self._group, [work])
+
     def finish_mean(self, rows: torch.Tensor, inbox: torch.Tensor, out: torch.Tensor) -> None:
         """The sum is in the order of the ranks, in 32 bits, and in pieces that fit the cache."""
         rank, wide = self._group.rank, torch.promote_types(rows.dtype, torch.float32)
@@ -123,6 +127,9 @@ class Nccl:
                     rows[self._rank], rows.view(-1), dist.ReduceOp.AVG, group=self._process_group
                 )
         return _NcclTransfer(bucket)
+
+    def add_up(self, values: torch.Tensor) -> Transfer:
+        return dist.all_reduce(values, group=self._process_group, async_op=True)
 
     def finish_mean(self, rows: torch.Tensor, inbox: torch.Tensor, out: torch.Tensor) -> None:
         """NCCL has done it. Unless it went in another type, this copies nothing."""

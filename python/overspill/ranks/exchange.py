@@ -20,6 +20,7 @@ from overspill.device import Device, Event
 from overspill.ranks import settling
 from overspill.ranks.collectives import BY_BACKEND
 from overspill.ranks.group import Group, Outcome, Purpose, Verdict
+from overspill.ranks.ledger import Entries
 from overspill.ranks.reduction import Reductions, Summand
 from overspill.ranks.slices import Slices
 from overspill.stage.stage import Access, Stage
@@ -29,6 +30,10 @@ _BUCKETS_IN_WINDOW = 8
 _IMMINENT_USES = 3
 _BACKWARD_POSITION = 1 << 60
 _LEAST_BUCKET_BYTES = 256 << 10
+IN_FLIGHT = (
+    "A gradient was used while the ranks are averaging it. Use it in its own parameter's hook, or "
+    "after backward()."
+)
 
 
 class Gradients(Protocol):
@@ -42,7 +47,13 @@ class Gradients(Protocol):
     def remaining(self) -> list[int]:
         """The same once the pass has ended."""
 
-    def hand_over(self, weight: int) -> Summand: ...
+    def entries(self) -> Entries:
+        """What rank 0's ledger has not been told."""
+
+    def guards(self, tensor: Staged) -> bool:
+        """Whether it is a shared gradient whose slices may be changing."""
+
+    def hand_over(self, weight: int, is_disputed: bool) -> Summand: ...
 
 
 class Exchange:
@@ -116,11 +127,8 @@ class Exchange:
                 self._position = _BACKWARD_POSITION - tensor.share if backward else tensor.share
 
     def check_readable(self, tensor: Staged) -> None:
-        if self.gradients is not None and tensor.role is Role.GRADIENT and tensor.share is not None:
-            raise _core.Error(
-                "A gradient was used while the ranks are averaging it. Use it in its own "
-                "parameter's hook, or after backward()."
-            )
+        if self.gradients is not None and self.gradients.guards(tensor):
+            raise _core.Error(IN_FLIGHT)
 
     def after_write(self, tensor: Staged) -> None:
         if tensor.share is not None:
@@ -144,13 +152,13 @@ class Exchange:
                 for tensor in (*needed, *guesses)
                 if tensor.share is not None and tensor.buffer and not tensor.is_current
             }
-            if not self._may_ask():
+            if not self.may_ask():
                 self._fetch(list(wanted.values()))
                 return
             verdict = self._arrive(Purpose.ROUND, wanted=list(wanted), position=self._position)
             self._guesses_refused = bool(wanted) and not verdict.gather
             if verdict.outcome is Outcome.ROUND:
-                self._carry_out([wanted[number] for number in verdict.gather], verdict.reduce)
+                self._carry_out([wanted[number] for number in verdict.gather], verdict)
             elif verdict.outcome is Outcome.ALONE:
                 self._guesses_refused = False
                 self._fetch(list(wanted.values()))
@@ -159,16 +167,22 @@ class Exchange:
             if all(tensor.is_current for tensor in needed):
                 return
 
-    def end_backward(self, digest: str) -> bool:
+    def end_backward(self, meeting: str, digest: str) -> bool:
         """Takes part in rounds until all gradients are stored. False if the digests differ."""
         with self.lock:
-            details = {"meeting": "backward()", "digest": digest, "ends_backward": True}
+            details = {"meeting": meeting, "digest": digest, "ends_backward": True}
             while (verdict := self._arrive(Purpose.REQUIRED, **details)).outcome is Outcome.ROUND:
-                self._carry_out([], verdict.reduce)
+                self._carry_out([], verdict)
             while self.end_a_reduction():
                 pass
             self._guesses_refused = False
             return verdict.outcome is Outcome.MET
+
+    def add_up(self, values: torch.Tensor) -> None:
+        """For ranks that have met: the sum of an ordinary tensor on the device, in place."""
+        with self.group.together(), self.group.issuing:
+            issue = functools.partial(self._collectives.add_up, values)
+            self.device.wait(self.device.exchange(issue, [values], [self.device.mark()]))
 
     def end_a_reduction(self) -> bool:
         return self._reductions.end_oldest()
@@ -183,7 +197,7 @@ class Exchange:
             "rounds": self._rounds,
         }
 
-    def _may_ask(self) -> bool:
+    def may_ask(self) -> bool:
         """A script may go on using the model after destroy_process_group()."""
         is_open = self._process_group in dist.distributed_c10d._world.pg_map
         return is_open and not self._alone and threading.get_ident() == self.group.thread
@@ -210,20 +224,23 @@ class Exchange:
         if self.gradients is not None:
             has_ended = details.get("ends_backward")
             details["ready"] = self.gradients.remaining() if has_ended else self.gradients.ready()
+            details["entries"] = self.gradients.entries()
             self.gradients.fresh_bytes = 0
         return self.group.arrive(purpose, **details)
 
-    def _carry_out(self, gather: list[Staged], reduce: list[int]) -> None:
+    def _carry_out(self, gather: list[Staged], verdict: Verdict) -> None:
         with self.group.together(), self.group.issuing, self.alone():  # no round within a round
             self._rounds += 1
             if gather:
                 self._gather(gather)
-            if reduce:
+            if verdict.reduce:
                 # Not as they arrive: ranks whose stages differ would want different tensors.
                 while self.end_a_reduction():
                     pass
                 assert self.gradients is not None, "the referee reduces only what all are ready for"
-                self._reductions.start(map(self.gradients.hand_over, reduce), self._bucket_bytes())
+                hand_over, disputed = self.gradients.hand_over, set(verdict.disputed)
+                summands = (hand_over(weight, weight in disputed) for weight in verdict.reduce)
+                self._reductions.start(summands, self._bucket_bytes())
 
     def _gather(self, tensors: list[Staged]) -> None:
         after: list[Event] = []

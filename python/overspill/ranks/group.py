@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from overspill import _core
 from overspill.messages import first_line
+from overspill.ranks.ledger import Entries, Ledger
 from overspill.ranks.link import Link, Message
 from overspill.ranks.watch import Watch
 
@@ -31,6 +32,7 @@ class Verdict(NamedTuple):
     outcome: _core.Outcome
     gather: list[int]
     reduce: list[int]
+    disputed: list[int]  # of `reduce`, those whose earlier gradients differ between the ranks
 
 
 def digest(value: Any) -> str:
@@ -63,12 +65,15 @@ class Group:
         self._arrived = self._leaving = False
         self._ended: set[int] = set()  # the peers that only serve now
         self._referee = _core.Referee(self.size, timeout_seconds or DEFAULT_TIMEOUT_SECONDS)
+        self._ledger = Ledger(self.size)
         self._referee_lock = threading.RLock()
         self.link = Link(gloo, self._deliver, self._lose)
         self.link.start()
         self._watch = Watch(self)
 
-    def arrive(self, purpose: _core.Purpose, **details: Any) -> Verdict:
+    def arrive(
+        self, purpose: _core.Purpose, entries: Entries | None = None, **details: Any
+    ) -> Verdict:
         """See overspill/referee.h."""
         with self.together():
             if self._arrived:
@@ -79,11 +84,11 @@ class Group:
             self._arrived = True
             details["dropped"] = [self.dropped.popleft() for _ in range(len(self.dropped))]
             details["collectives"] = self.users_collectives()
-            self.link.send(0, {"arrival": details, "purpose": purpose.name})
-            outcome, gather, reduce, released = self._receive("verdict", 0)
+            self.link.send(0, {"arrival": details, "purpose": purpose.name, "entries": entries})
+            outcome, gather, reduce, disputed, released = self._receive("verdict", 0)
             self._arrived = False
         self.on_release(released)
-        return Verdict(Outcome[outcome], gather, reduce)
+        return Verdict(Outcome[outcome], gather, reduce, disputed)
 
     def meet(self, meeting: str, common: Any = None) -> bool:
         """Waits for all ranks, and says whether they brought the same `common`."""
@@ -218,13 +223,17 @@ class Group:
             if "pulse" in message:
                 verdicts = self._referee.hear(sender, _core.Pulse(*message["pulse"]), now)
             else:
+                if message["entries"] is not None:
+                    self._ledger.enter(sender, Entries(*message["entries"]))
                 arrival = _core.Arrival(Purpose[message["purpose"]], **message["arrival"])
                 verdicts = self._referee.arrive(sender, arrival, now)
+            disputed = self._ledger.close(verdicts[0].reduce) if verdicts else []
             for verdict in reversed(verdicts):  # rank 0 hears last, or it might leave first
                 if verdict.outcome is Outcome.FAILED:
                     self.fail(verdict.error)
                 else:
-                    value = [verdict.outcome.name, verdict.gather, verdict.reduce, verdict.released]
+                    value = [verdict.outcome.name, verdict.gather, verdict.reduce, disputed]
+                    value.append(verdict.released)
                     self.link.send(verdict.rank, {"topic": "verdict", "value": value})
 
     def _lose(self, rank: int) -> None:

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from overspill.ranks.exchange import Exchange
 
 _BLANK, _WRITTEN = "blank", "written"
+SAME_CHANGE = (
+    "Make the same change on every rank, or call overspill.spill(model) on all of them to take "
+    "rank 0's weights."
+)
 
 
 class Claim(NamedTuple):
@@ -29,7 +33,12 @@ class Claim(NamedTuple):
 
 
 def settle(
-    ranks: Exchange, meeting: str, claims: Sequence[Claim], *, winner: int | None = None
+    ranks: Exchange,
+    meeting: str,
+    claims: Sequence[Claim],
+    *,
+    winner: int | None = None,
+    cure: str = SAME_CHANGE,
 ) -> None:
     """Where the ranks' values differ, the winner's are taken, or else all raise RankError."""
     group = ranks.group
@@ -48,9 +57,9 @@ def settle(
             if state == _WRITTEN and not claim.may_differ
         ]
         sums = [_core.checksum(_on_host(claim.tensor)) for claim in compared]
-        dissent = group.decide(sums, lambda all_sums: list(_dissent(all_sums).items()))
+        dissent = dissent_among(ranks, sums)
         if dissent and winner is None:
-            _refuse_values(ranks, meeting, compared[dissent[0][0]].name, dissent[0][1])
+            refuse_values(ranks, meeting, compared[dissent[0][0]].name, dissent[0][1], cure)
         disputed = {id(compared[index].tensor) for index, _ in dissent}
         todo = {id(c.tensor): (c.tensor, s) for c, s in zip(claims, states, strict=True)}
         for tensor, state in todo.values():
@@ -80,6 +89,20 @@ def require_alike(ranks: Exchange, meeting: str, labels: Sequence[str]) -> None:
         ranks.group.refuse(problem)
 
 
+def dissent_among(ranks: Exchange, values: list[Any]) -> list[tuple[int, list[int]]]:
+    """For ranks that have met: the places where their lists differ, and who differs from rank 0."""
+    return ranks.group.decide(values, lambda lists: list(_dissent(lists).items()))
+
+
+def refuse_values(
+    ranks: Exchange, meeting: str, name: str, others: list[int], cure: str
+) -> NoReturn:
+    ranks.group.refuse(
+        f"At {meeting}, {name} has other values on {_core.name_ranks(others)} than on rank 0: it "
+        f"was changed on some ranks only, or in different ways. {cure}"
+    )
+
+
 def _label(claim: Claim) -> str:
     terms = "" if claim.terms is None else f", {claim.terms}"
     return f"{claim.name} ({claim.tensor.size_bytes} bytes{terms})"
@@ -98,14 +121,6 @@ def _dissent(lists: list[list[Any]]) -> dict[int, list[int]]:
         if others := [rank for rank, value in enumerate(values) if value != values[0]]:
             found[index] = others
     return found
-
-
-def _refuse_values(ranks: Exchange, meeting: str, name: str, others: list[int]) -> NoReturn:
-    ranks.group.refuse(
-        f"At {meeting}, {name} has other values on {_core.name_ranks(others)} than on rank 0: it "
-        "was changed on some ranks only, or in different ways. Make the same change on every "
-        "rank, or call overspill.spill(model) on all of them to take rank 0's weights."
-    )
 
 
 def _on_host(tensor: Staged) -> torch.Tensor:

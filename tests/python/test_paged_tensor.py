@@ -292,8 +292,6 @@ def test_raw_pointers_read_and_write_the_weight(pair):
 
 def test_what_cannot_work_says_so(pair):
     weight = pair[1][0].weight.detach()
-    with pytest.raises(ValueError, match="read-only"):
-        weight.numpy()[0] = 1
     with pytest.raises(RuntimeError, match="data pointer"):
         torch.utils.dlpack.to_dlpack(weight)
     with pytest.raises(overspill.Error, match="clone"):

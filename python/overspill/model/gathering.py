@@ -10,7 +10,7 @@ import torch
 
 from overspill import _core
 from overspill.model import sharing
-from overspill.paging import PagedTensor, View, rank_gradients
+from overspill.paging import PagedTensor, View, links, rank_gradients
 from overspill.ranks import job, settling
 from overspill.ranks.collectives import GlooTransfer
 from overspill.ranks.exchange import Exchange
@@ -97,6 +97,7 @@ def spread(ranks: Exchange, parameters: Sequence[torch.Tensor], source: int) -> 
         for parameter in parameters:
             if not (isinstance(parameter, PagedTensor) or parameter.is_meta) and parameter.numel():
                 _broadcast(ranks, parameter, source)
+    links.give_out_all()
 
 
 def _spread_paged(ranks: Exchange, paged: list[PagedTensor], source: int) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from overspill import _core
-from overspill.paging import PagedTensor, Storage, rank_gradients
+from overspill.paging import PagedTensor, Storage, links, rank_gradients
 from overspill.ranks import job, settling
 from overspill.ranks.collectives import GlooTransfer
 from overspill.ranks.exchange import Exchange
@@ -26,6 +26,7 @@ def building(runtime: Runtime | None) -> Iterator[None]:
     """For a block that writes weights, alike on every rank."""
     with runtime.ranks.building() if runtime and runtime.ranks else contextlib.nullcontext():
         yield
+    links.end_unheld()
 
 
 @contextlib.contextmanager
@@ -33,10 +34,11 @@ def changing_slices(ranks: Exchange | None) -> Iterator[None]:
     """For ranks that have met. None goes on, and reads a slice, until all have ended the block."""
     if ranks is None:
         yield
-        return
-    with ranks.group.together(), ranks.alone():
-        yield
-        ranks.group.decide(None)
+    else:
+        with ranks.group.together(), ranks.alone():
+            yield
+            ranks.group.decide(None)
+    links.give_out_all()
 
 
 def share_model(
@@ -69,7 +71,10 @@ def share_parameters(
         rank_gradients.enrol(parameter, name).wire_dtype = wire_dtype
         terms = f"{parameter.dtype} of shape {tuple(parameter.shape)}"
         claims.append(claim(name, parameter._paged_storage, terms))
+        if (link := parameter._paged_storage.link) is not None:
+            link.may_be_behind = True
     settling.settle(ranks, _MEETING, claims, winner=0)
+    links.give_out_all()
 
 
 def claim(name: str, storage: Storage, terms: object = None, *, may_differ: bool = False) -> Claim:

@@ -1,10 +1,10 @@
 """Tensors whose values live in the store, and the operators on them."""
 
-from overspill.paging import dispatch, torch_setup
+from overspill.paging import dispatch, held_gradients, torch_setup
 from overspill.paging.storage import Storage
 from overspill.paging.tensor import PagedTensor, page_gradient
 from overspill.paging.view import View
 
-__all__ = ["PagedTensor", "Storage", "View", "dispatch", "page_gradient"]
+__all__ = ["PagedTensor", "Storage", "View", "dispatch", "held_gradients", "page_gradient"]
 
 torch_setup.install()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from overspill import _core
+from overspill.paging import links
 from overspill.paging.storage import Storage, memory_of, takes_leases
 from overspill.paging.view import View
 from overspill.stage.room import tensor_over
@@ -30,6 +31,7 @@ class Addresses:
         self._mirrored: tuple[int, float] | None = None  # a staged tensor's generation and factor
         self._is_mirror_lent = False
         self._loan: torch.Tensor | None = None
+        self.is_compared = False  # the loan's address, as by code that looks for ties
 
     @property
     def are_lent(self) -> bool:
@@ -39,7 +41,7 @@ class Addresses:
         engine, is_staged = storage.runtime.engine, storage.runtime.stage is not None
         if storage.refusal or (storage.factor != 1 and not is_staged):
             storage.before_write()
-        if self._mirror is None or self._loan is not None:
+        if self._mirror is None or self._loan is not None or storage.link is not None:
             storage.before_read()
         if not is_staged:
             self._mirror = self._mirror or _core.Mirror(engine, storage.stored)
@@ -60,6 +62,7 @@ class Addresses:
         if self._loan is None:
             self._loan = _copy_to_lend(storage)
             _unchecked.append(True)
+        self.is_compared = False
         _lenders.pop(id(storage), None)
         _lenders[id(storage)] = storage
         return self._loan.data_ptr()
@@ -100,6 +103,7 @@ class Address(int):
         return self
 
     def __eq__(self, other: object) -> bool:
+        self._note_comparison()
         # Code that keeps a pointer must also see that it has changed.
         return (
             isinstance(other, Address)
@@ -111,7 +115,12 @@ class Address(int):
         return not self == other
 
     def __hash__(self) -> int:
+        self._note_comparison()
         return hash(self._place)
+
+    def _note_comparison(self) -> None:
+        if self._is_real and (lender := _lenders.get(self._place[0])) is not None:
+            _addresses_of(lender).is_compared = True
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (int(self),)
@@ -147,9 +156,16 @@ def _copy_to_lend(storage: Storage) -> torch.Tensor:
     if len(_unchecked) > _SURE_LOANS and device.available_bytes() < 3 * max(
         each.size_bytes for each in (storage, *_lenders.values())
     ):
+        newest = list(_lenders.values())[-len(_unchecked) :]
+        if not all(_addresses_of(each).is_compared for each in newest[:-_SURE_LOANS]):
+            raise _core.Error(
+                "The GPU cannot hold all the weights whose data_ptr() has been asked for. Give a "
+                "kernel fewer weights at a time. To look for ties, compare "
+                "tensor.untyped_storage().data_ptr(), which copies nothing."
+            )
         warnings.warn(
-            "The GPU cannot hold all the weights whose data_ptr() has been asked for, so the older "
-            "addresses lead nowhere now. Give a kernel fewer weights at a time.",
+            "The GPU cannot hold all the weights whose data_ptr() has been compared, so the older "
+            "addresses are good only for comparing now.",
             stacklevel=2,
         )
         end_old_loans()
@@ -182,6 +198,7 @@ def _store_changes(storage: Storage, memory: torch.UntypedStorage) -> None:
         storage.before_write()
         storage.clear_remainder(storage.whole, changed)
         storage.fill(bits, new)
+        links.give_out(storage)
 
 
 class StorageStandIn:

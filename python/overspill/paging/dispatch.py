@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from overspill import _core
+from overspill.paging import links
 from overspill.paging.addresses import read_to_disk
-from overspill.paging.execute import execute, execute_reading, map_tensors
+from overspill.paging.execute import declared_writes, execute, execute_reading, map_tensors
 from overspill.paging.products import PRODUCTS, count_product
 from overspill.paging.recurrent import run_cudnn_rnn
 from overspill.paging.shared_gradients import add_in_store
@@ -59,6 +60,8 @@ def _handler_for(op: Any) -> Handler:
         return _set if packet is aten.set_ else _view_in_place
     if op.namespace == "aten" and op._opname.startswith(_LIST_PREFIXES):
         return _tensor_by_tensor
+    if op._schema.is_mutable and op.namespace not in ("aten", "c10d") and not _counts_writes(op):
+        return _counting_writes
     if op._schema.is_mutable and not op._opname.endswith("_"):  # an out= form
         return execute
     if op.namespace == "aten" and (op._opname.endswith("_like") or op._opname.startswith("new_")):
@@ -70,6 +73,23 @@ def _handler_for(op: Any) -> Handler:
 def _counted(run: Handler, op: Any, args: Args, kwargs: Kwargs) -> Any:
     result = run(op, args, kwargs)
     count_product(op, args, result)
+    return result
+
+
+# A graph that saved a tensor refuses to run once the tensor's version has moved on. An operator
+# that leaves the counting to the operators that it calls loses it here, below autograd.
+
+
+@functools.cache
+def _counts_writes(op: Any) -> bool:
+    key = torch._C.DispatchKey.ADInplaceOrView
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def _counting_writes(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = execute(op, args, kwargs)
+    written = declared_writes(op, args, kwargs)
+    torch.autograd.graph.increment_version(t for t in written if isinstance(t, PagedTensor))
     return result
 
 
@@ -95,8 +115,6 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
     storage = base._paged_storage
 
     def lazy(like: torch.Tensor) -> torch.Tensor:
-        if like.is_conj() or like.is_neg():
-            return op(base.to_plain(), *args[1:], **kwargs)
         return PagedTensor.over(storage, _checked_view(storage, like))
 
     like = base if op is aten.detach.default else op(_on_meta(base), *args[1:], **kwargs)
@@ -113,7 +131,7 @@ def _same_elements(op: Any, args: Args, kwargs: Kwargs) -> Any:
         return _view(op, args, kwargs)
     view = View.of(base)
     if op is aten.t.default:
-        view = View(view.dtype, view.shape[::-1], view.strides[::-1], view.offset)
+        view = View(view.dtype, view.shape[::-1], view.strides[::-1], *view[3:])
     return PagedTensor.over(base._paged_storage, view)
 
 
@@ -241,6 +259,7 @@ def _scale(op: Any, args: Args, kwargs: Kwargs) -> Any:
             return NotImplemented
         factor = 1 / factor
     gradient.scale(factor)
+    links.give_out(gradient)
     return args[0]
 
 
@@ -249,6 +268,7 @@ def _zero(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if gradient is None:
         return NotImplemented
     gradient.zero_gradient()
+    links.give_out(gradient)
     return args[0]
 
 
@@ -270,6 +290,10 @@ def _tensor_by_tensor(op: Any, args: Args, kwargs: Kwargs) -> Any:
         one_args = tuple(pick(name, arg, index) for name, arg in zip(names, args, strict=False))
         one_kwargs = {name: pick(name, value, index) for name, value in kwargs.items()}
         results.append(_list_of_one(op, one_args, one_kwargs))
+        if op._schema.is_mutable and not _counts_writes(op):
+            torch.autograd.graph.increment_version(declared_writes(op, one_args, one_kwargs))
+    if len(op._schema.returns) > 1:
+        return tuple([each[0] for each in lists] for lists in zip(*results, strict=True))
     return [result[0] for result in results] if op._schema.returns else None
 
 

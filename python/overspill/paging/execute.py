@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from overspill import _core
+from overspill.paging import links
 from overspill.paging.addresses import end_old_loans
 from overspill.paging.storage import Storage, memory_of, takes_leases
 from overspill.paging.tensor import PagedTensor
@@ -69,9 +70,9 @@ def execute(
         storage, view = tensor._paged_storage, View.of(tensor)
         if storage.origin is not None:
             return storage.origin.evaluate(view)
+        storage.before_read()
         if storage.factor != 1:
             return storage.read(view)
-        storage.before_read()
         narrowed = first_ranges if args and tensor is args[0] else None
         uses.setdefault(storage, _Use()).ranges += (
             [view.byte_range] if narrowed is None else narrowed
@@ -100,6 +101,8 @@ def execute(
             for storage in call.written:
                 storage.remainder = None
         raise
+    for storage in call.written:
+        links.give_out(storage)
     return result
 
 
@@ -215,10 +218,15 @@ def _to_its_end(collective: Callable[[], Any]) -> Any:
     return result
 
 
-def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PagedTensor]:
+def declared_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     for position, name in _written_arguments(op):
         map_tensors(found.append, args[position] if position < len(args) else kwargs.get(name))
+    return found
+
+
+def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PagedTensor]:
+    found = declared_writes(op, args, kwargs)
     if places := _running_statistics(op):
         named = {name: args[i] if i < len(args) else kwargs.get(name) for name, i in places.items()}
         if named.get("training", named.get("use_input_stats", True)):

@@ -19,6 +19,7 @@ from overspill.store import Runtime
 
 if TYPE_CHECKING:
     from overspill.paging.addresses import Addresses
+    from overspill.paging.links import Link
 
 _NATIVE_TYPES = {
     torch.bfloat16: _core.DType.BFLOAT16,
@@ -86,8 +87,10 @@ class _Copy(NamedTuple):
     device: torch.device
 
     def evaluate(self, view: View) -> torch.Tensor:
-        values = self.source.read(self.source_view, self.layout).to(self.device)
-        return view.over(values.untyped_storage())
+        # A write through an alias that the source has yet to take back came after the copy.
+        values = self.layout.allocate(self.source.device)
+        self.source.read_into(values, self.source_view)
+        return view.over(values.to(self.device).untyped_storage())
 
 
 class Storage:
@@ -119,6 +122,7 @@ class Storage:
         self.refusal: str | None = None
         self._copies: weakref.WeakSet[Storage] | None = None
         self.addresses: Addresses | None = None  # that it has handed out
+        self.link: Link | None = None  # to memory of the script's, which has the same values
 
     @staticmethod
     def weight(
@@ -178,6 +182,7 @@ class Storage:
         moved.remainder = self.remainder and self.remainder.moved(device)
         self.stored, self.factor, self.remainder, self.addresses = None, 1.0, None, None
         self.is_weight = self.is_gradient = False
+        self.link = None
         self._follow(moved, self.whole, self.whole)
         return moved
 
@@ -191,15 +196,26 @@ class Storage:
         return self.stored.share if self.runtime.ranks and self.origin is None else None
 
     def is_filled_by(self, view: View) -> bool:
-        return view.dtype == self.dtype and view.numel == self.count and view.dense
+        is_all = view.dtype == self.dtype and view.numel == self.count
+        return is_all and view.dense and not view.is_signed
 
-    @takes_leases
     def read(self, view: View, layout: View | None = None) -> torch.Tensor:
         """An ordinary tensor with the view's values."""
-        result = (layout or view.packed()).allocate(self.device)
+        if self.origin is None:
+            self.before_read()
+        return self.read_into((layout or view.packed()).allocate(self.device), view)
+
+    @takes_leases
+    def read_into(self, result: torch.Tensor, view: View) -> torch.Tensor:
+        """Leaves out writes through aliases, unless `before_read` has taken them back."""
         if self.origin is not None:
             return result.copy_(self.origin.evaluate(view))
-        self.before_read()
+        if self.refusal:
+            raise _core.CheckpointError(self.refusal)
+        if self.factor != 1 and (view.is_signed or view.dtype != self.dtype):
+            # The factor applies to the numbers that are stored, and not to another reading of them.
+            scaled = self.read_into(self.whole.allocate(self.device), self.whole)
+            return result.copy_(view.over(scaled.untyped_storage()))
         values = view.over(memory_of(self._lease(_core.AccessMode.READ, view)))
         return result.copy_(values if self.factor == 1 else values * self.factor)
 
@@ -218,7 +234,7 @@ class Storage:
     @property
     def is_settled(self) -> bool:
         """Whether `stored` alone has the current values."""
-        is_lent = self.addresses is not None and self.addresses.are_lent
+        is_lent = self.link is not None or (self.addresses is not None and self.addresses.are_lent)
         return self.origin is None and self.factor == 1 and not (is_lent or self.refusal)
 
     def before_read(self) -> None:
@@ -237,6 +253,8 @@ class Storage:
         for copy in list(self._copies or ()):
             copy.before_read()
         self._copies = None
+        if self.link is not None:
+            self.link.may_be_behind = True
 
     @takes_leases
     def before_write(self) -> None:
@@ -283,7 +301,9 @@ class Storage:
         lease.commit()
 
     def take_back(self) -> None:
-        """Stores what has been written through raw pointers, which are then no longer good."""
+        """Stores what has been written through aliases. Raw pointers are then no longer good."""
+        if self.link is not None:
+            self.link.take_back(self)
         if self.addresses is not None:
             self.addresses.take_back(self)
 

@@ -5,19 +5,29 @@ from __future__ import annotations
 import copy
 import functools
 from collections import OrderedDict
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 
 from overspill import _core, paging
+from overspill.paging import links, other_processes
 from overspill.paging.addresses import StorageStandIn, address, mirrored
 from overspill.paging.storage import Storage
 from overspill.paging.view import View
 from overspill.paging.zero_attributes import ZeroAttributes
 from overspill.signals import uninterrupted
+from overspill.stage.room import tensor_count
 
 PLAIN_DATA: Any = torch._C.TensorBase.data
-_OWN_ATTRIBUTES = ("_paged_storage", "_paged_is_parameter", "_paged_has_sink")
+PLAIN_GRAD: Any = torch._C.TensorBase.grad
+_OWN_ATTRIBUTES = ("_paged_storage", "_paged_is_parameter", "_paged_has_sink", "_paged_export")
+
+
+class _Absent:
+    """Hides an attribute of a base class."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> NoReturn:
+        raise AttributeError("A paged tensor lacks this attribute.")
 
 
 class PagedTensor(ZeroAttributes):
@@ -55,6 +65,8 @@ class PagedTensor(ZeroAttributes):
         # Native code that asks for the address must get an error, and not a null pointer.
         torch._C._set_throw_on_mutable_data_ptr(self)
         self._paged_storage = storage
+        if view.conj or view.neg:
+            view.sign(self)
         return self
 
     def rebind(self, storage: Storage, view: View) -> None:
@@ -95,6 +107,10 @@ class PagedTensor(ZeroAttributes):
         requires_grad = self.requires_grad
         self.requires_grad_(True).register_post_accumulate_grad_hook(sink_gradient)
         self.requires_grad_(requires_grad)
+        # The sink goes first, so that the script's hooks see the gradient that `.grad` keeps.
+        hooks: Any = self._post_accumulate_grad_hooks
+        for key in list(hooks)[:-1]:
+            hooks[key] = hooks.pop(key)
         self._paged_has_sink = True
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
@@ -108,10 +124,12 @@ class PagedTensor(ZeroAttributes):
         return super().contiguous(memory_format=memory_format)
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy, and read-only so that a write meant for the weight is not lost in silence."""
-        array = self.to_plain().requires_grad_(self.requires_grad).numpy(force=force)
-        array.flags.writeable = False
-        return array
+        return (self._exported() if self.is_cpu else self.to_plain()).numpy(force=force)
+
+    def _exported(self) -> torch.Tensor:
+        """An ordinary tensor that shares this one's values."""
+        plain = links.exported(self._paged_storage, View.of(self))
+        return plain.requires_grad_(self.requires_grad)
 
     def apply_(self, callable: Any) -> torch.Tensor:
         return self.copy_(self.to_plain().apply_(callable))
@@ -130,10 +148,20 @@ class PagedTensor(ZeroAttributes):
         return self.to_plain().__index__()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("copy") is False:
-            raise BufferError("A paged tensor can only be exported as a copy.")
-        plain = self.to_plain().requires_grad_(self.requires_grad)
-        return plain.__dlpack__(*args, **kwargs)
+        if kwargs.get("copy"):
+            return self.to_plain().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+        return self._exported().__dlpack__(*args, **kwargs)
+
+    # DLPack's C interface would bypass the method above. Without it, consumers call the method.
+    __dlpack_c_exchange_api__ = __c_dlpack_exchange_api__ = _Absent()
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        if not self.is_cuda:
+            raise AttributeError("Only a tensor on a GPU has __cuda_array_interface__.")
+        # The consumer holds this object, and so the memory that the interface points to.
+        self._paged_export = self._exported()
+        return self._paged_export.__cuda_array_interface__
 
     def data_ptr(self) -> int:
         """Good for reading and writing until the tensor is next used; then ask again."""
@@ -207,11 +235,16 @@ def _paged_class(original: type) -> type[PagedTensor]:
         return original
     if original in (torch.Tensor, torch.nn.Parameter):
         return PagedTensor
-    return type(f"Paged{original.__name__}", (PagedTensor, original), {})
+    kind = type(f"Paged{original.__name__}", (PagedTensor, original), {})
+    other_processes.send_without_values(kind)
+    return kind
 
 
-def become_paged(tensor: torch.Tensor, storage: Storage, view: View) -> None:
-    """Makes the very object a view of the storage, so ties, hooks and references to it hold."""
+def become_paged(
+    tensor: torch.Tensor, storage: Storage, view: View, *, has_its_values: bool = True
+) -> None:
+    """Makes the very object a view of the storage, so ties, hooks and references to it hold. If the
+    storage was filled from it, so do its aliases."""
     if isinstance(tensor, PagedTensor):
         tensor.rebind(storage, view)
         return
@@ -223,14 +256,54 @@ def become_paged(tensor: torch.Tensor, storage: Storage, view: View) -> None:
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     gradient = tensor.grad
     with torch.inference_mode(tensor.is_inference()):
-        replacement = PagedTensor.over(storage, view).requires_grad_(tensor.requires_grad)
+        replacement = PagedTensor.over(storage, view)
+        if has_its_values and _link_aliases(tensor, storage, view) and not tensor.is_inference():
+            replacement = _VersionLender.lend(tensor, replacement)
+        replacement.requires_grad_(tensor.requires_grad)
     swap_contents(tensor, replacement, _paged_class(type(tensor)))
+    del replacement
     assert isinstance(tensor, PagedTensor)
     tensor._paged_storage = storage
     tensor._is_param = is_parameter
     if gradient is not None and gradient.shape == tensor.shape:
         tensor.grad = gradient.to(tensor.device, tensor.dtype)
+        del gradient
         sink_gradient(tensor)
+    links.end_recent()
+
+
+def _link_aliases(tensor: torch.Tensor, storage: Storage, view: View) -> bool:
+    """Whether it has any. As in PyTorch, a cast or a move leaves them behind."""
+    if (tensor.dtype, tensor.device) != (view.dtype, storage.device) or not links.can_link(tensor):
+        return False
+    memory, outside = tensor.untyped_storage(), View.of(tensor)
+    if tensor_count(memory) == 1:
+        return False
+    if not storage.is_filled_by(view):  # one of several weights that overlap
+        view, outside = storage.whole, storage.whole._replace(offset=outside.offset - view.offset)
+    if storage.link is None and outside.offset >= 0 and outside.byte_range[1] <= memory.nbytes():
+        links.link(storage, view, memory, outside)
+    return True
+
+
+class _VersionLender(torch.Tensor):
+    """Autograd gives the result of `detach` its operand's version counter, whatever the result."""
+
+    borrower: PagedTensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def lend(tensor: torch.Tensor, borrower: PagedTensor) -> Any:
+        """A view of `borrower` that counts its writes together with the aliases of `tensor`."""
+        lender = torch.Tensor._make_subclass(_VersionLender, tensor)
+        lender.borrower = borrower
+        return lender.detach()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return op(args[0].borrower)
 
 
 def swap_contents(tensor: torch.Tensor, replacement: torch.Tensor, new_class: type) -> None:
@@ -266,11 +339,12 @@ def page_gradient(
 
 
 def sink_gradient(parameter: Any) -> None:
-    """A step's first gradient arrives dense; later ones reach the paged one as `add_`."""
-    gradient = parameter.grad
-    # One that is sparse, or part of a graph, must stay as it is.
-    if type(gradient) is torch.Tensor and not gradient.requires_grad and not gradient.is_sparse:
-        parameter.grad = page_gradient(parameter, gradient, gradient.dtype)
+    paging.held_gradients.sink(parameter)
+
+
+def is_pageable_gradient(gradient: Any) -> TypeGuard[torch.Tensor]:
+    """One that is sparse, or part of a graph, must stay as it is."""
+    return type(gradient) is torch.Tensor and not gradient.requires_grad and not gradient.is_sparse
 
 
 def matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:

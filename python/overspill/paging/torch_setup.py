@@ -11,12 +11,14 @@ import torch
 from torch.utils import _foreach_utils
 
 from overspill import _core
+from overspill.paging import held_gradients, links, other_processes, torch_checks
 from overspill.paging.backward import with_gradient_hooks
 from overspill.paging.direct_gradients import HIDDEN_FROM_COMPILER
 from overspill.paging.recurrent import unless_paged
 from overspill.paging.storage import Storage
 from overspill.paging.tensor import (
     PLAIN_DATA,
+    PLAIN_GRAD,
     PagedTensor,
     become_paged,
     require_pageable,
@@ -27,14 +29,26 @@ from overspill.store import Runtime
 
 
 def install() -> None:
+    # PyTorch imports this, 35 MB of it, inside the first operator on any tensor subclass. A Ctrl-C
+    # or a default dtype at that moment would catch it half way.
+    if torch.distributed.is_available():
+        importlib.import_module("torch.distributed.tensor")
+    torch_checks.check_private_names()
+
     # On the base class, because the tensor that is assigned to need not be paged.
     torch.Tensor.data = property(PLAIN_DATA.__get__, _set_data)  # type: ignore[assignment]
+
+    gradient = property(PLAIN_GRAD.__get__, held_gradients.assign, held_gradients.assign)
+    PagedTensor.grad = PagedTensor._grad = gradient  # type: ignore[assignment]
+    other_processes.send_without_values(PagedTensor)
 
     # So that clip_grad_norm_ asks for its norms with _foreach_norm, which answers in fp32.
     _foreach_utils._foreach_supported_types.append(PagedTensor)  # type: ignore[arg-type]
 
     autograd: Any = torch.autograd
-    autograd._engine_run_backward = with_gradient_hooks(autograd._engine_run_backward)
+    autograd._engine_run_backward = held_gradients.keeping_aliases(
+        with_gradient_hooks(autograd._engine_run_backward)
+    )
 
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
         for name in vars(kind).keys() & {"save", "save_to_buffer", "_save_for_lite_interpreter"}:
@@ -44,13 +58,8 @@ def install() -> None:
     rnn.flatten_parameters = unless_paged(rnn.flatten_parameters)
 
     own = (PagedTensor.__torch_dispatch__, PagedTensor.to_plain, sink_gradient, _assign)
-    for function in (*own, *HIDDEN_FROM_COMPILER):
+    for function in (*own, held_gradients.assign, PagedTensor._exported, *HIDDEN_FROM_COMPILER):
         hide_from_compiler(function)
-
-    # PyTorch imports this, 35 MB of it, inside the first operator on any tensor subclass. A Ctrl-C
-    # or a default dtype at that moment would catch it half way.
-    if torch.distributed.is_available():
-        importlib.import_module("torch.distributed.tensor")
 
 
 def hide_from_compiler(function: Callable[..., Any]) -> None:
@@ -74,9 +83,21 @@ def _assign(tensor: Any, value: torch.Tensor) -> None:
     if isinstance(value, PagedTensor):
         if isinstance(tensor, torch.nn.Parameter):
             value._paged_storage.before_read()  # a weight is stored, not a cast made at each use
-        become_paged(tensor, value._paged_storage, View.of(value))
+        become_paged(tensor, value._paged_storage, View.of(value), has_its_values=False)
         return
     require_pageable(value, "The value assigned to `.data`")
+    if not links.can_link(value):
+        _copy_in(tensor, value)
+    elif (found := links.find(value, tensor._paged_storage)) is not None:
+        tensor.rebind(*found)
+    else:
+        links.end_recent()
+        _copy_in(tensor, value)
+        links.link(tensor._paged_storage, View.of(tensor), value.untyped_storage(), View.of(value))
+
+
+def _copy_in(tensor: PagedTensor, value: torch.Tensor) -> None:
+    """Gives the tensor a storage of its own, which it fills."""
     old, view = tensor._paged_storage, View.of(value).packed()
     if value.device != old.device:
         _prepare_move(old.runtime, value.device)

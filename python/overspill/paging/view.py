@@ -14,10 +14,15 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    # PyTorch's lazy signs: the values are the conjugates, or the negatives, of what is stored.
+    conj: bool = False
+    neg: bool = False
 
     @staticmethod
     def of(tensor: torch.Tensor) -> View:
-        return View(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        dtype, offset = tensor.dtype, int(tensor.storage_offset())
+        conj = dtype.is_complex and tensor.is_conj()
+        return View(dtype, tensor.shape, tensor.stride(), offset, conj, tensor.is_neg())
 
     @staticmethod
     def flat(dtype: torch.dtype, count: int, offset: int = 0) -> View:
@@ -26,6 +31,10 @@ class View(NamedTuple):
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_signed(self) -> bool:
+        return self.conj or self.neg
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -59,7 +68,13 @@ class View(NamedTuple):
 
     def over(self, memory: torch.UntypedStorage) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
-        return tensor.set_(memory, self.offset, self.shape, self.strides)
+        tensor.set_(memory, self.offset, self.shape, self.strides)
+        return self.sign(tensor) if self.conj or self.neg else tensor
+
+    def sign(self, tensor: torch.Tensor) -> torch.Tensor:
+        torch._C._set_conj(tensor, self.conj)
+        torch._C._set_neg(tensor, self.neg)
+        return tensor
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)

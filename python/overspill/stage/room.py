@@ -25,6 +25,11 @@ def tensor_over(memory: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
+def tensor_count(memory: torch.UntypedStorage) -> int:
+    """How many tensors view the memory. `paging/torch_checks.py` tests the counting."""
+    return torch._C._storage_Use_Count(memory._cdata) - 1  # less the Python object
+
+
 def _allocate(device: Device, size_bytes: int) -> torch.Tensor:
     with torch.inference_mode(False):  # it will be written in any mode, and on gloo's threads
         return tensor_over(device.allocate(size_bytes))
@@ -60,7 +65,7 @@ class Buffer:
     @property
     def is_held(self) -> bool:
         """Whether any tensor views `memory`."""
-        return torch._C._storage_Use_Count(self.memory._cdata) > 1
+        return tensor_count(self.memory) > 0
 
     def bytes(self, begin: int, end: int) -> torch.Tensor:
         """These do not hold it. Other threads drop a collective's tensors, at no certain time."""

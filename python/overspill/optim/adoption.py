@@ -87,6 +87,8 @@ def _take_over(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     enlist(optimizer)
     optimizer.defaults = {**twin.defaults, **optimizer.defaults}
     optimizer.__class__ = kind
+    # With `fused`, GradScaler would leave the unscaling to the optimizer.
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
     if "step" in vars(optimizer):  # a scheduler's wrapper of the old method, which notes each call
         reference = weakref.ref(optimizer)
 

@@ -16,7 +16,14 @@ from torch.optim.optimizer import ParamsT
 from overspill import _core
 from overspill.model import placement, sharing
 from overspill.optim import masters, pace
-from overspill.paging import PagedTensor, Storage, View, page_gradient, rank_gradients
+from overspill.paging import (
+    PagedTensor,
+    Storage,
+    View,
+    held_gradients,
+    page_gradient,
+    rank_gradients,
+)
 from overspill.paging.storage import moment_dtype
 from overspill.paging.tensor import matches, require_pageable
 from overspill.ranks import job, settling
@@ -32,6 +39,7 @@ _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 # In a state dict, the two halves of a 16-bit weight's master. After loading they wait in the state
 # for the next step, since the model's weights may be loaded before the optimizer or after it.
 _MASTER_KEYS = ("master_rounded", "master_remainder")
+_MOST_SKIPPED_IN_A_ROW = 100
 
 
 class HyperparameterError(_core.ConfigError, ValueError):
@@ -48,11 +56,14 @@ class _Uncast:
 class _Update(NamedTuple):
     record: Callable[[], None]
     claims: Callable[[], list[settling.Claim]]  # what the ranks must share first
+    entries: dict[str, Any]  # of the state, once it is recorded
+    written: list[PagedTensor]
 
 
 class PagedOptimizer(torch.optim.Optimizer):
     moment_names: ClassVar[tuple[str, ...]]
     steps_taken = 0
+    _skipped_in_a_row = 0
     stepping = False  # some weights have taken the step, and some have not
 
     def __init__(self, params: ParamsT, defaults: Group, implementation: dict[str, Any]) -> None:
@@ -90,15 +101,20 @@ class PagedOptimizer(torch.optim.Optimizer):
             if parameter.is_meta and parameter.requires_grad:
                 require_pageable(parameter, "A parameter")
         self.page_parameters([p for _, p in self._with_gradients()])
+        held_gradients.page_dropped()
         work = [(group, p, _gradient_storage(p)) for group, p in self._with_gradients()]
         if (ranks := job.joined()) is not None:
             _share_gradients(ranks, [(parameter, gradient) for _, parameter, gradient in work])
         if not all(math.isfinite(gradient.sum_of_squares()) for _, _, gradient in work):
-            self.steps_taken += 1
-            warn_of_skipped_step()
+            self._skip_step()
             return loss
+        self._skipped_in_a_row = 0
         # All that can fail for want of room comes first, so that the step is whole or not at all.
-        updates = [self._prepare(*each) for each in work]
+        updates: list[_Update] = []
+        earlier: dict[int, _Update] = {}  # as in torch.optim, each listing of a weight is a step
+        for group, parameter, gradient in work:
+            updates.append(self._prepare(group, parameter, gradient, earlier.get(id(parameter))))
+            earlier[id(parameter)] = updates[-1]
         if ranks is not None:
             claims = [claim for update in updates for claim in update.claims()]
             settling.settle(ranks, "the update in step()", claims)
@@ -109,7 +125,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         self.steps_taken += 1
         self.stepping = False
         # As after any in-place change, a graph that saved the old weights must refuse to run.
-        torch.autograd.graph.increment_version([parameter for _, parameter, _ in work])
+        torch.autograd.graph.increment_version(t for update in updates for t in update.written)
         for _, parameter, gradient in {each[2].runtime.engine: each for each in work}.values():
             pace.end_step(gradient.runtime, parameter.dtype)
         return loss
@@ -157,6 +173,17 @@ class PagedOptimizer(torch.optim.Optimizer):
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
 
+    def _skip_step(self) -> None:
+        self.steps_taken += 1
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise _core.Error(
+                f"The last {self._skipped_in_a_row} steps each had a gradient that is not finite, "
+                "so the model is no longer training. No weight was harmed. Find the cause with "
+                "torch.autograd.detect_anomaly, or lower the rate."
+            )
+        warn_of_skipped_step()
+
     def _check(self, group: Group) -> None:
         for name in (*_RULE_NUMBERS, "initial_accumulator_value"):
             if name in self.defaults and not 0 <= float(group[name]) < math.inf:
@@ -191,7 +218,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         state: Counter[_core.Engine] = Counter()
         for group in self.param_groups:
             moments = _core.moment_count(self._rule(group))
-            for p in group["params"]:
+            for p in dict.fromkeys(group["params"]):
                 if isinstance(p, PagedTensor) and p.requires_grad and not self.state.get(p):
                     runtime = p._paged_storage.runtime
                     engine = runtime.engine
@@ -216,7 +243,7 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def _share(self, parameters: list[Any]) -> None:
         """All ranks must know a parameter before it gets a gradient, even one of no model."""
-        new = [parameter for parameter in parameters if rank_gradients.member_of(parameter) is None]
+        new = [p for p in dict.fromkeys(parameters) if rank_gradients.member_of(p) is None]
         if not new:
             return
         runtime = placement.runtime_of(self._parameters()) or newest_runtime()
@@ -227,12 +254,18 @@ class PagedOptimizer(torch.optim.Optimizer):
         assert runtime.ranks is not None
         sharing.share_parameters(runtime.ranks, zip(names, new, strict=True))
 
-    def _prepare(self, group: Group, parameter: PagedTensor, gradient: Storage) -> _Update:
-        """Changes no value."""
+    def _prepare(
+        self, group: Group, parameter: PagedTensor, gradient: Storage, earlier: _Update | None
+    ) -> _Update:
+        """Changes no value. `earlier` is the parameter's last update in this same step."""
         self._adopt_loaded_master(parameter)
         state = self.state.get(parameter, {})
         rule = self._rule(group)
         rule.step, entries = self.next_step(state)
+        if earlier is not None:
+            state = {**state, **earlier.entries}
+            if entries:  # SGD counts nothing, and a new buffer is new for each listing
+                rule.step, entries = self.next_step(state)
         rule.gradient_scale = gradient.factor
         names = self.moment_names[: _core.moment_count(rule)]
         for name in names:
@@ -266,7 +299,7 @@ class PagedOptimizer(torch.optim.Optimizer):
 
         def claims() -> list[settling.Claim]:
             name = _name_of(parameter)
-            if target is not parameter:  # each rank updates all of its own copy
+            if earlier or target is not parameter:  # each rank updates all of its own copy
                 return []
             used = [key for key in _RULE_NUMBERS if key in self.defaults]
             used += ["beta1", "beta2"] if "betas" in self.defaults else []
@@ -278,7 +311,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             state = zip(names, moments, strict=True)
             return found + [sharing.claim(f"the {key} of {name}", each) for key, each in state]
 
-        return _Update(record, claims)
+        return _Update(record, claims, entries, [parameter, *(entries[name] for name in names)])
 
     def master_holder(self, parameter: torch.Tensor) -> torch.Tensor:
         """The tensor whose remainder makes the parameter's master."""

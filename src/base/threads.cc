@@ -1,11 +1,12 @@
 #include "base/threads.h"
 
-#include <sched.h>
-
+#include <algorithm>
 #include <condition_variable>
 #include <mutex>
 #include <string>
 #include <vector>
+
+#include "base/cpus.h"
 
 namespace overspill {
 namespace {
@@ -74,8 +75,7 @@ ThreadRefused::ThreadRefused(std::error_code error)
       cause(error) {}
 
 size_t usable_cores() {
-  cpu_set_t cpus;
-  return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+  return std::clamp<size_t>(allowed_cpus().size(), 1, cpu_quota().value_or(kMostCpus));
 }
 
 void run_together(size_t count, const std::function<void(size_t)>& action,

@@ -1,31 +1,18 @@
 #include "launch/cores.h"
 
 #include <fmt/format.h>
-#include <sched.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <fstream>
 #include <set>
 #include <string>
-#include <system_error>
 
+#include "base/cpus.h"
 #include "config/text.h"
 #include "launch/lines.h"
 #include "overspill/error.h"
 
 namespace overspill::launch {
-namespace {
-
-cpu_set_t allowed_cpus() {
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof cpus, &cpus) != 0) {
-    throw std::system_error(errno, std::generic_category(), "Cannot list this process's cores");
-  }
-  return cpus;
-}
-
-}  // namespace
 
 std::vector<int> parse_core_list(std::string_view list) {
   std::vector<int> cores;
@@ -34,11 +21,11 @@ std::vector<int> parse_core_list(std::string_view list) {
     const std::optional<int> first = whole_number(trimmed(range.substr(0, dash)));
     const std::optional<int> last =
         dash == std::string_view::npos ? first : whole_number(trimmed(range.substr(dash + 1)));
-    if (!first || !last || *first > *last || *last >= CPU_SETSIZE ||
+    if (!first || !last || *first > *last || *last >= kMostCpus ||
         (!cores.empty() && *first <= cores.back())) {
       throw ConfigError(fmt::format(
           R"(--bind_core_list cannot have "{}". List cores below {} in rising order, as in 1,3-5.)",
-          excerpt(range), CPU_SETSIZE));
+          excerpt(range), kMostCpus));
     }
     for (int core = *first; core <= *last; ++core) cores.push_back(core);
   }
@@ -47,11 +34,9 @@ std::vector<int> parse_core_list(std::string_view list) {
 
 std::vector<int> cores_to_share(std::string_view list) {
   if (!list.empty()) return parse_core_list(list);
-  const cpu_set_t allowed = allowed_cpus();
   std::vector<int> cores;
   std::set<std::string> seen;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
+  for (const int cpu : allowed_cpus()) {
     std::string siblings;
     std::ifstream(
         fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >>
@@ -61,8 +46,9 @@ std::vector<int> cores_to_share(std::string_view list) {
   return cores;
 }
 
-int threads_per_rank(std::string_view list, int ranks) {
-  return std::max(1, static_cast<int>(cores_to_share(list).size()) / ranks);
+int threads_per_rank(std::string_view list, int ranks, std::optional<size_t> quota) {
+  const size_t cores = std::min(cores_to_share(list).size(), quota.value_or(kMostCpus));
+  return std::max(1, static_cast<int>(cores) / ranks);
 }
 
 std::vector<int> cores_of_rank(const std::vector<int>& cores, int rank, int ranks) {
@@ -77,14 +63,7 @@ std::vector<int> cores_of_rank(const std::vector<int>& cores, int rank, int rank
 }
 
 void bind_to_cores(const std::vector<int>& cores) {
-  cpu_set_t wanted;
-  CPU_ZERO(&wanted);
-  for (const int core : cores) CPU_SET(core, &wanted);
-  // The kernel drops the cores that it cannot give, and fails only if none is left.
-  if (sched_setaffinity(0, sizeof wanted, &wanted) == 0) {
-    const cpu_set_t given = allowed_cpus();
-    if (CPU_EQUAL(&wanted, &given)) return;
-  }
+  if (allow_cpus(cores) && allowed_cpus() == cores) return;
   throw ConfigError(fmt::format(
       "Cannot bind a rank to cores {}. Give --bind_core_list only cores that this job may use.",
       fmt::join(cores, ",")));

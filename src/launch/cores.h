@@ -1,8 +1,11 @@
 // How the ranks of a host share its cores.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
+
+#include "base/cpus.h"
 
 namespace overspill::launch {
 
@@ -12,8 +15,8 @@ std::vector<int> parse_core_list(std::string_view list);
 // Those of `list`; or if it is empty, one thread of each core that this process may use.
 std::vector<int> cores_to_share(std::string_view list);
 
-// For OMP_NUM_THREADS. At least 1.
-int threads_per_rank(std::string_view list, int ranks);
+// For OMP_NUM_THREADS. At least 1. Threads beyond a CPU quota would only be throttled.
+int threads_per_rank(std::string_view list, int ranks, std::optional<size_t> quota = cpu_quota());
 
 // Equal runs of `cores`, since the slowest rank sets the pace. Throws ConfigError if too few.
 std::vector<int> cores_of_rank(const std::vector<int>& cores, int rank, int ranks);

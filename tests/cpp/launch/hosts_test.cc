@@ -99,7 +99,9 @@ TEST(Cores, AreSharedInEqualRuns) {
   const std::vector<int> cores = parse_core_list("1, 3-5,7");
   EXPECT_EQ(cores_of_rank(cores, 0, 2), (std::vector{1, 3}));
   EXPECT_EQ(cores_of_rank(cores, 1, 2), (std::vector{4, 5}));
-  EXPECT_EQ(threads_per_rank("0-7", 3), 2);
+  EXPECT_EQ(threads_per_rank("0-7", 3, std::nullopt), 2);
+  EXPECT_EQ(threads_per_rank("0-63", 2, 8), 4);
+  EXPECT_EQ(threads_per_rank("1000-2999", 4, 4096), 500);
   EXPECT_EQ(threads_per_rank("0", 3), 1);
   EXPECT_TRUE(mentions(error_of([&] { return cores_of_rank(cores, 0, 6); }), {"6 ranks", "5"}));
   for (const char* list : {"a", "3-1", "1,1", "-1", "1-", "0-99999"}) {

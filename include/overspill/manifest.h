@@ -19,7 +19,7 @@ struct TensorInfo {
 
   bool operator==(const TensorInfo&) const = default;
 
-  std::string dtype;  // as in safetensors: "F32", "BF16" and so on
+  std::string dtype;  // "F32", "BF16" and so on, as in safetensors; or "F4_X2", "C32" or "C128"
   std::vector<uint64_t> shape;
 };
 

@@ -91,8 +91,10 @@ uint64_t DataFile::locate_pieces(const Disk& disk, const FileRecord& record,
   const auto stored = parse_header(header, record.size_bytes, file_->name());
   for (const Piece& piece : record.pieces) {
     const auto found = stored.find(piece.tensor);
-    if (found == stored.end() || found->second.info.dtype != tensors.at(piece.tensor).dtype ||
-        found->second.info.count() != piece.end - piece.begin) {
+    const TensorInfo wanted =
+        as_stored({tensors.at(piece.tensor).dtype, {piece.end - piece.begin}});
+    if (found == stored.end() || found->second.info.dtype != wanted.dtype ||
+        found->second.info.count() != wanted.count()) {
       throw Damage(file_->name(),
                    fmt::format("does not hold {:.200} as the manifest has it", piece.tensor));
     }

@@ -30,13 +30,17 @@ void sort_newest_first(std::vector<TagFolder>& folders) {
   });
 }
 
-File Disk::open(const Path& path) const {
+bool Disk::is_file(const Path& path) const {
   const Kind kind = io.files->kind_of(path);
-  if (kind == Kind::kMissing) throw Damage(path.string(), "is missing");
-  if (kind != Kind::kFile) {
-    throw Damage(path.string(), "is not a plain file (copy links with cp -L, to follow them)");
-  }
-  return io.files->open(path);
+  std::error_code leads_nowhere;
+  return kind == Kind::kFile ||
+         (kind == Kind::kOther && std::filesystem::is_regular_file(path, leads_nowhere));
+}
+
+File Disk::open(const Path& path) const {
+  if (is_file(path)) return io.files->open(path);
+  if (io.files->kind_of(path) == Kind::kMissing) throw Damage(path.string(), "is missing");
+  throw Damage(path.string(), "is not a plain file, or a link to one");
 }
 
 std::string Disk::read_text(const Path& path, uint64_t most_bytes) const {

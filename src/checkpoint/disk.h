@@ -43,6 +43,9 @@ class Disk {
   FileSystem* operator->() const { return io.files; }
   [[nodiscard]] IoQueue& queue() const { return *queue_; }
 
+  // Or a link to one, as in the hub's cache. Links are only ever read through.
+  [[nodiscard]] bool is_file(const Path& path) const;
+
   // These throw Damage for a file that is missing, not a plain file, unreadable or too large.
   [[nodiscard]] File open(const Path& path) const;
   [[nodiscard]] std::string read_text(const Path& path, uint64_t most_bytes) const;

@@ -87,7 +87,7 @@ class JointOpen {
   Words follow(const std::string& tag, const std::string& print) {
     const Path folder = folder_of(folder_, tag);
     const auto same = [&] {
-      return is_file(folder / kManifestName) &&
+      return disk_->is_file(folder / kManifestName) &&
              fingerprint(candidate_.emplace(folder, io_).manifest()) == print;
     };
     if (comes_into_sight(*disk_, folder / kManifestName, same)) return verify(*candidate_);
@@ -105,11 +105,7 @@ class JointOpen {
   }
 
   [[nodiscard]] bool sees_checkpoint() const {
-    return is_file(named_manifest()) || is_file(folder_ / kLatestName);
-  }
-
-  [[nodiscard]] bool is_file(const Path& path) const {
-    return (*disk_)->kind_of(path) == Kind::kFile;
+    return disk_->is_file(named_manifest()) || disk_->is_file(folder_ / kLatestName);
   }
 
   const Path& folder_;

@@ -160,7 +160,7 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder, const Op
   const Kind kind = disk->kind_of(folder);
   if (kind == Kind::kMissing && !options.tag) {
     // Among checkpoints it is a mistyped tag, and not a run that has yet to save.
-    if (disk->kind_of(folder.parent_path() / kLatestName) != Kind::kFile) return std::nullopt;
+    if (!disk.is_file(folder.parent_path() / kLatestName)) return std::nullopt;
     refuse_missing(folder);
   }
   if (kind != Kind::kFolder) {
@@ -179,8 +179,7 @@ std::optional<Checkpoint> open_in(const Disk& disk, const Path& folder, const Op
     const TagFolder own = disk.survey(folder);
     if (own.has_manifest || !own.serials.empty()) return open("");
     refuse_deepspeed(disk, folder);
-    if (const Path inner = folder / "checkpoints";
-        disk->kind_of(inner / kLatestName) == Kind::kFile) {
+    if (const Path inner = folder / "checkpoints"; disk.is_file(inner / kLatestName)) {
       throw CheckpointError(
           fmt::format("The checkpoints are in {}. Give that folder.", inner.string()));
     }

@@ -20,22 +20,32 @@ static_assert(std::endian::native == std::endian::little, "the format is little-
 
 constexpr uint64_t kMostElements = uint64_t{1} << 57;
 
-constexpr std::array<std::pair<std::string_view, uint64_t>, 16> kWidths{{{"BOOL", 1},
-                                                                         {"U8", 1},
-                                                                         {"I8", 1},
-                                                                         {"F8_E4M3", 1},
-                                                                         {"F8_E5M2", 1},
-                                                                         {"U16", 2},
-                                                                         {"I16", 2},
-                                                                         {"F16", 2},
-                                                                         {"BF16", 2},
-                                                                         {"U32", 4},
-                                                                         {"I32", 4},
-                                                                         {"F32", 4},
-                                                                         {"U64", 8},
-                                                                         {"I64", 8},
-                                                                         {"F64", 8},
-                                                                         {"C64", 8}}};
+// A byte of two 4-bit values. PyTorch counts the bytes, and a file's header counts the values.
+constexpr const char* kPairs = "F4_X2";
+constexpr const char* kHalves = "F4";
+
+constexpr auto kWidths = std::to_array<std::pair<std::string_view, uint64_t>>({
+    {"BOOL", 1},    {"U8", 1},          {"I8", 1},          {kPairs, 1},    {"F8_E4M3", 1},
+    {"F8_E5M2", 1}, {"F8_E4M3FNUZ", 1}, {"F8_E5M2FNUZ", 1}, {"F8_E8M0", 1}, {"U16", 2},
+    {"I16", 2},     {"F16", 2},         {"BF16", 2},        {"U32", 4},     {"I32", 4},
+    {"F32", 4},     {"C32", 4},         {"U64", 8},         {"I64", 8},     {"F64", 8},
+    {"C64", 8},     {"C128", 16},
+});
+
+TensorInfo to_header(const TensorInfo& tensor) {
+  TensorInfo info = as_stored(tensor);
+  if (info.dtype != kPairs) return info;
+  if (info.shape.empty()) info.shape = {1};
+  info.shape.back() *= 2;
+  return {kHalves, info.shape};
+}
+
+TensorInfo from_header(TensorInfo info) {
+  if (info.dtype != kHalves) return info;
+  if (info.shape.empty() || info.shape.back() % 2 != 0) throw Malformed("a row ends within a byte");
+  info.shape.back() /= 2;
+  return {kPairs, info.shape};
+}
 
 std::map<std::string, StoredTensor> parse_tensors(std::string_view header, uint64_t file_bytes) {
   std::map<std::string, StoredTensor> tensors;
@@ -43,7 +53,7 @@ std::map<std::string, StoredTensor> parse_tensors(std::string_view header, uint6
   const Json json = parse_object(header.substr(kLengthBytes));
   for (const auto& [name, entry] : json.items()) {
     if (name == "__metadata__") continue;
-    const TensorInfo info{text_of(entry, "dtype"), numbers_of(entry, "shape")};
+    const TensorInfo info = from_header({text_of(entry, "dtype"), numbers_of(entry, "shape")});
     const std::vector<uint64_t> range = numbers_of(entry, "data_offsets");
     if (range.size() != 2 || range[1] < range[0] || range[1] - range[0] != info.size_bytes()) {
       throw Malformed(fmt::format("the offsets of {:.200} do not fit its shape", name));
@@ -79,13 +89,20 @@ uint64_t TensorInfo::count() const {
   return std::ranges::count(shape, 0) > 0 ? 0 : product;
 }
 
+TensorInfo as_stored(TensorInfo info) {
+  if (info.dtype != "C32" && info.dtype != "C128") return info;
+  info.shape.push_back(info.element_bytes());
+  return {"U8", info.shape};
+}
+
 FileLayout lay_out(std::span<const NamedTensor> tensors, bool aligned) {
   FileLayout layout;
   std::string text = R"({"__metadata__":{"format":"pt"})";
   uint64_t data_bytes = 0;
   const auto append = [&](const std::string& name, const TensorInfo& info) {
+    const TensorInfo written = to_header(info);
     text += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                        quoted_text(name), info.dtype, fmt::join(info.shape, ","), data_bytes,
+                        quoted_text(name), written.dtype, fmt::join(written.shape, ","), data_bytes,
                         data_bytes + info.size_bytes());
     data_bytes += info.size_bytes();
   };

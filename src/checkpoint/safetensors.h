@@ -20,6 +20,9 @@ struct NamedTensor {
   TensorInfo info;
 };
 
+// The same, unless safetensors lacks its type: then its bytes, in one more dimension.
+TensorInfo as_stored(TensorInfo info);
+
 struct FileLayout {
   std::string header;  // with its length before it
   std::vector<uint64_t> offsets_bytes;

@@ -12,6 +12,7 @@
 #include "checkpoint/data_file.h"
 #include "checkpoint/entries.h"
 #include "io/buffer.h"
+#include "io/failure.h"
 
 namespace overspill {
 namespace {
@@ -106,7 +107,10 @@ void write_safetensors(const Path& path, const std::vector<Entry>& entries,
       disk->remove(partial);
       throw;
     }
-    disk->sync_folder(folder);
+    try {
+      disk->sync_folder(folder);
+    } catch (const Forbidden&) {  // NOLINT(bugprone-empty-catch): it may be written, but not listed
+    }
   });
 }
 

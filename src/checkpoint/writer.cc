@@ -167,7 +167,8 @@ void Writer::link(Plan& plan, const Path& folder, const Manifest& earlier) {
     return file.header_checksum == plan.record.header_checksum &&
            std::ranges::equal(file.pieces, plan.record.pieces, {}, &Piece::begin, &Piece::begin);
   });
-  if (twin == earlier.files.end()) return;
+  // A hard link to a symbolic link is another symbolic link, and its target may go.
+  if (twin == earlier.files.end() || disk_->is_link(folder / twin->name)) return;
   for (size_t i = 0; i < plan.entries.size(); ++i) {
     disk_.io.check_interrupt();
     plan.record.pieces[i].checksum =

@@ -14,6 +14,15 @@ from overspill.optim import masters
 from overspill.paging import PagedTensor, Storage, View
 from overspill.store import Runtime
 
+# Older checkpoints hold these as bytes.
+_NEWER_NAMES = {
+    torch.float4_e2m1fn_x2: "F4_X2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.complex32: "C32",
+    torch.complex128: "C128",
+}
 _NAMES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -31,6 +40,7 @@ _NAMES = {
     torch.float32: "F32",
     torch.float64: "F64",
     torch.complex64: "C64",
+    **_NEWER_NAMES,
 }
 DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
@@ -38,10 +48,24 @@ ReadElements = Callable[[int, int], torch.Tensor]
 
 
 def describe(dtype: torch.dtype, shape: Sequence[int]) -> _core.TensorInfo:
-    """A type that safetensors lacks is stored as its bytes, in one more dimension."""
+    """A type that the manifest has no name for is stored as its bytes, in one more dimension."""
     if dtype in _NAMES:
         return _core.TensorInfo(_NAMES[dtype], list(shape))
+    return _describe_bytes(dtype, shape)
+
+
+def _describe_bytes(dtype: torch.dtype, shape: Sequence[int]) -> _core.TensorInfo:
     return _core.TensorInfo("U8", [*shape, dtype.itemsize])
+
+
+def require_safetensors_type(name: str, dtype: torch.dtype, shape: Sequence[int]) -> None:
+    """For a file that others will read, who would take bytes for the values."""
+    lacks_type = dtype not in _NAMES or dtype in (torch.complex32, torch.complex128)
+    if lacks_type or (dtype is torch.float4_e2m1fn_x2 and not shape):
+        raise _core.CheckpointError(
+            f"{name} is {dtype} of shape {tuple(shape)}, which safetensors cannot hold. Save the "
+            "model as a *.bin file, with save_16bit_model or torch.save."
+        )
 
 
 def is_storable(tensor: torch.Tensor) -> bool:
@@ -192,8 +216,11 @@ class Reader:
         return tuple(self.infos[name].shape)
 
     def holds(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> bool:
-        found, wanted = self.infos.get(name), describe(dtype, shape)
-        return found is not None and (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+        if (found := self.infos.get(name)) is None:
+            return False
+        is_older = found.dtype == "U8" and dtype in _NEWER_NAMES
+        wanted = (_describe_bytes if is_older else describe)(dtype, shape)
+        return (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
 
     def elements(
         self, name: str, begin: int, end: int, dtype: torch.dtype | None = None

@@ -11,7 +11,7 @@ import torch
 from overspill import _core
 from overspill.checkpoint import peers, refusal
 from overspill.checkpoint.run import Run
-from overspill.checkpoint.tensors import Collector
+from overspill.checkpoint.tensors import Collector, require_safetensors_type
 from overspill.files import sync
 from overspill.messages import first_line
 from overspill.paging import PagedTensor, View
@@ -79,6 +79,7 @@ def _as_safetensors(state: dict[str, Any], path: Path) -> None:
             raise _core.CheckpointError(
                 f"{name} is not a tensor, so safetensors cannot hold it. Name the file *.bin."
             )
+        require_safetensors_type(name, value.dtype, value.shape)
         collector.add(name, value, _core.Part.WEIGHTS)
     _core.write_safetensors(path, collector.entries)
 

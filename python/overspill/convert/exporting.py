@@ -14,7 +14,7 @@ import torch
 
 from overspill import _core
 from overspill.checkpoint.loading import open_checkpoint, understanding
-from overspill.checkpoint.tensors import produced
+from overspill.checkpoint.tensors import produced, require_safetensors_type
 from overspill.checkpoint.weights import Weight, weights_of
 from overspill.convert import hugging_face
 from overspill.files import sync
@@ -92,14 +92,18 @@ def filling(folder: Path) -> Iterator[Path]:
             folder.rmdir()
         raise
     # Nothing loads without its config.
-    for path in sorted(staging.iterdir(), key=lambda path: path.name in _CONFIGS):
-        path.rename(folder / path.name)
-    staging.rmdir()
-    sync(folder)
-    sync(folder.parent)
+    files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+    for name in sorted(files, key=lambda name: (name.name in _CONFIGS, -len(name.parts))):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).rename(folder / name)  # an object store renames only files
+    shutil.rmtree(staging)
+    for changed in {folder.parent, folder, *((folder / name).parent for name in files)}:
+        sync(changed)
 
 
 def _write_file(path: Path, weights: list[Weight]) -> None:
+    for weight in weights:
+        require_safetensors_type(weight.name, weight.dtype, weight.shape)
     _core.write_safetensors(path, [produced(w.name, w.dtype, w.shape, w.read) for w in weights])
 
 

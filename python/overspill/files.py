@@ -1,14 +1,23 @@
 """Small things that all who write users' folders need."""
 
+import contextlib
 import errno
 import os
+import shutil
+import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
 def sync(path: Path) -> None:
     """Of a file's bytes, or a folder's names."""
-    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        if not path.is_dir():
+            raise
+        return  # a folder that cannot be listed cannot be opened, by any means that could sync it
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -23,6 +32,42 @@ def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
-def check_writable(folder: Path) -> None:
-    """Raises OSError unless files can be made there, once it exists. Creates nothing."""
-    tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+def free_bytes(path: Path) -> int:
+    """Unbounded on a file system that states no size, as some that pose for a bucket do."""
+    usage = shutil.disk_usage(nearest_existing(path))
+    return usage.free if usage.total else sys.maxsize
+
+
+@contextlib.contextmanager
+def trial_folder(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder in or above `folder`, once all that a save does with names has worked
+    there. Raises OSError, whose `strerror` names the step. Leaves nothing."""
+    if folder.exists():
+        with trying("list the folder"):
+            os.listdir(folder)
+    with trying("make a folder"):
+        trial = Path(tempfile.mkdtemp(prefix=".overspill-trial-", dir=nearest_existing(folder)))
+    try:
+        old, new = trial / "old", trial / "inner/new"
+        with trying("write and sync a file"):
+            new.parent.mkdir()
+            for file in (old, new):
+                file.write_bytes(b"trial")
+                sync(file)
+            sync(trial)
+        with trying("rename a file"):
+            new.replace(old)
+        with trying("delete a file"):
+            old.unlink()
+        yield trial
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def trying(step: str) -> Iterator[None]:
+    """Adds the step to an OSError's `strerror`."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror or error}, on trying to {step}") from error

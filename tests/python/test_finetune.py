@@ -68,7 +68,8 @@ class Job:
         self.data.write_text("\n".join(map(json.dumps, records)))
 
     def arguments(self, flags):
-        folders = f"--data {self.data} --output {self.output} --path {self.folder}"
+        data = "" if "--data" in flags else f"--data {self.data}"
+        folders = f"{data} --output {self.output} --path {self.folder}"
         return f"{self.model} {folders} --memory 64MiB {flags}".split()
 
     def run(self, flags=""):
@@ -297,9 +298,9 @@ def test_bad_input_gets_one_line_and_json_without_importing_pytorch(job, flags, 
     assert job.left_nothing()
 
 
-def test_a_repeated_data_flag_is_told(job, tmp_path, capsys):
-    job.run(f"--steps 1 --data {tmp_path}/more.txt --data {job.data}")
-    assert "more.txt is not used" in capsys.readouterr().err
+def test_no_data_file_is_left_out(job):
+    with pytest.raises(ConfigError, match="more.txt and .* takes one file"):
+        job.run(f"--data more.txt --data {job.data}")
 
 
 def test_lora_does_not_replace_its_base(job):

@@ -1,5 +1,7 @@
 """The output folder holds the earlier model or the new one, and keeps the user's own files."""
 
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -105,8 +107,12 @@ def test_a_failed_move_is_undone_and_no_moment_shows_a_mixture(used, monkeypatch
         return rename(source, target)
 
     monkeypatch.setattr(Path, "rename", faulty_rename)
-    with pytest.raises(StorageError, match="the drive is gone"):
+    with pytest.raises(StorageError, match="the drive is gone") as failure:
         save(used)
+    Output(used)  # the next job leaves the finished model alone
+    kept = Path(re.search(r"is kept in (\S+):", str(failure.value))[1])
+    assert contents(kept) == NEW
+    shutil.rmtree(kept.parent)
     assert contents(used) == EARLIER | USERS
     assert all(moment == EARLIER | USERS for moment in moments if "config.json" in moment)
 

@@ -1,19 +1,19 @@
 """When a job saves its progress, and how the same command takes it up again."""
 
 import os
-import shutil
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from overspill import CheckpointError, ConfigError, _core
-from overspill.checkpoint import loading
+from overspill.checkpoint import loading, trial
 from overspill.checkpoint.tensors import Reader
-from overspill.files import check_writable, nearest_existing
+from overspill.files import free_bytes, nearest_existing
 from overspill.finetune import identity, team
 from overspill.finetune.console import note, warn
 from overspill.finetune.options import DEFAULT_SAVE_MINUTES, Options
+from overspill.finetune.output import cure_for
 
 _RESTART = "pass --restart to delete the checkpoints and begin again"
 _BASE = "checksum of the base model's weights"
@@ -43,8 +43,7 @@ class Checkpoints:
         # When the launcher starts the ranks again, --restart has had its effect.
         self._deletes = options.restart and set(restarts) == {"0"}
         with team.agreed():
-            if team.is_first() or self.folder.exists():
-                _check_writable(self.folder)
+            trial.try_checkpoint(self.folder, team.joined(), cure_for("--checkpoints"))
         with team.agreed():
             self._found = self._find()
             self._known_tags = set(_core.checkpoint_tags(self.folder))
@@ -184,7 +183,7 @@ class Checkpoints:
         """A checkpoint must not take the room that the tuned model needs."""
         here, output = nearest_existing(self.folder), nearest_existing(self._options.output)
         spare_bytes = self._output_bytes if here.stat().st_dev == output.stat().st_dev else 0
-        return all(team.exchange(shutil.disk_usage(here).free >= _size_of(engine) + spare_bytes))
+        return all(team.exchange(free_bytes(here) >= _size_of(engine) + spare_bytes))
 
     def _lack_of_room(self, engine: Any) -> str:
         return (
@@ -192,16 +191,6 @@ class Checkpoints:
             "so this job's progress is not being saved. Free some space, or give --checkpoints a "
             "folder on another drive."
         )
-
-
-def _check_writable(folder: Path) -> None:
-    try:
-        check_writable(folder)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot save checkpoints in {folder}: {error.strerror}. Give --checkpoints a folder "
-            "that you can write to."
-        ) from error
 
 
 def _size_of(engine: Any) -> int:

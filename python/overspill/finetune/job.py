@@ -24,8 +24,6 @@ def finetune(options: Options, report: Report) -> None:
         contents = survey(options.data)
     for doubt in contents.doubts:
         warn(doubt)
-    for path in options.overridden_data:
-        warn(f"{path} is not used: only the last --data counts. Join the files into one.")
 
     from overspill.finetune.tuning import tune
 

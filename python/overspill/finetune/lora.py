@@ -29,10 +29,8 @@ def add_adapters(model: Any, rank: int) -> Any:
         ) from error
 
 
-def save_adapters_and_merge(model: Any, folder: Path) -> Any:
-    """Returns the model with the adapters folded into its weights, so it loads without PEFT."""
+def save_adapters(model: Any, folder: Path) -> None:
     # The embeddings are never trained here; left to find that out, PEFT would ask the hub.
     model.save_pretrained(folder, save_embedding_layers=False)
     # A model card of placeholders, which must not replace one that the user wrote.
     (folder / "README.md").unlink(missing_ok=True)
-    return model.merge_and_unload()

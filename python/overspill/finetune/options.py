@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from overspill import ConfigError
 from overspill.commands import Parser, dtype_name, path
 
 DEFAULT_SEQ_LEN = 512
@@ -49,7 +50,6 @@ class Options(Shape):
     keep_last: int
     keep_checkpoints: bool
     restart: bool
-    overridden_data: tuple[Path, ...] = ()  # of a repeated --data
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
@@ -87,8 +87,12 @@ def parse_options(arguments: Sequence[str]) -> Options:
     _add_training_flags(parser)
     _add_checkpoint_flags(parser)
     flags = vars(parser.parse_args(arguments))
-    *earlier, data = flags.pop("data")
-    return Options(**flags, data=data, overridden_data=tuple(set(earlier) - {data}))
+    data, *others = dict.fromkeys(flags.pop("data"))
+    if others:
+        raise ConfigError(
+            f"--data is given {data} and {others[0]}, and takes one file. Join them into one."
+        )
+    return Options(**flags, data=data)
 
 
 def add_memory_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,17 +5,20 @@ import json
 import os
 import re
 import shutil
+import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from overspill import ConfigError, StorageError
-from overspill.files import check_writable, nearest_existing, sync
+from overspill.files import free_bytes, nearest_existing, sync, trial_folder
 from overspill.finetune import interrupts
 from overspill.messages import first_line
 
 _STAGING_PREFIX = ".overspill-saving-"
+_LONGEST_SAVE_SECONDS = 7 * 24 * 3600
 _CONFIG = Path("config.json")
 # Files of an earlier model that the new one may not overwrite, and that would be loaded with it.
 _EARLIER_MODEL = re.compile(
@@ -29,44 +32,51 @@ class Output:
     def __init__(self, folder: Path) -> None:
         """Raises ConfigError unless a model can be saved in `folder`. Creates nothing."""
         self.folder = Path(os.path.realpath(folder))
-        try:
-            check_writable(self.folder)
+        with self.trial():
             self._check_contents()
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot save in {folder}: {error.strerror}. Give --output a folder that you can "
-                "write to."
-            ) from error
         _remove_abandoned(nearest_existing(self.folder))
 
+    @contextmanager
+    def trial(self) -> Iterator[Path]:
+        """Yields a folder to try a part of the save in. An OSError becomes a ConfigError."""
+        try:
+            with (
+                trial_folder(self.folder) as folder,
+                interrupts.afterwards(lambda: shutil.rmtree(folder, ignore_errors=True)),
+            ):
+                yield folder
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot save in {self.folder}: {error.strerror}. {cure_for('--output')}"
+            ) from error
+
     def check_room(self, size_bytes: int) -> None:
-        free_bytes = shutil.disk_usage(nearest_existing(self.folder)).free
-        if free_bytes < size_bytes:
+        if (free := free_bytes(self.folder)) < size_bytes:
             raise ConfigError(
                 f"The tuned model needs {size_bytes / 2**20:,.1f} MiB in {self.folder}, and "
-                f"{free_bytes / 2**20:,.1f} MiB is left for it. Free some space, or put --output "
+                f"{free / 2**20:,.1f} MiB is left for it. Free some space, or put --output "
                 "on another drive."
             )
 
     @contextmanager
-    def saving(self) -> Iterator[Path]:
-        """Yields an empty folder, whose files become the output if the block succeeds.
+    def saving(self, rescue: Callable[[], Path | None] = lambda: None) -> Iterator[Path]:
+        """Yields an empty folder, whose files become the output if the block succeeds. If they
+        cannot be written, `rescue` runs before they are deleted, and says where it put the model.
 
         This must be a job's last act: signals are ignored from the moment that files move.
         """
-        try:
-            with _staging(nearest_existing(self.folder)) as staging:
+        with ExitStack() as stack:
+            try:
+                staging = stack.enter_context(_staging(nearest_existing(self.folder)))
                 new = staging / "new"
                 new.mkdir()
                 yield new
                 _settle(new)
                 interrupts.ignore_signals()
-                self._publish(new, staging / "old")
-        except Exception as error:  # safetensors and tokenizers raise their own kinds.
-            raise StorageError(
-                f"Cannot save the model in {self.folder}: {first_line(error)}. What was there is "
-                "unchanged. Check the drive and its free space."
-            ) from error
+                (staging / "whole").touch()  # from here on, no job deletes the model
+            except Exception as error:  # safetensors and tokenizers raise their own kinds.
+                raise self._failure(error, rescue()) from error
+            self._publish_or_keep(staging)
 
     def _check_contents(self) -> None:
         if (self.folder / "adapter_config.json").exists():
@@ -80,16 +90,47 @@ class Output:
                 "it, or give --output another folder."
             )
 
-    def _publish(self, new: Path, old: Path) -> None:
+    def _failure(self, error: Exception, kept: Path | None) -> StorageError:
+        outcome = (
+            f"What was trained is kept in {kept}: use it there, or move it."
+            if kept
+            else "Check the drive and its free space."
+        )
+        return StorageError(
+            f"Cannot save the model in {self.folder}: {first_line(error)}. What was there is "
+            f"unchanged. {outcome}"
+        )
+
+    def _publish_or_keep(self, staging: Path) -> None:
+        new, old = staging / "new", staging / "old"
+        incoming = _files_in(new)
+        try:
+            self._publish(new, old, incoming)
+        except OSError as error:
+            if all(os.path.isfile(new / name) for name in incoming) and not _files_in(old):
+                raise self._failure(error, new) from error
+            raise StorageError(
+                f"Cannot finish saving the model in {self.folder}: {first_line(error)}. No file is "
+                f"lost: the tuned model's are there or in {new}, and those that it replaces are "
+                f"there or in {old}. Check the drive, and move them by hand."
+            ) from error
+        shutil.rmtree(old, ignore_errors=True)
+        with suppress(OSError):
+            (staging / "whole").unlink()
+
+    def _publish(self, new: Path, old: Path, incoming: set[Path]) -> None:
         if not self.folder.exists():
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            new.rename(self.folder)
+            try:
+                new.rename(self.folder)
+            except OSError:  # an object store renames only files
+                self.folder.mkdir(exist_ok=True)
             sync(self.folder.parent)
-            return
+            if not new.exists():
+                return
         # The folder itself must stay: it may hold other files, or be a mount point. Nothing loads
         # without config.json, which leaves first and comes last, so two models never mix.
-        incoming = {path.relative_to(new) for path in new.rglob("*") if path.is_file()}
-        names = {path.relative_to(self.folder) for path in self.folder.glob("*")}
+        names = map(Path, os.listdir(self.folder))
         outgoing = {name for name in names if _EARLIER_MODEL.fullmatch(str(name))}
         outgoing |= {name for name in incoming if (self.folder / name).is_file()}
         _move_all(
@@ -97,7 +138,37 @@ class Output:
             + [(new / name, self.folder / name) for name in sorted(incoming, key=_CONFIG.__eq__)]
         )
         sync(self.folder)
-        shutil.rmtree(old, ignore_errors=True)
+
+
+def cure_for(flag: str) -> str:
+    return (
+        f"Give {flag} a folder that you can write to, on a drive or a shared file system. For a "
+        "bucket, copy the files there afterwards."
+    )
+
+
+def write_elsewhere(
+    write: Callable[[Path], None], size_bytes: int, parents: Sequence[Path]
+) -> Path | None:
+    """Into a new folder, in or above the first of `parents` that takes it."""
+    for parent in parents:
+        folder = None
+        try:
+            if free_bytes(parent) >= size_bytes:
+                folder = Path(tempfile.mkdtemp(prefix="tuned-", dir=nearest_existing(parent)))
+                write(folder)
+                _settle(folder)
+                sync(folder.parent)
+                return folder
+        except Exception:  # the failure to report is the output's
+            if folder is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+    return None
+
+
+def _files_in(folder: Path) -> set[Path]:
+    found = (Path(inner, name) for inner, _, names in os.walk(folder) for name in names)
+    return {path.relative_to(folder) for path in found}
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
@@ -117,21 +188,27 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 def _staging(parent: Path) -> Iterator[Path]:
     staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
     with interrupts.afterwards(lambda: _discard(staging)), (staging / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        # Lustre has no locks unless it is mounted with them, and those of FUSE reach no other host.
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            print(socket.gethostname(), end="", file=lock, flush=True)
         yield staging
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Clears up after jobs that were killed while saving. A live one holds its lock."""
+    """Clears up after jobs that were killed while saving. A live one holds its lock, if it can."""
     for staging in parent.glob(f"{_STAGING_PREFIX}*"):
-        with suppress(OSError), (staging / "lock").open("r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError, ValueError), (staging / "lock").open("r+") as lock:
+            if lock.read() == socket.gethostname():
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            elif time.time() - os.fstat(lock.fileno()).st_mtime < _LONGEST_SAVE_SECONDS:
+                continue
             _discard(staging)
 
 
 def _discard(staging: Path) -> None:
-    # After a crash between two moves, "old" has the only copy of part of the earlier model.
-    if not any(path.is_file() for path in (staging / "old").rglob("*")):
+    """Unless it has the only copy of a finished model's file, or of an earlier model's."""
+    if not os.path.exists(staging / "whole") and not _files_in(staging / "old"):
         shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -147,6 +224,6 @@ def _settle(folder: Path) -> None:
     file_mode = folder.stat().st_mode & 0o666
     for path in [*folder.rglob("*"), folder]:
         if path.is_file():
-            with suppress(PermissionError):  # Some file systems have no modes.
+            with suppress(OSError):  # Some file systems have no modes.
                 path.chmod(file_mode)
         sync(path)

@@ -1,5 +1,6 @@
 """Check, load, train, save."""
 
+import functools
 import math
 import tempfile
 from contextlib import ExitStack
@@ -12,25 +13,25 @@ import transformers
 
 import overspill
 from overspill import ConfigError
-from overspill.checkpoint import peers
+from overspill.checkpoint import peers, trial
 from overspill.config import Config
 from overspill.device import choose_device
 from overspill.files import nearest_existing
-from overspill.finetune import identity, interrupts, lora, team
+from overspill.finetune import identity, interrupts, team
 from overspill.finetune.base_model import BaseModel, adapted, find_model
 from overspill.finetune.checkpoints import Checkpoints
 from overspill.finetune.console import counted, note
 from overspill.finetune.data_file import Survey
 from overspill.finetune.dataset import Dataset
 from overspill.finetune.options import Options
-from overspill.finetune.output import Output
+from overspill.finetune.output import Output, write_elsewhere
 from overspill.finetune.preparation import prepare_data
 from overspill.finetune.report import Report
 from overspill.finetune.settings import choose_dtype, with_dtype
 from overspill.finetune.training import Training
+from overspill.finetune.tuned_model import TunedModel
 from overspill.store import Settings
 
-_SHARD_SIZE = "2GB"
 # For the tokenizer and the other small files.
 _OUTPUT_MARGIN_BYTES = 32 << 20
 
@@ -78,6 +79,7 @@ def tune(
             # The scratch files may have taken the room, if they share the drive.
             if output is not None:
                 output.check_room(output_bytes)
+                _try_saving(model, base, output)
         _describe(model, dtype_name)
         if engine.global_rank > 0:
             _seed_dropout(options, engine)
@@ -98,7 +100,13 @@ def tune(
             # The other ranks serve their slices of the weights meanwhile.
             with team.agreed(), peers.alone(team.joined()):
                 if output is not None:
-                    _save_model(model, base, options, output, report)
+                    tuned = TunedModel(model, base.tokenizer, has_adapters=bool(options.lora))
+                    spares = [checkpoints.folder, *Settings().overridden_by(config).folders()]
+                    rescue = functools.partial(write_elsewhere, tuned.write, output_bytes, spares)
+                    with output.saving(rescue) as folder:
+                        tuned.write(folder)
+                        report.stats = overspill.stats(tuned.model)
+                    _announce(tuned.model, options)
             interrupts.ignore_signals()
     if not options.keep_checkpoints:
         checkpoints.remove()
@@ -116,14 +124,14 @@ def _seed_dropout(options: Options, engine: Any) -> None:
     torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
 
-def _save_model(
-    model: Any, base: BaseModel, options: Options, output: Output, report: Report
-) -> None:
-    with output.saving() as folder:
-        tuned = lora.save_adapters_and_merge(model, folder / "adapter") if options.lora else model
-        tuned.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+def _try_saving(model: Any, base: BaseModel, output: Output) -> None:
+    with output.trial() as folder:
+        trial.write_weights(folder)
+        trial.write_configs(model, folder)
         base.tokenizer.save_pretrained(folder)
-        report.stats = overspill.stats(tuned)
+
+
+def _announce(tuned: Any, options: Options) -> None:
     note(f"Saved the model and its tokenizer in {options.output}.")
     adapter = options.output / "adapter"
     if options.lora and tuned.dtype is not torch.float32:

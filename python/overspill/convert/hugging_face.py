@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import json
 import re
 from collections import Counter, defaultdict
@@ -12,11 +13,11 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.core_model_loading import revert_weight_conversion
 
 from overspill import _core
 from overspill.checkpoint.weights import Weight
 from overspill.messages import first_line
+from overspill.model import loading_checks
 
 
 class Description:
@@ -159,6 +160,9 @@ def _check_fit(model: Any, weights: dict[str, Weight]) -> None:
 
 def _published(model: Any, weights: dict[str, Weight]) -> list[Weight]:
     """Undoes the renaming and fusing that transformers does as it loads."""
+    # The very function that save_pretrained calls.
+    saver = importlib.import_module("transformers.modeling_utils")
+    revert_weight_conversion = loading_checks.require(saver, "revert_weight_conversion")
     blanks = {k: torch.empty(w.shape, dtype=w.dtype, device="meta") for k, w in weights.items()}
     names = {id(blank): name for name, blank in blanks.items()}
     reverted = revert_weight_conversion(model, dict(blanks))

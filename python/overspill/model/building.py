@@ -11,6 +11,7 @@ import torch
 
 from overspill import _core
 from overspill.model import placement, sharing, transformers_loading
+from overspill.model.loading_checks import is_loaded
 from overspill.model.spilling import place_activations, start_timeline
 from overspill.paging.tensor import PagedTensor, swap_contents
 from overspill.store import Runtime, Settings
@@ -114,15 +115,15 @@ class _Builder:
         """The ranks must page in one order, and an alias that transformers' loader leaves behind
         may live longer on one of them. Nothing writes through such an alias."""
         has_ranks = self.runtime is not None and self.runtime.ranks is not None
-        return (has_ranks and _is_loaded(parameter)) or _has_no_alias(parameter)
+        return (has_ranks and is_loaded(parameter)) or _has_no_alias(parameter)
 
     def _page_if_out_of_order(self, old: torch.Tensor | None, parameter: torch.Tensor) -> None:
         """transformers makes the weights that its files lack in the order of a set, which differs
         between processes. They are shared when it initialises them, in the model's order."""
-        is_loaded = _is_loaded(parameter)
-        self._has_loaded |= is_loaded
+        was_read = is_loaded(parameter)
+        self._has_loaded |= was_read
         ranks = self.runtime.ranks if self.runtime else None
-        if ranks and self._has_loaded and not is_loaded and old is not None and old.is_meta:
+        if ranks and self._has_loaded and not was_read and old is not None and old.is_meta:
             with ranks.beside_the_build():
                 self._page([parameter])
 
@@ -170,11 +171,6 @@ class _Builder:
         for parameter in parameters:
             empty = torch.empty_like(parameter, device="meta")
             swap_contents(parameter, empty.requires_grad_(parameter.requires_grad), type(parameter))
-
-
-def _is_loaded(parameter: torch.Tensor) -> bool:
-    """Whether transformers has read it from a model's files."""
-    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def _has_no_alias(tensor: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ import torch
 
 from overspill import _core
 from overspill.messages import first_line
+from overspill.model import loading_checks
 
 _with_default_kernels: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -26,7 +27,7 @@ def streaming() -> Iterator[list[Callable[[], None]]]:
     postponed: list[Callable[[], None]] = []
     with contextlib.ExitStack() as stack:
         # Left alone, it reads all tensors ahead on threads, from files that stay mapped.
-        variable = "HF_DEACTIVATE_ASYNC_LOAD"
+        variable = loading_checks.ASYNC_VARIABLE
         if variable in os.environ:
             stack.callback(os.environ.__setitem__, variable, os.environ[variable])
         else:
@@ -34,20 +35,25 @@ def streaming() -> Iterator[list[Callable[[], None]]]:
         os.environ[variable] = "1"
 
         def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-            original = vars(owner)[name]
+            original = loading_checks.require(owner, name)
             stack.callback(setattr, owner, name, original)
             setattr(owner, name, wrapper(original))
 
         if "transformers" in sys.modules:
             loader: Any = importlib.import_module("transformers.modeling_utils")
-            if loader.is_deepspeed_zero3_enabled():
+            if loading_checks.require(loader, "is_deepspeed_zero3_enabled")():
                 raise _core.ConfigError(
                     "transformers has started DeepSpeed, which would empty this model's weights. "
                     "Import TrainingArguments and HfDeepSpeedConfig from overspill.hf."
                 )
             kind = loader.PreTrainedModel
-            if not hasattr(kind.set_use_kernels, "is_postponed"):  # else an outer block has done it
+            set_use_kernels = loading_checks.require(kind, "set_use_kernels")
+            if not hasattr(set_use_kernels, "is_postponed"):  # else an outer block has done it
                 wrap(loader, "safe_open", _with_pread)
+                wrap(loader, "safe_open", loading_checks.watching)
+                # There it would read each file whole, to keep clear of mmap, as pread does too.
+                wrap(loader, "_is_on_hf_mount", lambda _: lambda path: False)
+                wrap(kind, "_load_pretrained_model", loading_checks.checking)
                 wrap(kind, "from_pretrained", _on_the_host)
                 wrap(kind, "set_use_kernels", functools.partial(_later, postponed))
         yield postponed
@@ -66,16 +72,31 @@ def _on_the_host(from_pretrained: Any) -> Any:
     @functools.wraps(from_pretrained.__func__)
     def load(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("device_map", None)
+        kwargs.pop("disable_mmap", None)  # nothing is mapped, and it would read each file whole
+        loads = loading_checks.loads_so_far()
         on_gpu = torch.get_default_device().type == "cuda"
         with torch.device("cpu") if on_gpu else contextlib.nullcontext():
             result = from_pretrained.__func__(kind, *args, **kwargs)
         model = result[0] if isinstance(result, tuple) else result
+        if loading_checks.loads_so_far() == loads and not _has_own_loader(model, kwargs):
+            raise loading_checks.unsupported(
+                "has loaded this model without _load_pretrained_model, and so outside the budget"
+            )
         _require_values(model)
         if not (kwargs.get("use_kernels") or kwargs.get("kernel_config")):
             _with_default_kernels.add(model)
         return result
 
     return classmethod(load)
+
+
+def _has_own_loader(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Some classes have, and so have the folders of torch.distributed.checkpoint."""
+    loader = sys.modules["transformers.modeling_utils"]
+    find = getattr(loader, "get_distributed_checkpoint_dir", None)
+    if find and find(model.name_or_path, kwargs.get("subfolder") or "", None, None):
+        return True
+    return sum("_load_pretrained_model" in vars(kind) for kind in type(model).__mro__) > 1
 
 
 def _require_values(model: torch.nn.Module) -> None:

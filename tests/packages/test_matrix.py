@@ -4,13 +4,14 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from importlib import metadata
 
 import pytest
 from installing import PROJECT, ROOT, Environment, rehearse, run
 from packaging.requirements import Requirement
+from packaging.version import Version
 
-NEWEST_TORCH = "2.14.1"
 EXTRAS = ["hf", "lora", "trl"]
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "xxhash"]
 # Where a new release of PyTorch or of Hugging Face's libraries would show first.
@@ -75,6 +76,14 @@ def lowest_releases():
     return {r.name: s.version for r in requirements for s in r.specifier if s.operator == ">="}
 
 
+def newest_torch():
+    """That the range admits and the index offers. If pip is held below it, the test fails."""
+    (admitted,) = (r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "torch")
+    listing = run(sys.executable, "-m", "pip", "index", "versions", "torch").stdout
+    offered = re.search(r"Available versions: (.*)", listing)[1].split(", ")
+    return max(map(Version, admitted.specifier.filter(offered))).public
+
+
 def test_the_wheels_tag_is_the_newest_glibc_that_it_needs(wheel, installed):
     binaries = [installed.bin / "overspill", *installed.packages.glob("overspill/**/*.so*")]
     needs = re.findall(r"GLIBC_2\.(\d+)", run("readelf", "--version-info", *binaries).stdout)
@@ -97,10 +106,9 @@ def test_a_git_url_installs(job, losses, tmp_path):
     assert environment.finetune(job, tmp_path)["losses"] == losses
 
 
-@pytest.mark.parametrize(
-    "releases", [lowest_releases(), {"torch": NEWEST_TORCH}], ids=["lowest", "newest"]
-)
-def test_the_same_wheel_with_other_releases(releases, wheel, job, losses, tmp_path):
+@pytest.mark.parametrize("which", ["lowest", "newest"])
+def test_the_same_wheel_with_other_releases(which, wheel, job, losses, tmp_path):
+    releases = lowest_releases() if which == "lowest" else {"torch": newest_torch()}
     pins = [f"{name}=={version}" for name, version in releases.items()]
     with_extras = f"{wheel}[{','.join(EXTRAS)}]"
     environment = Environment(tmp_path / "env").install(with_extras, *pins, *TEST_TOOLS)

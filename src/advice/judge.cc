@@ -141,7 +141,8 @@ std::vector<Finding> judge(const FolderFacts& folder) {
   if (folder.read_bytes_per_second && folder.update_bytes_per_second) {
     findings.push_back(warning_if(
         folder.update_bytes_per_second < kSlowBytesPerSecond, "speed",
-        fmt::format("{:.0f} MB/s for reads and {:.0f} MB/s for updates, in a short test.",
+        fmt::format("{:.0f} MB/s for reads and {:.0f} MB/s for updates, in a short test. Once a "
+                    "drive's write cache is full, it may be slower.",
                     *folder.read_bytes_per_second / 1e6, *folder.update_bytes_per_second / 1e6),
         "An NVMe drive gives 2,000 or more.",
         "If nothing else is using the drive or the cores, name a faster drive, or several, in "

@@ -6,7 +6,7 @@ import pytest
 import torch
 from gpu_support import ADAMW, assert_all_paged_on_gpu, assert_close
 from hf_support import assert_same_log, on_disk, our_trainer, stock_trainer, trained
-from support import assert_identical, language_loss, tiny
+from support import assert_identical, language_loss, mlp, mlp_loss, tiny, weights
 
 import overspill.hf
 
@@ -39,6 +39,29 @@ def test_the_trainer_in_16_bits(precision, tmp_path):
     block = {"enabled": True, **({"initial_scale_power": 8} if precision == "fp16" else {})}
     ours = our_trainer(tmp_path, tiny("llama"), {precision: block}, **{precision: True})
     assert_same_log(trained(ours, keys=["loss"]), expected, rtol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore:A gradient is not finite")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_with_no_deepspeed_config_mixed_precision_is_accelerates(precision, tmp_path):
+    def run(library, **more):
+        hf_support.reset_accelerate()
+        scaling = accelerate.utils.GradScalerKwargs(init_scale=2.0**24, growth_interval=2)
+        accelerator = library.Accelerator(
+            mixed_precision=precision, kwargs_handlers=[scaling], **more
+        )
+        model, scales = mlp(), []
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        for step in range(8):
+            accelerator.backward(mlp_loss(model, step) * 16)
+            optimizer.step()
+            optimizer.zero_grad()
+            scales.append(accelerator.scaler.get_scale() if accelerator.scaler else 1)
+        return scales, weights(model)
+
+    expected, actual = run(accelerate), run(overspill.hf, overspill=on_disk(tmp_path))
+    assert actual[0] == expected[0] and (precision == "bf16" or len(set(expected[0])) > 1)
+    torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("SFT", True), ("DPO", False)])

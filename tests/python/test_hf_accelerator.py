@@ -30,6 +30,14 @@ def fresh_state():
     reset_accelerate()
 
 
+def under_deepspeed(folder):
+    return {**on_disk(folder), "zero_optimization": {"stage": 3}}
+
+
+def fp16_accelerator(folder):
+    return Accelerator(mixed_precision="fp16", overspill=under_deepspeed(folder))
+
+
 def loop(accelerator, model, optimizer, scheduler=None, loss_of=mlp_loss, clip=1.0, steps=range(3)):
     """Accelerate's usual loop, giving the same as support.train."""
     history, micro_steps = [], accelerator.gradient_accumulation_steps
@@ -102,7 +110,7 @@ def test_16_bits_mean_weights_over_masters(tmp_path, name, dtype):
     masters = support.Masters(plain, torch.optim.AdamW, scale)
     expected = reference(plain, masters, lambda *given: mlp_loss(*given) * scale, micro_steps=2)
     accelerator = Accelerator(
-        mixed_precision=name, gradient_accumulation_steps=2, overspill=on_disk(tmp_path)
+        mixed_precision=name, gradient_accumulation_steps=2, overspill=under_deepspeed(tmp_path)
     )
     history = loop(accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters())))
     torch.testing.assert_close(history, expected / torch.tensor([scale, 1]), rtol=2e-3, atol=0)
@@ -113,7 +121,7 @@ def test_16_bits_mean_weights_over_masters(tmp_path, name, dtype):
 def test_looking_at_the_norm_between_micro_batches_changes_nothing(tmp_path):
     results = []
     for looks in (False, True):
-        accelerator, model = Accelerator(mixed_precision="fp16", overspill=on_disk(tmp_path)), mlp()
+        accelerator, model = fp16_accelerator(tmp_path), mlp()
         _, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
         for step in range(2):
             accelerator.backward(mlp_loss(model, step))
@@ -145,13 +153,13 @@ def test_no_gradient_keeps_the_loss_scale(tmp_path, way):
         optimizer.step()
         return model[0].weight.detach().float() - before
 
-    actual = update(mlp(), Accelerator(mixed_precision="fp16", overspill=on_disk(tmp_path)))
+    actual = update(mlp(), fp16_accelerator(tmp_path))
     expected = update(mlp())
     assert (actual - expected).norm() < 0.02 * expected.norm()
 
 
 def test_clipping_by_value_does_not_hide_an_overflow(tmp_path):
-    accelerator, model = Accelerator(mixed_precision="fp16", overspill=on_disk(tmp_path)), mlp()
+    accelerator, model = fp16_accelerator(tmp_path), mlp()
     _, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
     accelerator.backward(model[0].weight.sum())
     accelerator.clip_grad_value_(model.parameters(), 0.1)

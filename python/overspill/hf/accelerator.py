@@ -49,7 +49,9 @@ class Accelerator(SavingAccelerator):
         options = _SIGNATURE.bind(*args, **kwargs).arguments
         plugin = _take_plugin(options)
         config = settings.layered(plugin and plugin.deepspeed_config, overspill)
-        config = _with_precision(config, options.get("mixed_precision"))
+        self._has_deepspeed_config = bool(plugin) or settings.has_deepspeed_keys(config)
+        if self._has_deepspeed_config:
+            config = _with_precision(config, options.get("mixed_precision"))
         config = settings.on_cpu_if(options.get("cpu", False), config)
         options["cpu"] = choose_device(config.device).is_host
         if precision := config.autocast_dtype or config.precision:
@@ -132,8 +134,9 @@ class Accelerator(SavingAccelerator):
         if self.deepspeed_config == self._plugin_keys:
             return
         self._plugin_keys = copy.deepcopy(self.deepspeed_config)
-        edited = settings.layered(self._plugin_keys, self._overrides)
-        config = _with_precision(edited, self.mixed_precision)
+        config = settings.layered(self._plugin_keys, self._overrides)
+        if self._has_deepspeed_config:
+            config = _with_precision(config, self.mixed_precision)
         if config.precision != self.overspill_config.precision:
             raise _core.ConfigError(
                 "The plugin's precision was changed after the Accelerator was made. Pass "

@@ -16,11 +16,14 @@ def with_precision(config: Config, args: Any) -> Config:
     return filled(config, lenient)
 
 
-def with_training_arguments(config: Config, args: Any, steps: int | None = None) -> Config:
-    """Fills each "auto", and raises one error for all that the two say differently."""
+def with_training_arguments(
+    config: Config, args: Any, steps: int | None = None, *, casts: bool
+) -> Config:
+    """Fills each "auto", and raises one error for all that the two say differently. With `casts`,
+    the arguments' precision becomes that of the weights, as under DeepSpeed."""
     micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     arguments = [
-        *_precision(config, args),
+        *(_precision(config, args) if casts else ()),
         Argument("train_micro_batch_size_per_gpu", micro, "per_device_train_batch_size"),
         Argument("gradient_accumulation_steps", accumulation, "gradient_accumulation_steps"),
         Argument(

@@ -12,6 +12,7 @@ from overspill import _core
 from overspill.config import Config
 from overspill.device import choose_device
 from overspill.hf import settings
+from overspill.hf.scale_rules import DeepSpeedRule, GradScalerRule, ScaleRule
 from overspill.hf.stepping import LossScale, PreparedOptimizer, gradients_of, norm_of
 from overspill.model.placement import DTYPES
 from overspill.model.spilling import page_model
@@ -23,19 +24,27 @@ _PLAIN_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU")
 
 
 class PagingAccelerator(accelerate.Accelerator):
-    """16-bit precision means 16-bit weights over fp32 masters, as under DeepSpeed."""
+    """A config's precision means 16-bit weights over fp32 masters, as under DeepSpeed. If it has
+    none, `mixed_precision` is accelerate's own: autocast over the weights as they are."""
 
     def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.native_amp = config.autocast_dtype is not None
+        self._grad_scaler_state = self.scaler.state_dict() if self.scaler else {}
+        if config.precision or config.autocast_dtype:
+            self.native_amp = config.autocast_dtype is not None
         self.follow(config)
         self._refuse_what_cannot_be_paged()
 
     def follow(self, config: Config) -> None:
         self.overspill_config = config
-        if not self._optimizers:  # which hold the loss scale that there is
-            scales_loss = "fp16" in (config.precision, config.autocast_dtype)
-            self.scaler: Any = LossScale(config.loss_scale, self._owners) if scales_loss else None
+        if self._optimizers:  # which hold the loss scale that there is
+            return
+        rule: ScaleRule | None = None
+        if "fp16" in (config.precision, config.autocast_dtype):
+            rule = DeepSpeedRule(config.loss_scale)
+        elif self._grad_scaler_state:
+            rule = GradScalerRule(self._grad_scaler_state)
+        self.scaler: Any = rule and LossScale(rule, self._owners)
 
     def _owners(self) -> list[Any]:
         return [*self._models, *self._optimizers]

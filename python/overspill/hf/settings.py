@@ -50,6 +50,11 @@ def filled(config: Config, arguments: Sequence[Argument]) -> Config:
         raise MismatchError(str(error)) from None
 
 
+def has_deepspeed_keys(config: Config) -> bool:
+    """Without any, `bf16` and `fp16` mean what they mean to the stock libraries: autocast."""
+    return any(key.lower() != "overspill" for key in json.loads(config.to_json()))
+
+
 def is_explicit(config: Config, key: str) -> bool:
     return config.written(key) not in (None, '"auto"')
 

@@ -11,28 +11,26 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from overspill import _core
+from overspill.hf.scale_rules import ScaleRule
 from overspill.optim.base import warn_of_skipped_step
-
-_SCALER_STATE = {"scale": float, "hysteresis_left": int, "clean_updates": int}
 
 
 class LossScale:
-    """DeepSpeed's rule, where accelerate keeps a GradScaler.
+    """Stands where accelerate keeps a GradScaler.
 
     Scaling a paged gradient only changes its factor, in full precision and with no I/O. So the
     gradients carry the scale during a backward pass alone.
     """
 
-    def __init__(self, config: _core.LossScaleConfig, owners: Callable[[], list[Any]]) -> None:
+    def __init__(self, rule: ScaleRule, owners: Callable[[], list[Any]]) -> None:
         """`owners` is a method that gives the models and optimizers."""
-        self._scaler = _core.LossScaler(config)
-        self._is_dynamic = config.dynamic
+        self._rule = rule
         self._owners = weakref.WeakMethod(owners)
         self._carried = 1.0
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        self.carry(self._scaler.scale)
-        return loss.float() * self._scaler.scale
+        self.carry(self._rule.scale)
+        return loss.float() * self._rule.scale
 
     def unscale_(self, optimizer: Any = None) -> None:
         self.carry(1)
@@ -47,18 +45,16 @@ class LossScale:
                     gradient.mul_(factor)
 
     def get_scale(self) -> float:
-        return self._scaler.scale
+        return self._rule.scale
 
     def update(self, overflow: bool) -> None:
-        self._scaler.update(overflow)
+        self._rule.update(overflow)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self._scaler, name) for name in _SCALER_STATE}
+        return self._rule.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A GradScaler's state gives the scale alone."""
-        for name in state.keys() & _SCALER_STATE.keys() if self._is_dynamic else ():
-            setattr(self._scaler, name, _SCALER_STATE[name](state[name]))
+        self._rule.load_state_dict(state)
 
 
 class PreparedOptimizer(AcceleratedOptimizer):

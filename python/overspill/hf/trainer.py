@@ -36,7 +36,9 @@ class TrainerMixin(CheckpointsMixin):
     def __init__(self, *args: Any, overspill: ConfigSource = None, **kwargs: Any) -> None:
         given = [*args, *kwargs.values()]
         arguments = next((x for x in given if isinstance(x, transformers.TrainingArguments)), None)
-        config = settings.layered(_config_of(arguments), overspill)
+        deepspeed = _config_of(arguments)
+        config = settings.layered(deepspeed, overspill)
+        self._has_deepspeed_config = deepspeed is not None or settings.has_deepspeed_keys(config)
         with contextlib.ExitStack() as stack:
             if arguments is not None:
                 config = _fit_arguments(arguments, config)
@@ -66,7 +68,9 @@ class TrainerMixin(CheckpointsMixin):
 
     def _filled_config(self, steps: int | None = None) -> Config:
         """Callbacks and searches may change the arguments between runs."""
-        return filling.with_training_arguments(self._written_config, self.args, steps)
+        return filling.with_training_arguments(
+            self._written_config, self.args, steps, casts=self._has_deepspeed_config
+        )
 
     def create_accelerator_and_postprocess(self) -> None:
         self._written_config = _fit_arguments(self.args, self._written_config)

@@ -13,7 +13,9 @@ import torch.distributed as dist
 from gpu_support import ADAMW, IS_FAKE, WIDE, assert_close
 from ranks_support import language_loss, mean_history, mlp_loss
 from support import assert_identical, mlp, run_engine, tiny, train, weights
+from test_ranks_ddp import train_wrapped
 from test_ranks_diverging import train_routed
+from test_ranks_outsiders import train_with_a_head
 from torch.utils._pytree import tree_map_only
 
 import overspill
@@ -128,6 +130,23 @@ def test_random_programs_and_other_experts(tmp_path):
     random_programs.check(programs)
     for result in routed:
         assert_close(result, train_routed(None, 2, ["experts"]))
+
+
+def wrap_in_ddp_and_add_a_head(folder):
+    """The references are stock DDP on the CPU."""
+    device = f"cuda:{ranks.rank() % torch.cuda.device_count()}"
+    runs = [
+        (train_wrapped, "bucket view"),
+        (train_wrapped, "no_sync"),
+        (train_with_a_head, "adapter"),
+    ]
+    return [(train(folder, case, device), train(None, case)) for train, case in runs]
+
+
+def test_ddp_and_parameters_that_are_not_paged(tmp_path):
+    for results in on_gpus(2, wrap_in_ddp_and_add_a_head, tmp_path):
+        for actual, expected in results:
+            assert_close(actual, expected)
 
 
 def run_the_trainer(folder):

@@ -3,6 +3,7 @@
 import ctypes
 import re
 
+import pytest
 import ranks_support as ranks
 import torch
 import torch.distributed as dist
@@ -87,9 +88,26 @@ def change_between_passes(folder):
     expected = seen_by_a_hook(DistributedDataParallel(small()))
     torch.testing.assert_close(seen_by_a_hook(next(models)), expected)
 
+    model = next(models)
+    mlp_loss(model, 0).backward()
+    return gradients_after(None, model.double()), gradients_of_a_penalty(next(models))
 
+
+def gradients_of_a_penalty(model):
+    mlp_loss(model, 0).backward(create_graph=True)
+    penalty = sum(parameter.grad.pow(2).sum() for parameter in model.parameters())
+    model.zero_grad()
+    penalty.backward()
+    return [parameter.grad.clone() for parameter in model.parameters()]
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 def test_changes_between_two_passes_give_ddps_gradients(tmp_path):
-    on_ranks(2, change_between_passes, tmp_path)
+    model = small()
+    mlp_loss(model, 0).backward()
+    expected = gradients_after(None, model.double()), gradients_of_a_penalty(small())
+    for result in on_ranks(2, change_between_passes, tmp_path):
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
 
 
 def train_with_steps_in_hooks(folder, home):

@@ -56,6 +56,7 @@ class Pass:
         self._totals: dict[int, _Total] = {}
         self._guarded: set[Staged] = set()
         self._shown: dict[int, _Shown] = {}
+        self._with_graphs: dict[int, torch.Tensor] = {}  # the parts that `create_graph` has made
         self._reduced: set[int] = set()
         self._outsiders: set[int] = set()  # that have got a gradient here
         self._untold: dict[int, str | None] = {}
@@ -120,6 +121,8 @@ class Pass:
             raise _core.Error(f"Another rank has a gradient for {member.name}, which is gone here")
         self._ready.pop(weight, None)
         self._reduced.add(weight)
+        if parameter.grad is not None and parameter.grad.requires_grad:
+            self._with_graphs[weight] = parameter.grad
         gradient, parameter.grad = _own_part(parameter), None
         if is_disputed and weight in self._totals:
             with torch.no_grad():  # the ranks' totals differ, so each is a part of its rank's
@@ -202,8 +205,12 @@ class Pass:
         self._reduced.difference_update(reduced)
         for number in list(filter(self._is_ending, self._totals)):
             gradient, self._untold[number] = self._release(number), None
+            with_graph = self._with_graphs.pop(number, None)
+            if with_graph is not None:  # the mean's values, and this rank's way back from them
+                with ranks.alone():
+                    with_graph.data = gradient.to_plain()
             if (parameter := rank_members.members[number].parameter()) is not None:
-                parameter.grad = gradient
+                parameter.grad = gradient if with_graph is None else with_graph
 
     def _set_aside(self, member: Member, parameter: PagedTensor) -> None:
         gradient: Any = parameter.grad

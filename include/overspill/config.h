@@ -42,6 +42,7 @@ struct BatchConfig {
 struct OptimizerConfig {
   UpdateRule rule;
   bool lr_given = false;
+  bool spares_biases_and_norms = false;  // from the weight decay
 };
 
 struct Config {

@@ -1,4 +1,4 @@
-// DeepSpeed's learning-rate schedules, as pure functions of the update's number.
+// DeepSpeed's and GPT-NeoX's learning-rate schedules, as pure functions of the update's number.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,14 @@
 
 namespace overspill {
 
-enum class ScheduleType : uint8_t { kWarmup, kWarmupDecay, kWarmupCosine, kRangeTest, kOneCycle };
+enum class ScheduleType : uint8_t {
+  kWarmup,
+  kWarmupDecay,
+  kWarmupCosine,
+  kRangeTest,
+  kOneCycle,
+  kAnnealing,
+};
 
 struct ScheduleConfig {
   ScheduleType type = ScheduleType::kWarmup;
@@ -20,8 +27,8 @@ struct ScheduleConfig {
   std::vector<double> high;
 
   struct Warmup {
-    int64_t steps = 1000;
-    bool linear = false;  // else logarithmic
+    int64_t steps = 1000;  // 0 is no ramp
+    bool linear = false;   // else logarithmic
     std::optional<int64_t> total_steps;
     double start_ratio = 0;  // the cosine schedule's bounds, as shares of `high`
     double end_ratio = 1e-4;
@@ -45,6 +52,16 @@ struct ScheduleConfig {
     double high_momentum = 0.9;
     double momentum_decay = 0;
   } cycle;
+
+  // GPT-NeoX's AnnealingLR, from `high` down to `low`.
+  struct Annealing {
+    enum class Style : uint8_t { kConstant, kLinear, kCosine, kExponential };
+
+    Style style = Style::kLinear;
+    std::optional<int64_t> steps;  // the length, with the ramp
+    double share_of_run = 1;       // gives the length from `warmup.total_steps`, without `steps`
+    double warmup_share = 0.01;    // of the length
+  } annealing;
 };
 
 // `update` counts applied updates from 1; a smaller number throws Error.

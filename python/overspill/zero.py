@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from overspill import process_group, unsupported
-from overspill.config import ConfigSource, load_config
+from overspill.config import Config, ConfigSource, load_config
 from overspill.model import placement
 from overspill.model.building import building
 from overspill.model.gathering import GatheredParameters
@@ -66,7 +66,8 @@ class Init:
         self._dtype = dtype or placement.DTYPES.get(self._config.precision or "")
         self._blocks: list[contextlib.AbstractContextManager[None]] = []
         if module is not None:
-            page_model(module, self._config)
+            # With `dtype`, the weights are not rounded to the config's precision on the way.
+            page_model(module, self._config if dtype is None else _uncast(self._config))
             if dtype is not None:
                 for parameter in filter(torch.is_floating_point, module.parameters()):
                     parameter.data = parameter.data.to(dtype)
@@ -85,3 +86,8 @@ class Init:
     ) -> None:
         if self._enabled:
             self._blocks.pop().__exit__(kind, error, traceback)
+
+
+def _uncast(config: Config) -> Config:
+    keys = {"bf16": False, "fp16": False, "data_types": {"param_dtype": "fp32"}}
+    return load_config(config, overrides=keys) if config.precision else config

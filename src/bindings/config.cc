@@ -62,7 +62,8 @@ void bind_parts(nb::module_& module) {
   // The rule is copied, so that a caller's edits never reach the config.
   nb::class_<OptimizerConfig>(module, "OptimizerConfig")
       .def_prop_ro("rule", [](const OptimizerConfig& config) { return config.rule; })
-      .def_ro("lr_given", &OptimizerConfig::lr_given);
+      .def_ro("lr_given", &OptimizerConfig::lr_given)
+      .def_ro("spares_biases_and_norms", &OptimizerConfig::spares_biases_and_norms);
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ void translate_precision(const Setting& precision, bool has_fp16_block, Translat
   if (!precision.is_set() || precision.value().flag() == false) return;
   const bool fp16 = precision.choice({"no", "fp16", "bf16"}) == 1;
   translation.supply_precision(fp16 ? "fp16" : "bf16", precision);
-  if (fp16 && !has_fp16_block) translation.supply_default("fp16.auto_cast", "true");
+  if (fp16 && !has_fp16_block) translation.supply_default("fp16.auto_cast", make_scalar("true"));
 }
 
 }  // namespace
@@ -146,9 +146,9 @@ ConfigDocuments from_accelerate(const ConfigDocument& document,
   if (!file) {
     for (const std::string_view path : {"train_batch_size", "train_micro_batch_size_per_gpu",
                                         "gradient_accumulation_steps", "gradient_clipping"}) {
-      translation.supply_default(path, "auto");
+      translation.supply_default(path, make_scalar("auto"));
     }
-    translation.supply_default("zero_optimization.stage", "2");
+    translation.supply_default("zero_optimization.stage", make_scalar("2"));
   }
   return std::move(translation).finish(std::move(file));
 }

@@ -78,7 +78,7 @@ Config with_arguments(const Config& base, const std::vector<ConfigArgument>& arg
     check_key(argument);
     const ConfigValue given = parse_value(argument);
     const Setting written = settings.take(argument.key);
-    const bool absent = !written.is_set() && !written.is_auto();
+    const bool absent = written.is_set() ? written.value().is_default : !written.is_auto();
     if (given.is_unset() || (absent && !argument.supplies)) continue;
     // As in transformers, a trainer whose own flags are off follows the launcher.
     if (!absent && is_launcher_precision(written) && given.flag() == false) continue;

@@ -22,8 +22,9 @@ struct ConfigValue {
 
   Kind kind = Kind::kNull;
   bool quoted = false;
-  int line = 0;     // of its key, if it has one
-  std::string key;  // in a block; duplicates are kept
+  bool is_default = false;  // another tool's, for a key that the user left out
+  int line = 0;             // of its key, if it has one
+  std::string key;          // in a block; duplicates are kept
   std::string text;
   std::string label;  // for messages: the path that it was written under, if it has been moved
   std::vector<ConfigValue> children;

@@ -43,6 +43,7 @@ bool is_named_as_config(const ConfigValue& block) {
 void find_configs(const ConfigValue& block, std::vector<const ConfigValue*>& found) {
   for (const ConfigValue& member : block.children) {
     if (!member.is_block() || member.is_comment() || is_deepspeed_key(member)) continue;
+    if (find_key(kNeoxKeys, folded(member.key)) != nullptr) continue;
     if (is_surely_config(member) ||
         (is_named_as_config(member) && std::ranges::any_of(member.children, changes_run))) {
       found.push_back(&member);
@@ -70,8 +71,32 @@ const ConfigValue* find_nested(const ConfigDocument& document) {
   return &first;
 }
 
+// Other programs have an `optimizer` or a `scheduler` of their own, without DeepSpeed's `params`.
+bool sets_numbers(const ConfigValue& member) {
+  const std::string name = folded(member.key);
+  if (has_word("optimizer scheduler", name)) return find_member(member, "params") != nullptr;
+  return !member.is_unset() && !member.is_block() &&
+         has_word(
+             "train_batch_size gradient_accumulation_steps managed_gradient_accumulation "
+             "gradient_clipping dataloader_drop_last",
+             name);
+}
+
+// The other program may apply such a key itself, so only an "auto" shows that it is meant for us.
+void take_outer(const Setting& outer, const ConfigValue& nested, Translation& translation) {
+  const ConfigValue* inner = find_member(nested, outer.value().key);
+  if (inner != nullptr && inner->is_auto() && !outer.value().is_block()) {
+    translation.supply(top_level_key(outer.value())->path, outer.value(), outer);
+  } else if (inner == nullptr || !inner->means_same_as(outer.value())) {
+    outer.fail(fmt::format(
+        "is outside {0}, which {1}. Write the same in both, or give only {0} as the config.",
+        excerpt(nested.key), inner == nullptr ? "lacks it" : "has another value"));
+  }
+}
+
 // What lies around `nested` is another program's, but for Overspill's own section.
-void ignore_around(const ConfigValue& block, const ConfigValue& nested, Translation& translation) {
+void ignore_around(const ConfigValue& block, bool is_root, const ConfigValue& nested,
+                   Translation& translation) {
   const auto holds = [&](const ConfigValue& value, const auto& self) -> bool {
     return &value == &nested || std::ranges::any_of(value.children, [&](const ConfigValue& child) {
       return self(child, self);
@@ -80,10 +105,10 @@ void ignore_around(const ConfigValue& block, const ConfigValue& nested, Translat
   for (const ConfigValue& member : block.children) {
     if (&member == &nested) continue;
     if (holds(member, holds)) {
-      ignore_around(member, nested, translation);
+      ignore_around(member, false, nested, translation);
     } else if (folded(member.key) == "overspill") {
       translation.keep(member);
-    } else {
+    } else if (!is_root || !sets_numbers(member)) {
       translation.ignore(member);
     }
   }
@@ -92,12 +117,19 @@ void ignore_around(const ConfigValue& block, const ConfigValue& nested, Translat
 ConfigDocuments from_nested(const ConfigDocument& document, const ConfigValue& nested) {
   Translation translation(document);
   for (const ConfigValue& member : nested.children) translation.keep(member);
-  ignore_around(document.root, nested, translation);
-  const auto outside = std::ranges::find_if(document.root.children, changes_run);
-  if (outside != document.root.children.end()) {
-    translation.warn(fmt::format(
-        "{}: {} is not applied, nor is any other key outside {}. Move it there if it should be.",
-        document.where(outside->line), excerpt(outside->key), excerpt(nested.key)));
+  ignore_around(document.root, true, nested, translation);
+  const std::vector<ConfigValue>& outer = document.root.children;
+  for (const ConfigValue& member : outer) {
+    if (sets_numbers(member))
+      take_outer({document, member, excerpt(member.key)}, nested, translation);
+  }
+  const auto outside = std::ranges::find_if(outer, [&](const ConfigValue& member) {
+    return changes_run(member) && !sets_numbers(member) && !find_member(nested, member.key);
+  });
+  if (outside != outer.end()) {
+    translation.warn(
+        fmt::format("{}: {} is not applied, as it is outside {}. Move it there if it should be.",
+                    document.where(outside->line), excerpt(outside->key), excerpt(nested.key)));
   }
   return std::move(translation).finish();
 }

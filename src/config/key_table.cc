@@ -81,6 +81,14 @@ constexpr auto kKeys = std::to_array<Key>({
      " names (`Lamb`, `Muon`, `OneBitAdam`, `RMSprop`) are refused: pass the optimizer to "
      "`initialize`.",
      "None"},
+    {"optimizer.spare_biases_and_norms", kHonoured,
+     "Not DeepSpeed's. As in GPT-NeoX, no weight decay for a parameter that is named `bias`, that "
+     "has "
+     "`_no_weight_decay` set, or whose module is a `LayerNorm`, `RMSNorm` or `ScaleNorm` by the "
+     "end "
+     "of its class's name. Groups that the caller passes stay as they are, and the Trainer makes "
+     "its own.",
+     "`false`"},
     {"optimizer.legacy_fusion", kTuning, "Picks an older fused kernel."},
     {"optimizer.params", kStrictBlock,
      R"(A parameter of another optimizer than the one named is an error, unless it is `"auto"`.)"},
@@ -89,7 +97,7 @@ constexpr auto kKeys = std::to_array<Key>({
     {"optimizer.params.eps", kHonoured, "Adam, Adagrad: added to the divisor.",
      "1e-8; Adagrad 1e-10"},
     {"optimizer.params.weight_decay", kHonoured,
-     "Reaches biases and norms too, unless the caller passes groups.",
+     "Reaches biases and norms too, unless they are spared or the caller passes groups.",
      "0; AdamW with `torch_adam` 0.01"},
     {"optimizer.params.bias_correction", kHonoured,
      "Adam: corrects the moments for starting at zero.", "`true`"},
@@ -123,7 +131,8 @@ constexpr auto kKeys = std::to_array<Key>({
     {"scheduler", kStrictBlock,
      "The learning-rate schedule. A scheduler that is passed to `initialize` takes its place."},
     {"scheduler.type", kHonoured,
-     "`WarmupLR`, `WarmupDecayLR`, `WarmupCosineLR`, `LRRangeTest` or `OneCycle`. PyTorch's "
+     "`WarmupLR`, `WarmupDecayLR`, `WarmupCosineLR`, `LRRangeTest`, `OneCycle`, or GPT-NeoX's "
+     "`AnnealingLR`. PyTorch's "
      "names are refused: pass the scheduler to `initialize`.",
      "None"},
     {"scheduler.params", kStrictBlock,
@@ -136,11 +145,14 @@ constexpr auto kKeys = std::to_array<Key>({
      R"(`WarmupLR`, `WarmupDecayLR`: the peak. `"auto"` is the optimizer's rate in both.)",
      "The optimizer's; `WarmupDecayLR` 1e-3"},
     {"scheduler.params.warmup_num_steps", kHonoured,
-     "The three warm-ups: the length of the ramp. 0 and 1 count as 2.", "1000"},
+     "The three warm-ups: the length of the ramp. 0 is none. As in DeepSpeed, 1 counts as 2.",
+     "1000"},
     {"scheduler.params.warmup_type", kHonoured,
-     "The three warm-ups: `log` or `linear`. Any other word means `log`, with a warning.", "`log`"},
+     "The three warm-ups: `log` or `linear`. As in DeepSpeed, any other word means `log`, with a "
+     "warning.",
+     "`log`"},
     {"scheduler.params.total_num_steps", kHonoured,
-     "`WarmupDecayLR`, `WarmupCosineLR`: the updates in the run.",
+     "`WarmupDecayLR`, `WarmupCosineLR`, `AnnealingLR`: the updates in the run.",
      "The run's, where that is known"},
     {"scheduler.params.warmup_min_ratio", kHonoured,
      "`WarmupCosineLR`: the start, as a share of the optimizer's rate.", "0"},
@@ -175,6 +187,20 @@ constexpr auto kKeys = std::to_array<Key>({
      "0.9"},
     {"scheduler.params.decay_mom_rate", kHonoured,
      "`OneCycle`: the growth of the first beta in a period of decay.", "0"},
+    {"scheduler.params.lr_decay_style", kHonoured,
+     "`AnnealingLR`: `constant`, `linear`, `cosine` or `exponential`, from the optimizer's rate. "
+     "As in "
+     "GPT-NeoX, each curve goes on past the schedule's end, where the cosine rises again.",
+     "`linear`"},
+    {"scheduler.params.lr_decay_iters", kHonoured,
+     "`AnnealingLR`: the updates in the schedule, with its ramp.", "From the next key"},
+    {"scheduler.params.lr_decay_fraction", kHonoured,
+     "`AnnealingLR`: the same, as a share of `total_num_steps`.", "1"},
+    {"scheduler.params.warmup", kHonoured,
+     "`AnnealingLR`: the linear ramp, as a share of the schedule. It never passes the optimizer's "
+     "rate.",
+     "0.01"},
+    {"scheduler.params.min_lr", kHonoured, "`AnnealingLR`: the least rate after the ramp.", "0"},
     {"scheduler.params.last_batch_iteration", kMissing,
      "Starting in the middle. A checkpoint restores the position.", "-1"},
 
@@ -409,6 +435,7 @@ constexpr auto kKeys = std::to_array<Key>({
     {"deepspeed_config", kForeign, "Marks a file as accelerate's.", "accelerate"},
     {"pipe_parallel_size", kForeign, "Marks a file as GPT-NeoX's.", "GPT-NeoX"},
     {"lr_decay_style", kForeign, "Marks a file as GPT-NeoX's.", "GPT-NeoX"},
+    {"lr_decay_iters", kForeign, "Marks a file as GPT-NeoX's.", "GPT-NeoX"},
     {"train_iters", kForeign, "Marks a file as GPT-NeoX's.", "GPT-NeoX"},
 
     // Other tools' files. The first name of each path is the tool's, and is not written in the
@@ -454,6 +481,23 @@ constexpr auto kKeys = std::to_array<Key>({
     {"neox.precision", kTranslated,
      "`bfloat16` or `fp16` enables that block. It must agree with the blocks."},
     {"neox.deepspeed_extra_args", kTranslated, "More DeepSpeed keys."},
+    {"neox.weight_decay", kTranslated, "It spares biases and norms. 0.1 if neither key is given.",
+     "optimizer.params.weight_decay"},
+    {"neox.lr_decay_style", kTranslated,
+     "This key or any of the next five makes the schedule `AnnealingLR`, unless the file has a "
+     "`scheduler` block.",
+     "scheduler.params.lr_decay_style"},
+    {"neox.lr_decay_iters", kTranslated, "The schedule's length.",
+     "scheduler.params.lr_decay_iters"},
+    {"neox.lr_decay_fraction", kTranslated, "The same, as a share of the run.",
+     "scheduler.params.lr_decay_fraction"},
+    {"neox.warmup", kTranslated, "The ramp's share.", "scheduler.params.warmup"},
+    {"neox.min_lr", kTranslated, "The least rate.", "scheduler.params.min_lr"},
+    {"neox.train_iters", kTranslated,
+     "It counts only without `lr_decay_iters`. Scripts have such a key too, so it takes another of "
+     "GPT-NeoX's to bring that tool's defaults.",
+     "scheduler.params.total_num_steps"},
+    {"neox.use_mup", kMissing, "µP, which gives each layer a rate by its width."},
     {"neox.pipe_parallel_size", kMissing, "Pipeline parallelism.", "1 0"},
     {"neox.model_parallel_size", kMissing, "Tensor parallelism.", "1 0"},
     {"neox.context_parallel_size", kMissing, "Context parallelism.", "1 0"},

@@ -121,7 +121,12 @@ std::optional<OptimizerConfig> read_optimizer(Settings& settings) {
     others.front().fail(fmt::format("is not a parameter of {}. Remove it.",
                                     type.is_set() ? excerpt(type.value().text) : "AdamW"));
   }
-  return OptimizerConfig{.rule = rule, .lr_given = lr.has_value()};
+  return OptimizerConfig{
+      .rule = rule,
+      .lr_given = lr.has_value(),
+      .spares_biases_and_norms =
+          settings.take("optimizer.spare_biases_and_norms").flag().value_or(false),
+  };
 }
 
 }  // namespace overspill

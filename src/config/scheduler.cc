@@ -1,4 +1,4 @@
-// The `scheduler` block, with DeepSpeed's names and defaults.
+// The `scheduler` block, with DeepSpeed's and GPT-NeoX's names and defaults.
 #include <fmt/format.h>
 
 #include <array>
@@ -80,14 +80,35 @@ void read_cycle(Settings& settings, ScheduleConfig& config) {
   cycle.momentum_decay = param(settings, "decay_mom_rate").amount().value_or(0);
 }
 
+double read_share(const Setting& setting, double fallback) {
+  const double share = setting.amount().value_or(fallback);
+  if (share > 1) setting.expected("a share from 0 to 1");
+  return share;
+}
+
+void read_annealing(Settings& settings, ScheduleConfig& config) {
+  using enum ScheduleConfig::Annealing::Style;
+  constexpr std::array kStyles{kLinear, kConstant, kCosine, kExponential};
+  ScheduleConfig::Annealing& annealing = config.annealing;
+  annealing.style = kStyles.at(param(settings, "lr_decay_style")
+                                   .choice({"linear", "constant", "cosine", "exponential"})
+                                   .value_or(0));
+  annealing.steps = param(settings, "lr_decay_iters").integer(0);
+  annealing.share_of_run = read_share(param(settings, "lr_decay_fraction"), 1);
+  annealing.warmup_share = read_share(param(settings, "warmup"), annealing.warmup_share);
+  config.warmup.total_steps = param(settings, "total_num_steps").integer(1);
+  config.low = read_rates(param(settings, "min_lr"), config.low);
+}
+
 }  // namespace
 
 std::optional<ScheduleConfig> read_schedule(Settings& settings) {
   using enum ScheduleType;
-  constexpr std::array kTypes{kWarmup, kWarmupDecay, kWarmupCosine, kRangeTest, kOneCycle};
+  constexpr std::array kTypes{kWarmup,    kWarmupDecay, kWarmupCosine,
+                              kRangeTest, kOneCycle,    kAnnealing};
   const Setting type = settings.take("scheduler.type");
   const std::optional<size_t> index = type.choice(
-      {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"},
+      {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle", "AnnealingLR"},
       " Or remove the scheduler block, and pass your own to initialize as lr_scheduler=.");
   if (!index) {
     if (const std::vector<Setting> params = settings.untaken(kParams); !params.empty()) {
@@ -100,6 +121,8 @@ std::optional<ScheduleConfig> read_schedule(Settings& settings) {
   config.origin = type.where();
   if (config.type == kRangeTest) {
     read_range_test(settings, config);
+  } else if (config.type == kAnnealing) {
+    read_annealing(settings, config);
   } else if (config.type == kOneCycle) {
     read_cycle(settings, config);
     if (config.low.empty() || config.high.empty()) {

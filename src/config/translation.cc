@@ -63,8 +63,8 @@ void Translation::supply_precision(std::string_view type, const Setting& cause) 
   }
 }
 
-void Translation::supply_default(std::string_view path, std::string_view text) {
-  ConfigValue value = make_scalar(text);
+void Translation::supply_default(std::string_view path, ConfigValue value) {
+  value.is_default = true;
   value.label = path;
   supplied_.push_back({.path = path, .value = std::move(value), .cause = {}});
 }

@@ -28,7 +28,7 @@ class Translation {
   // Enables the 16-bit type that `cause` names, if any, and disables the other.
   void supply_precision(std::string_view type, const Setting& cause);
   // For a path that nothing else gives a value.
-  void supply_default(std::string_view path, std::string_view text);
+  void supply_default(std::string_view path, ConfigValue value);
 
   // The keys that are kept override those of `file`.
   ConfigDocuments finish(std::optional<ConfigDocument> file = std::nullopt) &&;

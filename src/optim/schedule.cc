@@ -12,6 +12,7 @@ namespace overspill {
 namespace {
 
 constexpr double kCycleBeta2 = 0.99;
+constexpr double kHalvingExponent = -0.693;  // with GPT-NeoX's digits
 
 double ratio(int64_t part, int64_t whole) {
   return static_cast<double>(part) / static_cast<double>(whole);
@@ -39,11 +40,13 @@ std::vector<double> per_group(const std::vector<double>& rates, const std::vecto
 double warmup_rate(const ScheduleConfig& config, int64_t done, double low, double high) {
   const ScheduleConfig::Warmup& warmup = config.warmup;
   const bool cosine = config.type == ScheduleType::kWarmupCosine;
-  // DeepSpeed's counter starts at -1, so the ramp begins only with the second update.
-  const int64_t index = done - 1;
+  // DeepSpeed's counter starts at -1, so its ramp begins only with the second update, and has at
+  // least two steps. DeepSpeed refuses a length of 0, which here starts at the peak.
+  const bool ramps = warmup.steps > 0;
+  const int64_t index = ramps ? done - 1 : done;
   if (index < 0) return cosine ? 0 : low;
 
-  const int64_t steps = std::max<int64_t>(2, warmup.steps);
+  const int64_t steps = ramps ? std::max<int64_t>(2, warmup.steps) : 0;
   if (index < steps) {
     const double ramp = warmup.linear ? ratio(index, steps) : std::log(done) / std::log(steps);
     return cosine ? high * std::lerp(warmup.start_ratio, 1.0, ramp) : std::lerp(low, high, ramp);
@@ -55,6 +58,47 @@ double warmup_rate(const ScheduleConfig& config, int64_t done, double low, doubl
   if (!cosine) return std::lerp(low, high, std::max(0.0, ratio(total - index, span)));
   const double angle = std::numbers::pi * std::min(1.0, ratio(done - steps, span));
   return high * std::lerp(warmup.end_ratio, 1.0, (1 + std::cos(angle)) / 2);
+}
+
+double annealing_rate(const ScheduleConfig::Annealing& annealing, int64_t updates_done, double low,
+                      double high) {
+  using enum ScheduleConfig::Annealing::Style;
+  const auto done = static_cast<double>(updates_done);
+  const auto length = static_cast<double>(annealing.steps.value_or(1));
+  const double ramp = annealing.warmup_share * length;
+  // In GPT-NeoX a ramp of less than one update overshoots the peak many times over.
+  if (ramp > 0 && done <= ramp) return high * std::min(1.0, std::max(1.0, done) / ramp);
+
+  // As in GPT-NeoX, this goes on past 1.
+  const double progress = length > ramp ? (done - ramp) / (length - ramp) : 1;
+  double value = high;
+  switch (annealing.style) {
+    case kConstant:
+      break;
+    case kLinear:
+      value *= 1 - progress;
+      break;
+    case kCosine:
+      value = std::lerp(low, high, (1 + std::cos(std::numbers::pi * progress)) / 2);
+      break;
+    case kExponential:
+      value *= std::exp(kHalvingExponent * progress);
+      break;
+  }
+  return std::max(value, low);
+}
+
+int64_t annealing_length(const ScheduleConfig& config) {
+  const ScheduleConfig::Annealing& annealing = config.annealing;
+  if (annealing.steps) return std::max<int64_t>(1, *annealing.steps);
+  const int64_t total = config.warmup.total_steps.value_or(0);
+  if (total < 1) {
+    throw ConfigError(
+        fmt::format("{}: GPT-NeoX's schedule needs the length of the run, which is not known. Set "
+                    "lr_decay_iters to the number of updates.",
+                    config.origin));
+  }
+  return static_cast<int64_t>(std::max(1.0, static_cast<double>(total) * annealing.share_of_run));
 }
 
 double range_test_rate(const ScheduleConfig::RangeTest& test, int64_t done, double low) {
@@ -80,6 +124,9 @@ CyclePosition position(const ScheduleConfig::Cycle& cycle, int64_t done) {
 
 double rate(const ScheduleConfig& config, int64_t done, double low, double high) {
   if (config.type == ScheduleType::kRangeTest) return range_test_rate(config.range_test, done, low);
+  if (config.type == ScheduleType::kAnnealing) {
+    return annealing_rate(config.annealing, done, low, high);
+  }
   if (config.type != ScheduleType::kOneCycle) return warmup_rate(config, done, low, high);
   const CyclePosition at = position(config.cycle, done);
   return std::lerp(low, high, at.height) / (1 + (config.cycle.rate_decay * at.decays));
@@ -94,6 +141,7 @@ Schedule::Schedule(ScheduleConfig config, const std::vector<double>& base_rates,
   config_.high = per_group(config_.high, base_rates, config_.origin);
   std::optional<int64_t>& total = config_.warmup.total_steps;
   if (!total) total = total_steps;
+  if (config_.type == ScheduleType::kAnnealing) config_.annealing.steps = annealing_length(config_);
   const bool decays =
       config_.type == ScheduleType::kWarmupDecay || config_.type == ScheduleType::kWarmupCosine;
   if (decays && total.value_or(0) < 1) {

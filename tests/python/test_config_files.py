@@ -8,6 +8,7 @@ import torch
 
 import overspill
 from overspill.config import load_config
+from overspill.utils import safe_get_full_fp32_param
 
 SHARED = Path(__file__).parents[3] / "shared"
 PUBLIC_FILES = sorted(p for p in SHARED.glob("configs/*") if p.suffix != ".txt")
@@ -49,7 +50,7 @@ LOOK_ALIKES = {
         {"pipe-parallel-size": 0, "hidden-size": 64, "train-iters": 10, "gradient_clipping": 1.0,
          "optimizer": {"type": "Adam", "params": {"lr": 0.01, "max_grad_norm": 1.0}},
          "fp16": {"fp16": true, "enabled": true},}""",
-        ["are not applied"],
+        [],
     ),
 }
 
@@ -63,7 +64,8 @@ def assert_trains(file: Path, scratch: Path) -> None:
     engine, *_ = overspill.initialize(
         model=model, optimizer=optimizer, config=config, total_steps=10
     )
-    before = [parameter.detach().clone() for parameter in model[1].parameters()]
+    # A long warm-up begins with steps that only the masters can show.
+    before = list(map(safe_get_full_fp32_param, model[1].parameters()))
     tokens = torch.arange(16)
     # DeepSpeed's warm-ups give the first two updates a rate of 0.
     updates = 3 if config.schedule else 2
@@ -71,7 +73,7 @@ def assert_trains(file: Path, scratch: Path) -> None:
         engine.backward(torch.nn.functional.cross_entropy(engine(tokens).float(), tokens))
         engine.step()
     assert (engine.global_steps, engine.skipped_steps) == (updates, 0)
-    for old, new in zip(before, model[1].parameters(), strict=True):
+    for old, new in zip(before, map(safe_get_full_fp32_param, model[1].parameters()), strict=True):
         assert torch.isfinite(new).all()
         assert not torch.equal(old, new)
 
@@ -90,7 +92,7 @@ def test_each_kind_of_fault_trains(name: str, tmp_path: Path) -> None:
 
 
 @pytest.mark.skipif(not PUBLIC_FILES, reason="../shared/configs is not there")
-@pytest.mark.filterwarnings("ignore:.*(not a known key|are not applied)")
+@pytest.mark.filterwarnings("ignore:.*not a known key")
 @pytest.mark.parametrize("file", PUBLIC_FILES, ids=lambda file: file.name)
 def test_each_public_file_trains(file: Path, tmp_path: Path) -> None:
     assert_trains(file, tmp_path)
@@ -104,3 +106,11 @@ def test_a_block_indented_halfway_is_named_by_its_line(tmp_path: Path) -> None:
     )
     with pytest.raises(overspill.ConfigError, match=r"ds\.yaml, line 4: .* wrongly indented"):
         overspill.initialize(model=torch.nn.Linear(1, 1), config=file)
+
+
+def test_a_dtype_given_to_zero_init_is_not_reached_through_the_configs(tmp_path: Path) -> None:
+    model = torch.nn.Linear(8, 8)
+    expected = model.weight.detach().half()
+    config = {"bf16": {"enabled": True}, "overspill": {"paths": [tmp_path]}}
+    overspill.zero.Init(model, config=config, dtype=torch.float16)
+    assert torch.equal(model.weight, expected)

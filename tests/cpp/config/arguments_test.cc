@@ -120,7 +120,7 @@ TEST(Arguments, ApplyAgainAndAgain) {
   }
   EXPECT_EQ(config.documents.size(), 3);
   const Schedule schedule(config.schedule.value_or(ScheduleConfig()), {1, 1});
-  EXPECT_DOUBLE_EQ(schedule.rates(5).at(0), 0.5e-4);
+  EXPECT_DOUBLE_EQ(schedule.rates(3).at(0), 0.5e-4);
 }
 
 TEST(Arguments, AnAutoThatIsOfNoUseStaysHarmless) {

@@ -57,6 +57,7 @@ TEST(Keys, EveryHonouredKeyIsRead) {
       "scheduler: {type: WarmupDecayLR}}",
       "{optimizer: {type: SGD}, scheduler: {type: WarmupCosineLR}}",
       "{optimizer: {type: Adagrad}, scheduler: {type: LRRangeTest}}",
+      "{scheduler: {type: AnnealingLR}}",
       "{scheduler: {type: OneCycle, params: {cycle_min_lr: 1, cycle_max_lr: 2}}}"};
   for (const Key& key : all_keys()) {
     if (key.kind != KeyKind::kHonoured) continue;

@@ -148,22 +148,69 @@ TEST(Neox, DeepSpeedsKeysAreHonouredAndTheRestListed) {
   const UpdateRule rule = config.optimizer.value_or(OptimizerConfig()).rule;
   EXPECT_EQ(std::tuple(rule.lr, rule.weight_decay, config.gradient_clipping, config.batch.micro,
                        config.precision, config.dataloader_drop_last),
-            std::tuple(0.5, 0, 2, 4, DType::kBFloat16, true));
-  ASSERT_EQ(config.warnings.size(), 1);
-  EXPECT_TRUE(mentions(config.warnings.front(), {"lr_decay_style", "weight_decay", "not applied"}));
-  EXPECT_TRUE(mentions(config.notes.at(0), {"num-layers, weight-decay"}));
+            std::tuple(0.5, 0.1, 2, 4, DType::kBFloat16, true));
+  EXPECT_EQ(config.warnings, Strings{});
+  EXPECT_TRUE(config.notes.at(0).ends_with(": num-layers"));
   EXPECT_TRUE(survives_json(config));
+}
+
+TEST(Neox, ItsScheduleIsTakenUnlessTheFileHasAnother) {
+  const std::string head = "pipe_parallel_size: 0\ntrain-iters: 9\n";
+  for (const auto& [text, json] :
+       Cases{{head, R"({"params": {"total_num_steps": 9}, "type": "AnnealingLR"})"},
+             {head + "lr_decay_iters: 5",
+              R"({"params": {"lr_decay_iters": 5}, "type": "AnnealingLR"})"},
+             {head + "warmup: 0.5\nscheduler: {type: WarmupLR}", R"({"type": "WarmupLR"})"},
+             {head + "deepspeed_extra_args: {scheduler: {type: WarmupLR}, zero_optimization: {}}",
+              R"({"type": "WarmupLR"})"},
+             {head + "warmup: 0\nlr_decay_style: constant", "none"},
+             {"pipe_parallel_size: 0", "none"}}) {
+    EXPECT_EQ(from_yaml(text).written("scheduler").value_or("none"), json) << text;
+  }
+}
+
+TEST(Neox, ItsOptimizerHasItsDefaults) {
+  const auto read = [](const std::string& text, const std::vector<ConfigArgument>& arguments = {}) {
+    const OptimizerConfig block =
+        with_arguments(from_yaml(text), arguments).optimizer.value_or(OptimizerConfig());
+    return std::tuple(block.rule.weight_decay, block.spares_biases_and_norms, block.rule.beta2);
+  };
+  const std::string head = "pipe_parallel_size: 0\noptimizer: ";
+  EXPECT_EQ(read(head + "{type: Adam}"), std::tuple(0.1, true, 0.999));
+  EXPECT_EQ(read(head + "{type: Adam}\nweight-decay: 0"), std::tuple(0, false, 0.999));
+  EXPECT_EQ(read(head + "{type: Adam, params: {weight_decay: 2}}"), std::tuple(2, false, 0.999));
+  EXPECT_EQ(read(head + "{type: Lion}"), std::tuple(0.1, true, 0.99));
+  EXPECT_EQ(read(head + "{type: Lion}\nzero_optimization: {stage: 1}"),
+            std::tuple(0.1, true, 0.999));
+  // A default yields to a trainer's argument.
+  EXPECT_EQ(read(head + "{type: Adam}", {{.key = "optimizer.params.weight_decay",
+                                          .json = "3",
+                                          .name = "flag",
+                                          .supplies = true}}),
+            std::tuple(3, true, 0.999));
+  // A DeepSpeed config with a key of the script's own.
+  const std::string plain = "train_iters: 9\noptimizer: {type: Adam}";
+  EXPECT_EQ(read(plain), std::tuple(0, false, 0.999));
+  EXPECT_FALSE(from_yaml(plain).schedule);
 }
 
 TEST(Neox, PrecisionAndFaults) {
   const std::string head = "train_iters: 9\n";
   EXPECT_EQ(from_yaml(head + "precision: fp16").precision, DType::kFloat16);
   EXPECT_EQ(from_yaml(head + "fp16: {enabled: true, type: bfloat16}").precision, DType::kBFloat16);
-  EXPECT_TRUE(mentions(from_yaml(head + "gradient_cliping: 0").warnings.at(1), {"nearest"}));
-  for (const auto& [text, part] : Cases{{"model-parallel-size: 2", "model-parallel-size is 2"},
-                                        {"pipe_parallel_size: 4", "pipe_parallel_size is 4"},
-                                        {"precision: fp8", "precision is"},
-                                        {"precision: fp32\nfp16: true", "Make them agree"}}) {
+  EXPECT_TRUE(mentions(from_yaml(head + "gradient_cliping: 0").warnings.at(0), {"nearest"}));
+  EXPECT_TRUE(
+      mentions(from_yaml(head + "weight_decy: 0").warnings.at(0), {"nearest is weight_decay"}));
+  for (const auto& [text, part] :
+       Cases{{"model-parallel-size: 2", "model-parallel-size is 2"},
+             {"pipe_parallel_size: 4", "pipe_parallel_size is 4"},
+             {"precision: fp8", "precision is"},
+             {"use-mup: true", "use-mup is true"},
+             {"warmup: 500", "warmup is 500. Write a share"},
+             {"lr-decay-style: step", "lr-decay-style is"},
+             {"weight_decay: 1\noptimizer: {type: Adam, params: {weight_decay: 2}}",
+              "Make them agree"},
+             {"precision: fp32\nfp16: true", "Make them agree"}}) {
     EXPECT_TRUE(mentions(refusal(head + text, "a.yaml"), {"a.yaml, line 2:", part}));
   }
 }
@@ -178,6 +225,26 @@ TEST(Nested, IsReadWhereTheMeaningIsPlain) {
   const Config named = from_yaml("fp16: true\ndeepspeed: {zero_optimization: {stage: 3}}");
   EXPECT_FALSE(named.precision);
   EXPECT_TRUE(mentions(named.warnings.at(0), {"line 1: fp16 is not applied"}));
+}
+
+TEST(Nested, AnOuterNumberFillsAnAutoOrMustAgree) {
+  const auto file = [](const std::string& outer, const std::string& inner) {
+    return outer + "\ndeepspeed: {zero_optimization: {stage: 3}, " + inner + "}";
+  };
+  for (const char* inner :
+       {"gradient_accumulation_steps: auto", "gradient_accumulation_steps: 4"}) {
+    const Config config = from_yaml(file("gradient_accumulation_steps: 4", inner));
+    EXPECT_EQ(config.batch.accumulation, 4);
+    EXPECT_EQ(config.warnings, Strings{});
+    EXPECT_EQ(config.notes, Strings{});
+  }
+  EXPECT_FALSE(from_yaml(file("optimizer: {type: AdamW, lr: 1}", "")).optimizer);
+  for (const auto& [text, part] :
+       Cases{{file("gradient_clipping: 2", ""), "lacks it"},
+             {file("train_batch_size: 2", "train_batch_size: 4"), "another value"},
+             {file("scheduler: {type: WarmupLR, params: {}}", ""), "scheduler is outside"}}) {
+    EXPECT_TRUE(mentions(refusal(text, "a.yaml"), {"a.yaml, line 1:", part}));
+  }
 }
 
 TEST(Nested, IsRefusedWhereItIsNot) {

@@ -47,9 +47,21 @@ TEST(Schedule, WarmupSchedulesMatchDeepSpeed) {
 
 TEST(Schedule, WarmupTakesAtLeastTwoStepsAndMayOutlastTheRun) {
   ScheduleConfig config = make(kWarmupDecay, true);
-  config.warmup.steps = 0;
+  config.warmup.steps = 1;
   config.warmup.total_steps = 1;
   expect_rates(config, {.1, .1, .55, .1, .1});
+}
+
+TEST(Schedule, NoWarmupStartsAtThePeak) {
+  const auto without_ramp = [](ScheduleType type) {
+    ScheduleConfig config = make(type, true);
+    config.warmup.steps = 0;
+    config.warmup.total_steps = 2;
+    return config;
+  };
+  expect_rates(without_ramp(kWarmup), {1, 1, 1});
+  expect_rates(without_ramp(kWarmupDecay), {1, .55, .1, .1});
+  expect_rates(without_ramp(kWarmupCosine), {1, .505, .01, .01});
 }
 
 TEST(Schedule, RangeTest) {

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from overspill import _core
+from overspill.model import ddp
 from overspill.paging import PagedTensor, Storage, View
 from overspill.paging.storage import moment_dtype, remainder_dtype
 from overspill.paging.tensor import become_paged
@@ -117,6 +118,7 @@ def page(
         if any(id(tensor) in wanted for tensor in group):
             device = group[0].device if group[0].is_cpu else None
             _page_group(runtime, group, stored_dtype(group[0], cast), device)
+    ddp.follow_paging()
 
 
 def move(

@@ -15,6 +15,7 @@ from overspill.checkpoint import background, model_state, optimizer_state, peers
 from overspill.checkpoint.run import Run, without_functions
 from overspill.checkpoint.tensors import Collector
 from overspill.checkpoint.values import write_state
+from overspill.paging import links
 from overspill.ranks.exchange import Exchange
 
 Folder = str | os.PathLike[str]
@@ -98,6 +99,7 @@ def _entries(
     *,
     blocks: bool,
 ) -> list[_core.Entry]:
+    links.take_back_all()  # a write through an alias must count among the edits
     edited = None
     if joint is not None:
         with joint.group.together():

@@ -119,6 +119,8 @@ def _whole_storage(tensor: torch.Tensor) -> Storage | None:
     """The one whose bytes are this tensor's, in row-major order."""
     if not isinstance(tensor, PagedTensor) or tensor.numel() == 0 or not tensor.is_contiguous():
         return None
+    if View.of(tensor).is_signed:
+        return None
     storage = tensor._paged_storage
     return storage if tensor.numel() * tensor.itemsize == storage.size_bytes else None
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from overspill.paging import links
 from overspill.paging.tensor import PagedTensor
 from overspill.ranks import settling, whole
 from overspill.ranks.exchange import Exchange
@@ -96,13 +97,14 @@ def admit(ranks: Exchange, meeting: str, named: Sequence[tuple[str, torch.Tensor
         for name, parameter in named:
             admitted.append(enrol(parameter, name))
             if isinstance(parameter, PagedTensor):
-                parameter._paged_storage.before_read()
+                parameter._paged_storage.before_change()
                 claims.append(settling.Claim(name, parameter._paged_storage.stored))
             else:
                 _left_alone.pop(parameter, None)
                 plain.append(parameter)
         settling.settle(ranks, meeting, claims, winner=0)
         whole.take_rank_0s(ranks, plain)
+    links.give_out_all()
     return admitted
 
 

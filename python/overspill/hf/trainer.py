@@ -21,6 +21,7 @@ from overspill.hf.arguments import TrainingArgumentsMixin
 from overspill.hf.attributes import replaced
 from overspill.hf.preparing import PagingAccelerator
 from overspill.hf.trainer_checkpoints import CheckpointsMixin
+from overspill.hf.trainer_output import OutputCheck
 from overspill.model.building import building
 from overspill.optim.algorithms import from_rule
 from overspill.optim.schedule import ConfigScheduler
@@ -49,6 +50,7 @@ class TrainerMixin(CheckpointsMixin):
             stack.enter_context(building(self._written_config, dtype=None))
             super().__init__(*args, **kwargs)
         self.accelerator.page(self.model)
+        self.add_callback(OutputCheck())
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Scripts read the constructor's signature, to learn which keywords this release takes."""

@@ -49,6 +49,9 @@ def test_loans_end_at_the_next_operator_or_when_the_gpu_is_full(tmp_path, monkey
     with pytest.warns(UserWarning, match="older addresses"):
         assert len({each.data_ptr() for each in model.parameters()}) == 80
     assert len(addresses._lenders) < 40
+    model[0].bias.sum()
+    with pytest.raises(overspill.Error, match="fewer weights at a time"):
+        torch.tensor([each.data_ptr() for each in model.parameters()])
 
 
 def test_a_kernel_in_an_autograd_function_sees_each_step(tmp_path):

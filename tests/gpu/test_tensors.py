@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from gpu_support import assert_close, assert_trains_alike, twins
-from support import assert_identical, mlp, roomy, tiny, train, weights
+from support import assert_identical, mlp, mlp_loss, roomy, tiny, train, weights
 
 import overspill
 from overspill.ops.op_builder import AsyncIOBuilder
@@ -28,6 +28,21 @@ def test_edits_and_views(tmp_path):
                 model[6].weight.copy_(torch.ones(3))
     assert_identical(paged[0].weight[3:9].clone(), plain[0].weight[3:9].clone())
     assert_identical(weights(paged), weights(plain))
+
+
+def test_aliases_on_the_gpu(tmp_path):
+    seen = []
+    for model, kind in zip(twins(mlp(), tmp_path), (torch.optim.SGD, overspill.SGD), strict=True):
+        model[0].weight.data = given = torch.eye(64, device="cuda")
+        model[0].bias.grad = gradient = torch.ones(64, device="cuda")
+        part = model[2].weight.data[3:]
+        shape = part.__cuda_array_interface__["shape"]
+        given.mul_(2)
+        mlp_loss(model, 0).backward()
+        gradient.add_(1)
+        kind(model.parameters(), lr=0.1).step()
+        seen.append((given.clone(), gradient, shape, weights(model)))
+    assert_close(*seen)
 
 
 def test_copies_for_the_host_are_of_any_view(tmp_path):

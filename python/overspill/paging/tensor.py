@@ -160,8 +160,9 @@ class PagedTensor(ZeroAttributes):
         if not self.is_cuda:
             raise AttributeError("Only a tensor on a GPU has __cuda_array_interface__.")
         # The consumer holds this object, and so the memory that the interface points to.
-        self._paged_export = self._exported()
-        return self._paged_export.__cuda_array_interface__
+        plain = self._exported()
+        interface, self._paged_export = plain.__cuda_array_interface__, plain
+        return interface
 
     def data_ptr(self) -> int:
         """Good for reading and writing until the tensor is next used; then ask again."""

@@ -38,6 +38,30 @@ def assert_stores_its_part_only(model):
     assert all(p._paged_storage.stored.share is not None for p in model.parameters())
 
 
+def with_a_running_mean(model):
+    """A buffer that the forward pass updates from its own rank's batch, and reads."""
+
+    def centre(module, _, output):
+        module.centre.lerp_(output.detach().mean((0, 1)), 0.5)
+        return output - module.centre
+
+    model.transformer.ln_f.register_buffer("centre", torch.zeros(model.config.hidden_size))
+    model.transformer.ln_f.register_forward_hook(centre)
+    return model
+
+
+def buffers_against_stock(folder):
+    changes = {"gradient_accumulation_steps": 2, "max_steps": 3}
+    args = transformers.TrainingArguments(**options(folder / "ours", **changes))
+    model, plain = (with_a_running_mean(tiny("gpt2")) for _ in range(2))
+    log = trained(hf.Trainer(model, args, train_dataset=rows(), overspill=on_disk(folder)))
+    assert_same_log(log, trained(stock_trainer(folder, plain, **changes)))
+
+
+def test_buffers_follow_rank_0_as_under_ddp(tmp_path):
+    on_ranks(2, buffers_against_stock, tmp_path)
+
+
 def trainer_against_stock(folder):
     # Stock arguments, which do not know of the other rank unless they are told to use the CPU.
     args = transformers.TrainingArguments(**options(folder / "ours", **SAVING))

@@ -18,7 +18,7 @@ from overspill.model.placement import DTYPES
 from overspill.model.spilling import page_model
 from overspill.optim.adoption import adopted
 from overspill.paging.execute import map_tensors
-from overspill.ranks import job
+from overspill.ranks import buffers, job
 
 _PLAIN_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU")
 
@@ -26,6 +26,9 @@ _PLAIN_KINDS = ("NO", "MULTI_CPU", "MULTI_GPU")
 class PagingAccelerator(accelerate.Accelerator):
     """A config's precision means 16-bit weights over fp32 masters, as under DeepSpeed. If it has
     none, `mixed_precision` is accelerate's own: autocast over the weights as they are."""
+
+    _has_deepspeed_config = False
+    _evaluates_unwrapped = False  # as the stock Trainer does, past its DDP
 
     def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -89,6 +92,8 @@ class PagingAccelerator(accelerate.Accelerator):
                 "Overspill averages the gradients."
             )
         self.page(model)
+        if not evaluation_mode:
+            self._share_buffers_as_ddp_would(model)
         if precision := self.overspill_config.precision:
             # A model that is mixed on purpose counts on autocast, as it would without Overspill.
             dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
@@ -99,6 +104,12 @@ class PagingAccelerator(accelerate.Accelerator):
                     entrance.register_forward_pre_hook(hook, with_kwargs=True)
         # In evaluation mode accelerate does all else, but adds no DistributedDataParallel.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def _share_buffers_as_ddp_would(self, model: torch.nn.Module) -> None:
+        is_trained = any(parameter.requires_grad for parameter in model.parameters())
+        is_wanted = getattr(self.ddp_handler, "broadcast_buffers", None) is not False
+        if is_trained and is_wanted and not self._has_deepspeed_config:
+            buffers.follow_rank_0(model, _is_syncing, in_evaluation=not self._evaluates_unwrapped)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
         if not isinstance(optimizer, PreparedOptimizer):
@@ -131,6 +142,10 @@ class PagingAccelerator(accelerate.Accelerator):
                 limit = min(clip_value * scale, torch.finfo(gradient.dtype).max)
                 gradient.clamp_(-limit, limit)
         self.unscale_gradients()
+
+
+def _is_syncing() -> bool:
+    return accelerate.state.GradientState().sync_gradients
 
 
 def _entrances(model: Any) -> list[torch.nn.Module]:

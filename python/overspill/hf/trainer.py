@@ -78,6 +78,8 @@ class TrainerMixin(CheckpointsMixin):
         self._written_config = _fit_arguments(self.args, self._written_config)
         super().create_accelerator_and_postprocess()
         self.accelerator = PagingAccelerator(self._filled_config(), **self._accelerator_options)
+        self.accelerator._has_deepspeed_config = self._has_deepspeed_config
+        self.accelerator._evaluates_unwrapped = True
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         options = self._accelerator_options = super()._build_accelerator_args(**kwargs)

@@ -122,8 +122,21 @@ def test_loaders(tmp_path):
     check_loaders(tmp_path)
 
 
-def test_gradients_that_are_cleared_in_the_middle_of_a_batch_get_a_warning(tmp_path):
-    engine = start(mlp(), tmp_path, SGD, BY_TWOS)
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("owner", ["optimizer", "module"])
+def test_from_stage_2_no_zero_grad_reaches_a_batch_under_way(owner, set_to_none, tmp_path):
+    stage = {"zero_optimization": {"stage": 2}}
+    plain, zeroing = (start(mlp(), tmp_path, SGD, BY_TWOS, stage) for _ in range(2))
+    for step in range(4):
+        getattr(zeroing, owner).zero_grad(set_to_none)
+        for engine in (plain, zeroing):
+            engine.backward(mlp_loss(engine, step))
+            engine.step()
+    assert_identical(support.weights(zeroing), support.weights(plain))
+
+
+def test_below_stage_2_clearing_a_batch_under_way_gets_a_warning(tmp_path):
+    engine = start(mlp(), tmp_path, SGD, BY_TWOS, {"zero_optimization": {"stage": 1}})
     engine.backward(mlp_loss(engine, 0))
     engine.step()
     engine.optimizer.zero_grad()
@@ -285,9 +298,10 @@ def test_an_fp32_head_on_a_bf16_base_runs_under_autocast(tmp_path):
     config = {**ranks_support.config(tmp_path), **BF16}
     config["optimizer"] = {"type": "SGD", "params": {"lr": 0.1}}
     engine, *_ = deepspeed.initialize(model=model(), config=config)
-    with pytest.warns(UserWarning, match="runs under autocast") as caught:
-        torch.testing.assert_close(run_engine(engine, mlp_loss), expected, rtol=1e-3, atol=0)
-    assert len(caught) == 1
+    calls = []
+    engine.module.register_forward_pre_hook(lambda *_: calls.append(None))
+    torch.testing.assert_close(run_engine(engine, mlp_loss), expected, rtol=1e-3, atol=0)
+    assert len(calls) == len(expected)
     assert engine.module[2].weight.dtype is torch.float32
 
 

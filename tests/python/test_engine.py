@@ -139,6 +139,14 @@ def test_fp32_adapters_on_a_bf16_base_keep_their_types(settings, tmp_path):
     torch.testing.assert_close(run_engine(engine, start=1), expected, rtol=1e-2, atol=0)
 
 
+def test_modules_that_transformers_keeps_in_fp32_compute_in_fp32(tmp_path):
+    tiny("t5").save_pretrained(tmp_path / "base")
+    plain = type(tiny("t5")).from_pretrained(tmp_path / "base", dtype=torch.float16)
+    assert {p.dtype for p in plain.parameters()} == {torch.float32, torch.float16}
+    engine = start(plain, tmp_path, {"fp16": {"enabled": True}})
+    assert_identical(support.language_loss(engine, 0), support.language_loss(plain, 0))
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD", "Adagrad", "RMSprop"])
 def test_a_torch_optimizer_and_its_scheduler_can_be_passed_in(name, tmp_path):

@@ -3,46 +3,35 @@
 from __future__ import annotations
 
 import re
-import warnings
-from typing import Any
 
 import torch
 
-from overspill import _core, random_state
-from overspill.messages import first_line
+from overspill import _core
 from overspill.model.placement import DTYPES
 
-_MISMATCH = re.compile(r"same dtype|scalar type|should be the same|mixed dtype")
+
+def autocast_dtype(model: torch.nn.Module, config: _core.Config) -> torch.dtype | None:
+    """DeepSpeed casts a model as a whole. Here one that is partly in the config's precision keeps
+    its types, so autocast converts between them, unless the model is known to do that itself."""
+    if config.autocast_dtype is not None:
+        return DTYPES[config.autocast_dtype]
+    dtype = DTYPES.get(config.precision or "")
+    others = {id(p) for p in model.parameters() if p.is_floating_point() and p.dtype != dtype}
+    if dtype is None or others <= set(map(id, _converted_by_the_model(model))):
+        return None
+    return dtype
 
 
-class Autocast:
-    """DeepSpeed casts a model as a whole, and here one that is partly 16-bit keeps its types. If it
-    casts between them itself it runs as it is. If it turns out not to, autocast does that."""
-
-    def __init__(self, model: torch.nn.Module, config: _core.Config, device: torch.device) -> None:
-        self._device = device.type
-        self._dtype = DTYPES.get(config.autocast_dtype or "")
-        is_mixed = len({p.dtype for p in model.parameters() if p.is_floating_point()}) > 1
-        self._dtype_if_needed = DTYPES.get(config.precision or "") if is_mixed else None
-
-    def run(self, model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._dtype is not None:
-            with torch.autocast(self._device, self._dtype):
-                return model(*args, **kwargs)
-        if self._dtype_if_needed is None:
-            return model(*args, **kwargs)
-        generators = random_state.capture()
-        try:
-            return model(*args, **kwargs)
-        except RuntimeError as error:
-            if not _MISMATCH.search(str(error)):
-                raise
-            warnings.warn(
-                f"The model's parameters have several types, and its forward pass failed with "
-                f"{first_line(error)!r}. From now on it runs under autocast. To avoid that, call "
-                f"model.to({self._dtype_if_needed}) before initialize.",
-                stacklevel=5,
-            )
-        random_state.restore(generators)
-        self._dtype = self._dtype_if_needed
-        return self.run(model, args, kwargs)
+def _converted_by_the_model(model: torch.nn.Module) -> list[torch.Tensor]:
+    """PEFT's adapter layers cast their inputs, and so do the modules that a transformers model
+    keeps in fp32. Autocast would take away the precision that they are kept for."""
+    found: list[torch.Tensor] = []
+    for module in model.modules():
+        for name in getattr(module, "adapter_layer_names", ()):
+            if isinstance(adapters := getattr(module, name, None), torch.nn.Module):
+                found += adapters.parameters()
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            for kept in getattr(module, attribute, None) or ():
+                pattern = re.compile(kept.replace("*", ".*"))
+                found += (p for name, p in module.named_parameters() if pattern.search(name))
+    return found

@@ -20,10 +20,11 @@ from overspill.checkpoint.run import Run
 from overspill.checkpoint.weights_file import copied_state, save_weights, state_of
 from overspill.data.training_loader import make_loader
 from overspill.device import choose_device
-from overspill.engine.autocast import Autocast
+from overspill.engine.autocast import autocast_dtype
 from overspill.engine.optimizer_wrapper import show_loss_scale
 from overspill.engine.progress import EngineProgress
 from overspill.engine.settings import EngineSettings
+from overspill.engine.unfinished_batch import UnfinishedBatch
 from overspill.model import placement
 from overspill.optim.base import warn_of_skipped_step
 from overspill.paging import rank_gradients
@@ -62,7 +63,7 @@ class Engine(EngineSettings):
         self.training = module.training
         runtime = placement.runtime_of(module.parameters())
         self.device = (runtime.device if runtime else choose_device(config.device)).torch_device
-        self._autocast = Autocast(module, config, self.device)
+        self._autocast_dtype = autocast_dtype(module, config)
         self.global_rank = job.rank()
         self.local_rank = job.local_ranks().index(self.global_rank)
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
@@ -72,6 +73,7 @@ class Engine(EngineSettings):
         self._step_applied = False
         self._has_gradients = False  # from backward(), and not yet unscaled and clipped
         self._awaits_step = False  # the latest micro-batch has had its backward pass
+        self._unfinished = UnfinishedBatch()
         self._boundary: bool | None = None  # the script's word, which beats the count
         self._is_destroyed = False
         # These stay set if a signal or an error cuts the call short, and a save must know of that.
@@ -91,7 +93,10 @@ class Engine(EngineSettings):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._config.fp16_auto_cast and self.fp16_enabled():
             args = map_tensors(lambda t: t.half() if t.is_floating_point() else t, args)
-        return self._autocast.run(self.module, args, kwargs)
+        if self._autocast_dtype is None:
+            return self.module(*args, **kwargs)
+        with torch.autocast(self.device.type, self._autocast_dtype):
+            return self.module(*args, **kwargs)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -142,8 +147,13 @@ class Engine(EngineSettings):
     def _is_between_micro_batches(self) -> bool:
         return self._has_gradients and not self._awaits_step
 
+    def _resume_batch(self) -> None:
+        self._unfinished.undo_zero_grad()
+        self._unfinished = UnfinishedBatch()
+
     def _check_gradients_are_kept(self) -> None:
         self._check_alive()
+        self._resume_batch()
         if self._is_between_micro_batches() and all(p.grad is None for p in self.parameters()):
             warnings.warn(
                 "The gradients of this batch's earlier micro-batches were cleared, so they will "
@@ -160,8 +170,12 @@ class Engine(EngineSettings):
                 "`optimizer=` to initialize."
             )
         self._step_applied = False
+        self._resume_batch()
         if self.is_gradient_accumulation_boundary():
             self._update(self.optimizer, lr_kwargs or {})
+        elif self._config.zero_stage >= 2:
+            groups = self.optimizer.param_groups
+            self._unfinished = UnfinishedBatch(p for group in groups for p in group["params"])
         self.micro_steps += 1
         self._stepping = self._awaits_step = False
 
@@ -308,6 +322,7 @@ class Engine(EngineSettings):
     ) -> Run:
         """What is given takes the place of the engine's own."""
         self._check_alive()
+        self._unfinished.undo_zero_grad()
         return Run(
             self.module,
             optimizer or self.optimizer,
@@ -407,6 +422,7 @@ class Engine(EngineSettings):
         super().zero_grad()
         self.optimizer = self.basic_optimizer = self.lr_scheduler = self.training_dataloader = None
         self._has_gradients, self._is_destroyed = False, True
+        self._unfinished = UnfinishedBatch()
 
     def _check_alive(self) -> None:
         if self._is_destroyed:

@@ -132,6 +132,7 @@ def status_and_output(*command, **options):
     return result.returncode, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_rehearsal(kit, machine, tmp_path):
     before, results = (files_of(kit), packages_of(machine)), tmp_path / "results"
@@ -152,6 +153,7 @@ def test_the_rehearsal(kit, machine, tmp_path):
     assert (files_of(kit), packages_of(machine)) == before
 
 
+@pytest.mark.slow
 def test_a_part_that_hangs_or_crashes_costs_only_itself(kit, machine, tmp_path):
     faults = {
         "kit/machine.py": HANGING,

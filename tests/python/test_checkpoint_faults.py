@@ -319,13 +319,14 @@ def test_a_really_full_disk(tmp_path):
     assert result.stdout.count("Training waits for the save") == 1
 
 
-def test_kill_9_at_100_moments_of_real_saves(tmp_path):
-    command = [sys.executable, HERE / "kill_saves.py", tmp_path, "100"]
+@pytest.mark.parametrize("kills", [30, pytest.param(100, marks=pytest.mark.slow)])
+def test_kill_9_at_random_moments_of_real_saves(kills, tmp_path):
+    command = [sys.executable, HERE / "kill_saves.py", tmp_path, str(kills)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     counts = json.loads(result.stdout)
     print(counts)
-    assert counts["killed_during_a_save"] == 100
+    assert counts["killed_during_a_save"] == kills
     assert counts["took_the_earlier"] > 0 and counts["warned"] > 0
 
 

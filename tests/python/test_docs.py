@@ -34,7 +34,7 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 NOT_RUN = {
     r"scripts/test\b|pytest ": "It is the test command itself.",
     r"scripts/setup\b|\. \.venv/bin/activate": "It has made the environment of these tests.",
-    r"scripts/gpu-kit |build/kit/run ": "The packaging stage writes a kit, and rehearses it.",
+    r"scripts/gpu-kit |build/kit/run ": "The slow stage writes a kit, and rehearses it.",
     r"tests/fake_cuda/run ": "The gpu stage runs its tests in this way.",
     r"build/": "Another stage of scripts/test builds this program, and runs it.",
     r"(\S*python )?benchmarks/": "It is a benchmark.",
@@ -205,8 +205,18 @@ def run_command(command, folder, environment):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if script_of(page) or commands_to_run(page) or page in OUTCOMES]
 )
-@pytest.mark.timeout(900)  # the README trains distilgpt2, on one thread
 def test_a_page_runs(page, tmp_path, stand_ins):
+    run_page(page, tmp_path, stand_ins)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_readme_tunes_the_real_model(tmp_path, stand_ins):
+    run_page("README.md", tmp_path, stand_ins, with_real_model=True)
+    assert licence_loss(tmp_path / "tuned") < licence_loss(MODEL) - 0.3
+
+
+def run_page(page, tmp_path, stand_ins, with_real_model=False):
     if page == "README.md" and not LICENCE.exists():
         pytest.skip(f"the README's command trains on Debian's {LICENCE}")
     prepare(page, tmp_path, stand_ins)
@@ -223,16 +233,14 @@ def test_a_page_runs(page, tmp_path, stand_ins):
     commands, printed = commands_to_run(page), ""
     if script_of(page) and not any("train.py" in command for command in commands):
         printed = run_forked(["train.py"], tmp_path, environment)
-    if page == "README.md":
-        shutil.rmtree(tmp_path / MODEL)  # the first command that a reader tries gets the real one
+    if with_real_model:
+        shutil.rmtree(tmp_path / MODEL)
     for command in commands:
         printed += run_command(swapped(command), tmp_path, environment)
 
     expected, files = OUTCOMES.get(page, ("", []))
     assert expected in printed
     assert [name for name in files if not (tmp_path / name).is_file()] == []
-    if page == "README.md":
-        assert licence_loss(tmp_path / "tuned") < licence_loss(MODEL) - 0.3
 
 
 def licence_loss(name):

@@ -44,6 +44,7 @@ def test_an_example_tunes_a_tiny_model(run, tmp_path, name):
     assert 0 < (tuned.state_dict()[key] - base.state_dict()[key]).abs().max() < 0.05
 
 
+@pytest.mark.slow
 def test_t5_small_learns_to_summarise_from_disk(run, tmp_path):
     script = run("summarise.py")
     assert script["before"]["eval_exact"] == 0 and script["after"]["eval_exact"] >= 0.75

@@ -79,6 +79,19 @@ struct UpdateArrays {
 // would magnify them: in Lion, and with an eps below 1e-10. fp16's subnormals are always kept.
 void apply_update(const UpdateRule& rule, const UpdateArrays& arrays);
 
+// A sum of 16-bit gradients with the precision of fp32. `sum` is the total rounded to nearest,
+// and `carry` is the total's fp32 bits less those of `sum`, saturated. A zero carry adds nothing.
+struct AccumulationArrays {
+  DType type = DType::kBFloat16;  // of `sum` and `part`
+  size_t count = 0;
+  void* sum = nullptr;
+  int16_t* carry = nullptr;
+  const void* part = nullptr;
+};
+
+// Makes the total `factor` times itself, plus `part`. Throws Error for a type that is not 16-bit.
+void accumulate_gradient(const AccumulationArrays& arrays, float factor);
+
 // Summed in fp64, so it is finite exactly when all elements (of 32 bits or fewer) are.
 // Throws Error for kByte.
 double sum_of_squares(DType type, const void* data, size_t count);

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
+#include "overspill/error.h"
 #include "overspill/size.h"
 
 namespace nb = nanobind;
@@ -45,6 +46,21 @@ void bind_optimizer(nb::module_& module) {
       .def_rw("nesterov", &UpdateRule::nesterov)
       .def_rw("lr_decay", &UpdateRule::lr_decay);
 
+  module.def(
+      "accumulate_gradient",
+      [](DType type, const Memory& sum, const Memory& carry, const Memory& part, float factor) {
+        if (carry.size() != sum.size() || part.size() != sum.size()) {
+          throw Error("A gradient, its carry and the part to add must have the same size.");
+        }
+        accumulate_gradient({.type = type,
+                             .count = sum.size() / sizeof(int16_t),
+                             .sum = sum.data(),
+                             .carry = reinterpret_cast<int16_t*>(carry.data()),
+                             .part = part.data()},
+                            factor);
+      },
+      nb::arg("dtype"), nb::arg("sum").noconvert(), nb::arg("carry").noconvert(), nb::arg("part"),
+      nb::arg("factor"), ReleaseGil());
   module.def("moment_count", &moment_count, nb::arg("rule"));
   module.def("moment_type", &moment_type, nb::arg("dtype"));
   module.def("remainder_type", &remainder_type, nb::arg("dtype"));

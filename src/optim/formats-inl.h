@@ -17,7 +17,8 @@ namespace overspill::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // In every format, `load` reads plain elements, such as gradients, and `load_master` and
-// `store_master` handle a weight together with its remainder.
+// `store_master` handle a weight together with its remainder. The 16-bit formats also `store`
+// plain elements, rounded to nearest with ties to even.
 template <typename T>
 struct Plain {
   using Element = T;
@@ -54,6 +55,24 @@ struct BFloat16 {
   }
 
   template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> values, uint16_t* data) {
+    const hn::RebindToUnsigned<D> u32;
+    const hn::Rebind<uint16_t, D> u16;
+    const auto bits = bits_to_round(d, values);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(u32, 1));
+    const auto high = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(u32, 0x7FFF)), odd));
+    hn::StoreU(hn::TruncateTo(u16, high), u16, data);
+  }
+
+  // Rounding could carry out of a NaN's payload and leave a zero, so the payload is dropped.
+  template <class D>
+  static HWY_INLINE auto bits_to_round(D d, hn::Vec<D> values) {
+    const hn::RebindToUnsigned<D> u32;
+    const auto quiet_nan = hn::BitCast(d, hn::Set(u32, 0x7FC00000));
+    return hn::BitCast(u32, hn::IfThenElse(hn::IsNaN(values), quiet_nan, values));
+  }
+
+  template <class D>
   static HWY_INLINE hn::Vec<D> load_master(D d, const uint16_t* weight, const int16_t* remainder,
                                            size_t i) {
     const hn::RebindToSigned<D> i32;
@@ -68,9 +87,7 @@ struct BFloat16 {
     const hn::RebindToUnsigned<D> u32;
     const hn::Rebind<uint16_t, D> u16;
     const hn::Rebind<int16_t, D> i16;
-    // Rounding could carry out of a NaN's payload and leave a zero, so drop the payload first.
-    const auto quiet_nan = hn::BitCast(d, hn::Set(u32, 0x7FC00000));
-    const auto bits = hn::BitCast(u32, hn::IfThenElse(hn::IsNaN(master), quiet_nan, master));
+    const auto bits = bits_to_round(d, master);
     const auto high = hn::ShiftRight<16>(hn::Add(bits, hn::Set(u32, 0x8000)));
     hn::StoreU(hn::TruncateTo(u16, high), u16, weight + i);
     hn::StoreU(hn::BitCast(i16, hn::TruncateTo(u16, bits)), i16, remainder + i);
@@ -141,6 +158,11 @@ struct Float16 {
   template <class D>
   static HWY_INLINE hn::Vec<D> load(D d, const uint16_t* data) {
     return widen_half(d, hn::LoadU(hn::Rebind<uint16_t, D>(), data));
+  }
+
+  template <class D>
+  static HWY_INLINE void store(D d, hn::Vec<D> values, uint16_t* data) {
+    hn::StoreU(narrow_to_half(d, values), hn::Rebind<uint16_t, D>(), data);
   }
 
   template <class D>

@@ -89,6 +89,36 @@ void update_kernel(const UpdateRule& rule, const UpdateArrays& arrays) {
   }
 }
 
+template <class Format>
+void accumulate_as(const AccumulationArrays& arrays, float factor) {
+  const Tag<float> d;
+  const hn::RebindToSigned<Tag<float>> i32;
+  const hn::Rebind<int16_t, Tag<float>> i16;
+  auto* sum = static_cast<uint16_t*>(arrays.sum);
+  int16_t* carry = arrays.carry;
+  const auto* part = static_cast<const uint16_t*>(arrays.part);
+  const size_t count = arrays.count;
+
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    const auto old = Format::load(d, sum + i);
+    const auto low = hn::PromoteTo(i32, hn::LoadU(i16, carry + i));
+    const auto joined = hn::BitCast(d, hn::Add(hn::BitCast(i32, old), low));
+    // A carry could make a number of an infinity, and a NaN of a zero.
+    const auto takes_carry = hn::And(hn::IsFinite(old), hn::Ne(old, hn::Zero(d)));
+    const auto scaled = hn::Mul(hn::IfThenElse(takes_carry, joined, old), hn::Set(d, factor));
+    const auto total = hn::Add(scaled, Format::load(d, part + i));
+    Format::store(d, total, sum + i);
+    const auto rounded = Format::load(d, sum + i);
+    const auto rest = hn::Sub(hn::BitCast(i32, total), hn::BitCast(i32, rounded));
+    hn::StoreU(hn::DemoteTo(i16, rest), i16, carry + i);
+  }
+}
+
+void accumulate_kernel(const AccumulationArrays& arrays, float factor) {
+  if (arrays.type == DType::kBFloat16) return accumulate_as<BFloat16>(arrays, factor);
+  accumulate_as<Float16>(arrays, factor);
+}
+
 template <class Format, class V>
 HWY_INLINE V add_squares(V sum, const typename Format::Element* data) {
   const Tag<double> d;
@@ -137,11 +167,16 @@ HWY_AFTER_NAMESPACE();
 namespace overspill {
 
 HWY_EXPORT(update_kernel);
+HWY_EXPORT(accumulate_kernel);
 HWY_EXPORT(sum_kernel);
 HWY_EXPORT(this_target);
 
 void update_blocks(const UpdateRule& rule, const UpdateArrays& arrays) {
   HWY_DYNAMIC_DISPATCH(update_kernel)(rule, arrays);
+}
+
+void accumulate_blocks(const AccumulationArrays& arrays, float factor) {
+  HWY_DYNAMIC_DISPATCH(accumulate_kernel)(arrays, factor);
 }
 
 double sum_blocks_of_squares(DType type, const void* data, size_t count) {

@@ -10,6 +10,7 @@ inline constexpr size_t kBlockElements = 64;
 
 // The types and arrays must have been checked.
 void update_blocks(const UpdateRule& rule, const UpdateArrays& arrays);
+void accumulate_blocks(const AccumulationArrays& arrays, float factor);
 double sum_blocks_of_squares(DType type, const void* data, size_t count);
 
 // Highway's bit for the instruction set that the kernels are dispatched to.

@@ -120,6 +120,29 @@ void apply_update(const UpdateRule& rule, const UpdateArrays& arrays) {
   if (blocks.count < arrays.count) update_tail(rule, arrays);
 }
 
+void accumulate_gradient(const AccumulationArrays& arrays, float factor) {
+  if (element_bytes(arrays.type) != sizeof(*arrays.carry)) {
+    throw Error(fmt::format("Gradients in {} need no carry.", dtype_name(arrays.type)));
+  }
+  const FloatMode mode(/*flush_subnormals=*/false);
+  AccumulationArrays blocks = arrays;
+  blocks.count = round_down(arrays.count, kBlockElements);
+  accumulate_blocks(blocks, factor);
+  if (blocks.count == arrays.count) return;
+
+  Tail sum(arrays.count);
+  Tail carry(arrays.count);
+  Tail part(arrays.count);
+  accumulate_blocks({.type = arrays.type,
+                     .count = kBlockElements,
+                     .sum = sum.copy_from(arrays.sum, arrays.type),
+                     .carry = static_cast<int16_t*>(carry.copy_from(arrays.carry, arrays.type)),
+                     .part = part.copy_from(arrays.part, arrays.type)},
+                    factor);
+  sum.copy_to(arrays.sum, arrays.type);
+  carry.copy_to(arrays.carry, arrays.type);
+}
+
 double sum_of_squares(DType type, const void* data, size_t count) {
   if (type == DType::kByte) throw Error("Cannot sum the squares of non-floating-point elements.");
   const FloatMode mode(/*flush_subnormals=*/false);

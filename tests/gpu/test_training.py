@@ -178,3 +178,14 @@ def test_an_operator_that_cannot_fit_names_the_budget(tmp_path):
     with pytest.raises(overspill.ConfigError, match="`device_memory` to at least 5MiB"):
         torch.cat([*list(model.parameters())[::2], copy.deepcopy(model[0].weight)])
     assert_close(support.mlp_loss(model, 0), support.mlp_loss(mlp(width=512).cuda(), 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_many_16_bit_gradients_sum_as_in_fp32(dtype, tmp_path):
+    plain, paged = twins(support.mlp(depth=2).to(dtype), tmp_path)
+    parts = []
+    for step in range(12):
+        support.mlp_loss(paged, step).backward()
+        parts.append(torch.autograd.grad(support.mlp_loss(plain, step), plain[0].weight)[0])
+    exact = sum((part.float() for part in parts[2:]), (parts[0] + parts[1]).float())
+    assert (paged[0].weight.grad != exact.to(dtype)).float().mean() < 0.01

@@ -79,6 +79,23 @@ def test_gradients_equal_pytorchs_bit_for_bit(name, shape, dtype, tmp_path, copi
         assert tuple(paged.weight.shape) not in copied
 
 
+@pytest.mark.parametrize("name", ["linear", "conv1d", "twice", "transposed"])
+def test_gradients_under_autocast_equal_pytorchs_bit_for_bit(name, tmp_path, copied):
+    torch.manual_seed(0)
+    plain, paged = twins(LAYERS[name](), tmp_path)
+    copied.clear()
+    for micro_step in range(3):
+        for model in (plain, paged):
+            torch.manual_seed(micro_step)
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(torch.randn(5, 32)).float().sin().sum()
+            loss.backward()
+        assert_identical(*([p.grad.clone() for p in each.parameters()] for each in (plain, paged)))
+    # Of a cast that is used twice, the first gradient is paged until the second has come.
+    copies = copied.count(paged.weight.shape)
+    assert copies >= 3 if name in ("twice", "transposed") else copies == 0
+
+
 def test_gradients_that_the_user_keeps_are_never_reused(tmp_path):
     kept = []
     for model in twins(mlp(), tmp_path):
@@ -145,8 +162,9 @@ def test_the_cost_of_a_further_micro_step(dtype, room, tmp_path):
     spare = (24 << 20) + 30 * 256 * 256 * dtype.itemsize * room * 5 // 4
     config = tight(model, tmp_path, spare=spare if room else 0)
     optimizer = overspill.AdamW(overspill.spill(model, config).parameters())
-    one, three = (traffic_per_step(model, optimizer, micro_steps) for micro_steps in (1, 3))
-    read, written = ((three - one) / 2 / dtype.itemsize).tolist()
+    further = 2 if dtype is torch.float32 else 1  # a third 16-bit part would need a carry
+    one, more = (traffic_per_step(model, optimizer, count) for count in (1, 1 + further))
+    read, written = ((more - one) / further / dtype.itemsize).tolist()
     if room == 2:  # now and then a gradient comes before the last step's has left its frame
         assert (read, written) == pytest.approx((0, 0), abs=0.1) and one.min() > 4
     elif room == 1:

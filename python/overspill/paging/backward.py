@@ -21,8 +21,9 @@ from overspill.store import Runtime, any_runtime
 Edge = tuple[Any, int]  # a node of the graph, and which of its results
 Edges = dict[Any, list[Edge]]
 
+_CAST, _TRANSPOSE = "ToCopyBackward0", "TBackward0"
 # The nodes that make a weight's gradient in one operator, and which result it is.
-_MAKERS = {("MmBackward0", 1), ("AddmmBackward0", 2), ("EmbeddingBackward0", 0)}
+_MAKERS = {("MmBackward0", 1), ("AddmmBackward0", 2), ("EmbeddingBackward0", 0), (_CAST, 0)}
 
 
 def with_gradient_hooks(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,9 +31,9 @@ def with_gradient_hooks(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     def run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             if any_runtime():
-                to_leaves, to_transposes = _walk(roots)
+                to_leaves, to_relays = _walk(roots)
                 accumulates = kwargs.get("accumulate_grad", False)
-                _prepare(to_leaves, to_transposes, stack, accumulates=accumulates)
+                _prepare(to_leaves, to_relays, stack, accumulates=accumulates)
                 # A GPU's pass would have a thread of its own, which hears no signal and may issue
                 # no collective.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -54,7 +55,7 @@ def _receivers(to_leaves: Edges, args: tuple[Any, ...]) -> list[torch.Tensor]:
 
 
 def _prepare(
-    to_leaves: Edges, to_transposes: Edges, stack: contextlib.ExitStack, *, accumulates: bool
+    to_leaves: Edges, to_relays: Edges, stack: contextlib.ExitStack, *, accumulates: bool
 ) -> None:
     scratch = Scratch()
     runtimes: dict[_core.Engine, Runtime] = {}
@@ -64,19 +65,21 @@ def _prepare(
             continue
         runtime = weight._paged_storage.runtime
         runtimes[runtime.engine] = runtime
-        if len(edges) > 1:
+        # Autocast casts a weight once for all of its uses, whose gradients then meet at the cast.
+        at_casts = [to_relays[node] for node, _ in edges if type(node).__name__ == _CAST]
+        for meeting in (each for each in (edges, *at_casts) if len(each) > 1):
             waiting = [weight]
-            for node, position in edges:
+            for node, position in meeting:
                 hook = functools.partial(page_first, waiting, position)
                 stack.enter_context(node.register_hook(hook))
         # A gradient that the user is handed, and may keep, must be a tensor of its own.
         if accumulates and weight.is_contiguous() and not weight._backward_hooks:
-            sources = list(_sources(edges, to_transposes))
+            sources = list(_sources(edges, to_relays))
             for node, position in sources:
                 if (type(node).__name__, position) in _MAKERS:
                     before = functools.partial(redirect, weight, scratch, len(sources) == 1)
                     stack.enter_context(node.register_prehook(before))
-                    if type(node).__name__ == "AddmmBackward0":
+                    if type(node).__name__ in ("AddmmBackward0", _CAST):
                         stack.enter_context(node.register_hook(unmark))
     for runtime in runtimes.values():
         stack.callback(runtime.flush_timeline)  # the optimizer may not be one of ours
@@ -84,15 +87,16 @@ def _prepare(
         runtime.meter.begin_backward()
 
 
-def _sources(edges: list[Edge], to_transposes: Edges) -> Iterator[Edge]:
+def _sources(edges: list[Edge], to_relays: Edges) -> Iterator[Edge]:
     for edge in edges:
-        yield from to_transposes.get(edge[0], [edge])
+        is_transpose = type(edge[0]).__name__ == _TRANSPOSE
+        yield from to_relays.get(edge[0], [edge]) if is_transpose else [edge]
 
 
 def _walk(roots: Sequence[Any]) -> tuple[Edges, Edges]:
-    """The edges that lead to each leaf, and to each transposition."""
+    """The edges that lead to each leaf, and to each relay: a transposition or a cast."""
     to_leaves: Edges = defaultdict(list)
-    to_transposes: Edges = defaultdict(list)
+    to_relays: Edges = defaultdict(list)
     seen = {root.grad_fn if torch.is_tensor(root) else root.node for root in roots} - {None}
     unvisited: list[Any] = list(seen)
     while unvisited:
@@ -102,9 +106,9 @@ def _walk(roots: Sequence[Any]) -> tuple[Edges, Edges]:
             if kind == "AccumulateGrad":
                 to_leaves[target].append((node, position))
             elif target is not None:
-                if kind == "TBackward0":
-                    to_transposes[target].append((node, position))
+                if kind in (_TRANSPOSE, _CAST):
+                    to_relays[target].append((node, position))
                 if target not in seen:
                     seen.add(target)
                     unvisited.append(target)
-    return to_leaves, to_transposes
+    return to_leaves, to_relays

@@ -1,4 +1,4 @@
-"""Has the gradients of linear layers and embeddings computed in memory that we choose.
+"""Has the gradients of linear layers, embeddings and casts computed in memory that we choose.
 
 Autograd would allocate each one anew, which costs page faults and a copy into the store. But the
 operator that makes it has no paged operand, and so never reaches us. A hook therefore marks the
@@ -90,6 +90,8 @@ class _Marked(torch.Tensor):
             result = _product(*args)
         elif op is aten.embedding_dense_backward.default:
             result = _embedding_gradient(*args)
+        elif op is aten._to_copy.default:
+            result = _cast_gradient(args[0], kwargs or {})
         if result is not NotImplemented:
             return result
         if op is aten.mm.default and isinstance(args[1], PagedTensor):  # the input's gradient
@@ -108,8 +110,8 @@ def redirect(
 
 
 def unmark(results: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
-    """The hook after addmm's node, which may pass the gradient on as its addend's. Autograd would
-    take the mark for a tensor that nothing else holds, and add to it in place."""
+    """The hook after the node of addmm or a cast, which may pass the gradient on as it is. Autograd
+    would take the mark for a tensor that nothing else holds, and add to it in place."""
     return (results[0].plain, *results[1:]) if type(results[0]) is _Marked else None
 
 
@@ -135,6 +137,16 @@ def _product(left: Any, right: Any) -> Any:
     ):
         return NotImplemented
     return marked.destination.make(functools.partial(torch.mm, left, right))
+
+
+def _cast_gradient(marked: _Marked, options: dict[str, Any]) -> Any:
+    plain, destination = marked.plain, marked.destination
+    if not (
+        destination.fits(plain.shape, options.get("dtype") or plain.dtype)
+        and plain.device == destination.weight.device
+    ):
+        return NotImplemented
+    return destination.make(lambda out: out.copy_(plain))
 
 
 def _embedding_gradient(

@@ -14,6 +14,7 @@ import torch
 
 from overspill import _core
 from overspill.paging import links
+from overspill.paging.accumulation import accumulate_in_store
 from overspill.paging.addresses import read_to_disk
 from overspill.paging.execute import declared_writes, execute, execute_reading, map_tensors
 from overspill.paging.products import PRODUCTS, count_product
@@ -316,6 +317,7 @@ _SHORTCUTS: dict[Any, Handler] = {
     aten._cudnn_rnn: run_cudnn_rnn,
     aten._to_copy: _cast,
     aten.add: add_in_store,
+    aten.add_: accumulate_in_store,
     aten.embedding: _lookup,
     aten._embedding_bag: _lookup,
     aten._embedding_bag_forward_only: _lookup,

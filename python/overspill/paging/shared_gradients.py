@@ -29,6 +29,10 @@ def page_first(
     return (*gradients[:position], paged, *gradients[position + 1 :])
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != _NOT_IN_BACKWARD
+
+
 def is_plain(gradient: Any) -> bool:
     """Not one that is sparse, part of a graph, or batched by vmap."""
     return (
@@ -43,7 +47,7 @@ def add_in_store(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     total, addend = args[:2]
     if not (
         op is torch.ops.aten.add.Tensor
-        and torch._C._current_graph_task_id() != _NOT_IN_BACKWARD
+        and is_in_backward()
         and isinstance(total, PagedTensor)
         and total._paged_storage.is_gradient
         and is_plain(addend)

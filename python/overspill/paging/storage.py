@@ -116,6 +116,12 @@ class Storage:
         self.factor = 1.0
         # What a 16-bit weight lacks of its fp32 master. None stands for zeros.
         self.remainder: Storage | None = None
+        # What a 16-bit gradient lacks of the fp32 sum of its parts. None stands for zeros.
+        self.carry: Storage | None = None
+        self.parts = 1  # that backward passes have summed in a 16-bit gradient
+        # An empty tensor that a weight shares with its gradients. Read-ahead knows their carries as
+        # the gradients of that tensor, and so follows them from one step to the next.
+        self._carry_anchor: list[Any] = []
         # While this is set, nothing is stored.
         self.origin: Origin | None = None
         # Why it may not be used, if a checkpoint was loaded only in part.
@@ -151,8 +157,18 @@ class Storage:
         if self.origin is not None or self.refusal:
             self.before_read()
         gradient = Storage(self.runtime, dtype, count, self.device)._create(self._create_gradient)
-        gradient.is_gradient = True
+        gradient.is_gradient, gradient._carry_anchor = True, self._carry_anchor
         return gradient
+
+    def ensure_carry(self) -> Storage:
+        """For a 16-bit gradient that is about to be added to."""
+        if self.carry is None:
+            store = self.runtime.store
+            if not self._carry_anchor:
+                self._carry_anchor.append(store.create_state(_core.DType.BYTE, 0))
+            create = functools.partial(store.create_gradient, self._carry_anchor[0])
+            self.carry = Storage(self.runtime, torch.int16, self.count, self.device)._create(create)
+        return self.carry
 
     def copy(
         self, runtime: Runtime, dtype: torch.dtype, device: torch.device | None = None
@@ -260,6 +276,7 @@ class Storage:
     def before_write(self) -> None:
         """Makes `stored` alone the current values, and ready to be written."""
         self.before_change()
+        self.carry = None
         if self.factor != 1:
             lease = self._lease(_core.AccessMode.MODIFY, self.whole)
             values = self.whole.over(memory_of(lease))
@@ -276,7 +293,7 @@ class Storage:
         """Costs no I/O, and leaves the old values to the update that may still need them."""
         self.before_change()
         self._create(self._create_gradient)
-        self.factor = 1.0
+        self.factor, self.carry, self.parts = 1.0, None, 0
         self.addresses = None
 
     def sum_of_squares(self) -> float:

@@ -16,6 +16,7 @@ from support import assert_identical, mlp, run_engine, tiny, train, weights
 from test_ranks_ddp import train_wrapped
 from test_ranks_diverging import train_routed
 from test_ranks_outsiders import train_with_a_head
+from test_ranks_passes import sum_many_micro_batches
 from torch.utils._pytree import tree_map_only
 
 import overspill
@@ -140,10 +141,12 @@ def wrap_in_ddp_and_add_a_head(folder):
         (train_wrapped, "no_sync"),
         (train_with_a_head, "adapter"),
     ]
-    return [(train(folder, case, device), train(None, case)) for train, case in runs]
+    results = [(train(folder, case, device), train(None, case)) for train, case in runs]
+    assert max(sum_many_micro_batches(folder, 40, device)) < 1
+    return results
 
 
-def test_ddp_and_parameters_that_are_not_paged(tmp_path):
+def test_ddp_parameters_that_are_not_paged_and_long_sums(tmp_path):
     for results in on_gpus(2, wrap_in_ddp_and_add_a_head, tmp_path):
         for actual, expected in results:
             assert_close(actual, expected)

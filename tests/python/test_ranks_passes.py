@@ -110,6 +110,32 @@ def test_changes_between_two_passes_give_ddps_gradients(tmp_path):
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
 
 
+def sum_many_micro_batches(folder, count, device="cpu"):
+    """Gives each sum's error. A plain 16-bit sum drops every part after the first."""
+    errors = []
+    for dtype in (torch.bfloat16, torch.float16):
+        model = torch.nn.ParameterList(torch.ones(size, dtype=dtype) for size in (3, 37, 70))
+        overspill.spill(model, ranks.config(folder))
+        model[2].register_post_accumulate_grad_hook(lambda _: None)
+        exact = torch.zeros(70, device=device)
+        for step in range(count):
+            size = 1 if step == 0 else torch.finfo(dtype).eps / 8
+            values = torch.linspace(1, 1.9, 70, device=device).to(dtype).float() * size
+            sum((p * values[: len(p)]).sum() for p in model).mul(1 + ranks.rank()).backward()
+            exact += values * (1 + ranks.size()) / 2
+            if step == count // 2:
+                for tensor in (exact, *(parameter.grad for parameter in model)):
+                    tensor.mul_(2)
+        error = max((p.grad / exact[: len(p)] - 1).abs().max().item() for p in model)
+        errors.append(error / torch.finfo(dtype).eps)
+    return errors
+
+
+def test_16_bit_gradients_sum_as_in_fp32(tmp_path):
+    for errors in on_ranks(2, sum_many_micro_batches, tmp_path, 40):
+        assert max(errors) < 1  # in units of the last place
+
+
 def train_with_steps_in_hooks(folder, home):
     """With no folder it is the reference, on the whole batch. Every second pass steps."""
     model = mlp(width=256, depth=4)

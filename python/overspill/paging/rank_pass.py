@@ -15,7 +15,9 @@ import torch
 
 from overspill import _core
 from overspill.paging import rank_members, rank_optimizers
+from overspill.paging.accumulation import CARRIED_DTYPES, PLAIN_PARTS, add_with_carry
 from overspill.paging.rank_members import Member
+from overspill.paging.storage import Storage
 from overspill.paging.tensor import PagedTensor, matches, page_gradient
 from overspill.paging.view import View
 from overspill.ranks import settling, whole
@@ -23,7 +25,7 @@ from overspill.ranks.collectives import GlooTransfer
 from overspill.ranks.exchange import IN_FLIGHT, Exchange
 from overspill.ranks.group import digest
 from overspill.ranks.ledger import Entries
-from overspill.ranks.reduction import Summand
+from overspill.ranks.reduction import Carry, Summand
 from overspill.stage.staged import Staged
 
 _HOOK_CURE = (
@@ -137,9 +139,10 @@ class Pass:
             storage, factor = gradient._paged_storage, 0.0
             storage.zero_gradient()
             self._ranks.slices.share(storage.stored)
+        storage.parts += 1
         self._hold(weight, gradient)
         wire_dtype = torch.promote_types(part.dtype, member.wire_dtype or torch.float32)
-        return Summand(part, storage.stored, factor, wire_dtype)
+        return Summand(part, storage.stored, factor, wire_dtype, _carry_for(self._ranks, storage))
 
     def finish(self, strangers: Iterable[torch.Tensor]) -> None:
         """`strangers` have got a gradient in this pass, and are no members."""
@@ -197,6 +200,9 @@ class Pass:
         ranks, reduced = self._ranks, sorted(filter(self._is_ending, self._reduced))
         totals = [self._totals[number].stored for number in reduced]
         own = [each.stage.engine.sum_of_squares(each.stage.stored(each)) for each in totals]
+        for storage in (self._totals[number].gradient._paged_storage for number in reduced):
+            if storage.carry is not None:
+                storage.carry.in_engine()
         # No rank gets past this before every slice is stored.
         sums = torch.tensor([*own, 0], dtype=torch.float64, device="cpu")
         GlooTransfer(ranks.group, [ranks.group.gloo.allreduce([sums])]).wait()
@@ -220,7 +226,7 @@ class Pass:
         if storage.share is not None and storage.stored not in self._guarded:
             storage.before_change()  # a write through a raw pointer makes it private only now
             if storage.share is not None:
-                self._untold[member.number] = f"{storage.share} times {storage.factor}"
+                self._untold[member.number] = _terms_of(storage)
                 self._hold(member.number, gradient)
                 parameter.grad = None
 
@@ -293,6 +299,29 @@ class Pass:
         for number in numbers:
             if (parameter := rank_members.members[number].parameter()) is not None:
                 self._stamps[number] = _stamp(parameter)
+
+
+def _terms_of(total: Storage) -> str:
+    """What the ranks must agree on, to add to their slices of it."""
+    carry = min(total.parts, PLAIN_PARTS) if total.carry is None else f"carry {total.carry.share}"
+    return f"{total.share} times {total.factor}, {carry}"
+
+
+def _carry_for(ranks: Exchange, total: Storage) -> Carry | None:
+    """Every rank calls it for a total that is about to be added to."""
+    old = total.carry
+    if total.dtype not in CARRIED_DTYPES or (old is None and total.parts <= PLAIN_PARTS):
+        return None
+    if old is not None and old.share is not None and old.stored.count == total.count:
+        return Carry(old.stored, add_with_carry)
+    # Stored as 16-bit elements and not as bytes, it is cut where the total is.
+    carry = total.carry = Storage(total.runtime, torch.int16, total.count, total.device)
+    carry.stored = total.runtime.store.create_state(_core.DType.BFLOAT16, total.count)
+    if old is None:
+        ranks.slices.share(carry.stored)
+    else:
+        settling.keep_slice(ranks, carry.fill(carry.whole, old.read(old.whole)).stored, None)
+    return Carry(carry.stored, add_with_carry)
 
 
 def _stamp(tensor: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -18,19 +18,28 @@ from overspill.stage.stage import StageLease, whole
 from overspill.stage.staged import Staged
 
 
+class Carry(NamedTuple):
+    """What rounding has dropped from a 16-bit total. Each rank has that of its own slice."""
+
+    tensor: Staged  # shared
+    add: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float], None]  # as `add_with_carry`
+
+
 class Summand(NamedTuple):
     part: Staged  # this rank's own gradient, which is used up
     total: Staged  # shared
     factor: float  # by which the total's old values count; 0 if it has none
     wire_dtype: torch.dtype
+    carry: Carry | None
 
 
 class _Flying(NamedTuple):
     total: Staged
     factor: float
+    carry: Carry | None
     lease: StageLease  # of the part
     rows: torch.Tensor  # as they are sent
-    buffer: Buffer | None  # of the inbox
+    buffer: Buffer | None  # of the inbox, or on a GPU of the carry
     inbox: torch.Tensor  # a row from each of the other ranks, or none
 
 
@@ -71,38 +80,49 @@ class Reductions:
         self.sent_bytes += sum(rows[1:].nbytes for rows in tensors)
 
     def _prepare(self, summand: Summand) -> _Flying:
-        part, total, factor, wire_dtype = summand
+        part, total, factor, wire_dtype, carry = summand
         (lease,) = part.stage.acquire([whole(part)], quietly=True)
         for event in lease.buffer.accesses:  # it will be written
             self._device.wait(event)
         part.is_dirty = part.is_current = False
         rows = lease.bytes.view(part.dtype).view(self._size, -1)
         if not self._collectives.needs_inbox:
-            return _Flying(total, factor, lease, rows.to(wire_dtype), None, rows[:0])
+            room = carry and part.stage.cache.take(part.slice_bytes)
+            return _Flying(total, factor, carry, lease, rows.to(wire_dtype), room, rows[:0])
         buffer = part.stage.cache.take(rows[1:].nbytes)
         inbox = buffer.bytes(0, rows[1:].nbytes).view(part.dtype).view_as(rows[1:])
-        return _Flying(total, factor, lease, rows, buffer, inbox)
+        return _Flying(total, factor, carry, lease, rows, buffer, inbox)
 
     def _store(self, flying: _Flying) -> None:
         total, stage = flying.total, flying.total.stage
-        assert total.stored is not None
-        if total.stored.size_bytes > 0:
-            (self._store_in_frame if self._device.is_host else self._download)(flying, total.stored)
-        stage.note_change(total)
-        stage.cache.discard(flying.lease.tensor)
+        stored = _slice_of(total)
         if flying.buffer is not None:
             flying.buffer.written_by(self._device.mark())
+        if stored.size_bytes > 0:
+            (self._store_in_frame if self._device.is_host else self._download)(flying, stored)
+        stage.note_change(total)
+        if flying.carry is not None:
+            stage.note_change(flying.carry.tensor)
+        stage.cache.discard(flying.lease.tensor)
+        if flying.buffer is not None:
             stage.cache.free(flying.buffer)
 
     def _store_in_frame(self, flying: _Flying, stored: _core.Tensor) -> None:
-        mode = _core.AccessMode.MODIFY if flying.factor else _core.AccessMode.OVERWRITE
-        (lease,) = flying.total.stage.engine.acquire([(stored, mode, [(0, stored.size_bytes)])])
-        frame = bytes_of(lease).view(flying.total.dtype)
-        mean = flying.rows[self._rank, : len(frame)] if flying.factor else frame
+        carry, adds = flying.carry, bool(flying.factor or flying.carry)
+        mode = _core.AccessMode.MODIFY if adds else _core.AccessMode.OVERWRITE
+        slices = [stored] if carry is None else [stored, _slice_of(carry.tensor)]
+        leases = flying.total.stage.engine.acquire(
+            [(each, mode, [(0, stored.size_bytes)]) for each in slices]
+        )
+        frame = bytes_of(leases[0]).view(flying.total.dtype)
+        mean = flying.rows[self._rank, : len(frame)] if adds else frame
         self._collectives.finish_mean(flying.rows, flying.inbox, mean)
-        if flying.factor:
+        if carry is not None:
+            carry.add(frame, bytes_of(leases[1]).view(torch.int16), mean, flying.factor)
+        elif adds:
             torch.add(mean, frame, alpha=flying.factor, out=frame)
-        lease.commit()
+        for lease in leases:
+            lease.commit()
 
     def _download(self, flying: _Flying, stored: _core.Tensor) -> None:
         """The part's buffer has served, so two of its rows take the new values and the old."""
@@ -110,7 +130,22 @@ class Reductions:
         rows = flying.lease.bytes.view(self._size, -1)[:, : stored.size_bytes]
         mean, old = rows[self._rank], rows[self._rank - 1]
         self._collectives.finish_mean(flying.rows, flying.inbox, mean.view(dtype))
-        if flying.factor:
+        if flying.factor or flying.carry:
             device.wait(copier.upload(old, stored, 0, [device.mark()]))
+        result = mean
+        if flying.carry is not None and flying.buffer is not None:
+            result, carried = old, _slice_of(flying.carry.tensor)
+            low = flying.buffer.bytes(0, stored.size_bytes)
+            device.wait(copier.upload(low, carried, 0, [device.mark()]))
+            flying.carry.add(
+                old.view(dtype), low.view(torch.int16), mean.view(dtype), flying.factor
+            )
+            flying.buffer.reads["download"] = copier.download(carried, 0, low, [device.mark()])
+        elif flying.factor:
             mean.view(dtype).add_(old.view(dtype), alpha=flying.factor)
-        flying.lease.buffer.reads["download"] = copier.download(stored, 0, mean, [device.mark()])
+        flying.lease.buffer.reads["download"] = copier.download(stored, 0, result, [device.mark()])
+
+
+def _slice_of(tensor: Staged) -> _core.Tensor:
+    assert tensor.stored is not None, "a shared tensor has its slice"
+    return tensor.stored

@@ -66,7 +66,7 @@ def settle(
             if state == _BLANK:
                 ranks.slices.share(tensor)
             elif state == _WRITTEN:
-                _keep_slice(ranks, tensor, winner if id(tensor) in disputed else None)
+                keep_slice(ranks, tensor, winner if id(tensor) in disputed else None)
         group.decide(None)
 
 
@@ -128,7 +128,7 @@ def _on_host(tensor: Staged) -> torch.Tensor:
     return tensor_over(lease.memory)[: tensor.size_bytes].cpu()
 
 
-def _keep_slice(ranks: Exchange, tensor: Staged, source: int | None) -> None:
+def keep_slice(ranks: Exchange, tensor: Staged, source: int | None) -> None:
     """Of the source rank's values, or else of this rank's own."""
     stage, rank = tensor.stage, ranks.rank
     squares = stage.sum_of_squares(tensor) if tensor.role is Role.GRADIENT else 0.0

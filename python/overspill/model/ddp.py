@@ -89,7 +89,7 @@ class PagedDataParallel(DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.nn.Module.__setstate__(self, state)
-        self.process_group = dist.group.WORLD
+        self.process_group = dist.distributed_c10d._get_default_group()
 
 
 def install() -> None:
@@ -133,7 +133,8 @@ def follow_paging() -> None:
 
 def _construct(self: Any, module: torch.nn.Module, options: dict[str, Any]) -> None:
     torch.nn.Module.__init__(self)
-    self.__class__ = _paged_class(type(self))
+    kind: type = type(self)
+    self.__class__ = _paged_class(kind)
     self.module, self.logger = module, None
     mesh = options["device_mesh"]
     self.process_group = options["process_group"] or (

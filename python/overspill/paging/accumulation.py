@@ -58,8 +58,8 @@ def add_with_carry(
 ) -> None:
     """Makes the sum `factor` times itself, plus `part`. All three are flat, and the carry int16."""
     if total.is_cpu:
-        arrays = (each.view(torch.uint8) for each in (total, carry, part))
-        _core.accumulate_gradient(native_type(total.dtype), *arrays, factor)
+        high, low, addend = (each.view(torch.uint8) for each in (total, carry, part))
+        _core.accumulate_gradient(native_type(total.dtype), high, low, addend, factor)
         return
     slices = (each.split(_SLICE_ELEMENTS) for each in (total, carry, part))
     for high, low, addend in zip(*slices, strict=True):
@@ -77,7 +77,9 @@ def carry_of(gradient: torch.Tensor, *, create: bool = False) -> PagedTensor | N
         return None
     storage = gradient._paged_storage
     carry = storage.ensure_carry() if create else storage.carry
-    return carry and PagedTensor.over(carry, View.of(gradient)._replace(dtype=carry.dtype))
+    if carry is None:
+        return None
+    return PagedTensor.over(carry, View.of(gradient)._replace(dtype=carry.dtype))
 
 
 @takes_leases

@@ -1,4 +1,4 @@
-"""The global random generators of PyTorch, Python and NumPy."""
+"""The random generators of PyTorch, Python and NumPy: the global ones, and any other."""
 
 from __future__ import annotations
 
@@ -9,6 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+
+_GENERATORS = (
+    torch.Generator,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    np.random.BitGenerator,
+)
 
 
 def capture() -> dict[str, Any]:
@@ -39,3 +47,42 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         restore(state)
+
+
+def global_generators() -> list[Any]:
+    numpys: Any = np.random.random
+    pythons: Any = random.random
+    return [torch.default_generator, pythons.__self__, numpys.__self__]
+
+
+def is_generator(value: Any) -> bool:
+    """One that has a state."""
+    return issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
+def state_of(generator: Any) -> tuple[str, Any]:
+    """Its kind and its state, in types that a checkpoint holds."""
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}", generator.get_state().numpy()
+    if isinstance(generator, random.Random):
+        return "python", generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+        return f"legacy {state['bit_generator']}", state
+    state = getattr(generator, "bit_generator", generator).state
+    return state["bit_generator"], state
+
+
+def set_state(generator: Any, saved: tuple[str, Any]) -> None:
+    """A generator of another kind is a new one, and stays as it is."""
+    kind, state = saved
+    if kind != state_of(generator)[0]:
+        return
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.tensor(state, device="cpu"))
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state

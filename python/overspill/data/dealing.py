@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from overspill import random_state
+from overspill.data.own_state import OwnState
 
 # A sample or its index, after a name by which it is known in all of the slots that it fills.
 _Slot = tuple[tuple[int, int], Any]
@@ -55,7 +56,17 @@ class Course:
 class Pass:
     """One rank's batches for the rest of a pass: lists of indices, or of a stream's samples."""
 
-    def __init__(self, data: Any, course: Course, batch_size: int, rank: int, ranks: int) -> None:
+    def __init__(
+        self,
+        data: Any,
+        course: Course,
+        batch_size: int,
+        rank: int,
+        ranks: int,
+        own: OwnState,
+        own_after_skip: dict[str, Any] | None,
+    ) -> None:
+        self._own, self._own_after_skip = own, own_after_skip
         self._data, self._course = data, course
         self._round_size, self._rank, self._ranks = batch_size * ranks, rank, ranks
         self._is_stream = isinstance(data, torch.utils.data.IterableDataset)
@@ -65,11 +76,14 @@ class Pass:
     def __iter__(self) -> Iterator[list[Any]]:
         slots = self._slots(self._course)
         count = sum(1 for _ in itertools.islice(slots, self._course.slots_done))
+        self._own.restore(self._own_after_skip)
         while taken := list(itertools.islice(slots, self._round_size)):
             count += len(taken)
             if len(taken) < self._round_size:  # with more accumulation, this step went on too
                 self.slots = count
+                before = self._own.capture() if self._is_stream else None
                 taken += itertools.islice(self._later_slots(), self._round_size - len(taken))
+                self._own.restore(before, self._own.capture())  # the next pass reads them again
             samples = list(dict(taken).values())
             yield _padded(samples, samples, self._ranks)[self._rank :: self._ranks]
         self.slots = count

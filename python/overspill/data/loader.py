@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import warnings
-from collections import deque
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
 
-from overspill import random_state
+from overspill.data.own_state import OwnState
+from overspill.data.position import START, Position
+from overspill.data.workers import Workers
 from overspill.ranks import job
 
 
@@ -24,22 +25,34 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         super().__init__(*args, **kwargs)
         owners = (self, self.sampler, getattr(self.batch_sampler, "sampler", None))
         found = (getattr(owner, "generator", None) for owner in owners)
-        self._position = _Position(
+        self._position = Position(
             [each for each in found if isinstance(each, torch.Generator)],
             next((each for each in owners if isinstance(each, DistributedSampler)), None),
+            OwnState.of_loader(self),
         )
+        self._rank = job.rank()
+        # Known now, because a pass that is left open asks at exit, when torch is gone.
+        self._is_stream = isinstance(self.dataset, torch.utils.data.IterableDataset)
+        self._workers = Workers(self.num_workers)
+        self._seed_state: torch.Tensor | None = None  # that the workers' seed was drawn from
+        self._begin_indices: Callable[[], Iterator[Any]] | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return _Batches(self._batches(), self)
+        position = self._position
+        # A pass that is resumed draws nothing, so it waits to see whether it is wanted.
+        begun = None if position.resuming and position.saved else (self._begin(), position.turn)
+        return _Batches(self._batches(begun), self)
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self, begun: tuple[Iterator[Any], int] | None) -> Iterator[Any]:
         position = self._position
         while True:
-            batches = self._begin()
-            turn, ended = position.turn, False
+            if begun is None or position.resuming:
+                begun = self._begin(), position.turn
+            (batches, turn), begun, ended = begun, None, False
             try:
                 for batch in batches:
-                    position.batches += position.turn == turn
+                    if position.turn == turn:
+                        position.advance()
                     yield batch
                     if position.resuming:  # a checkpoint was loaded in the middle of this pass
                         break
@@ -53,10 +66,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                     self._end_pass()
 
     def _is_pass_through(self) -> bool:
-        return not self._is_iterable() and self._position.batches == self._length()
+        return not self._is_stream and self._position.batches == self._length()
 
     def _end_pass(self) -> None:
-        self._position.start, self._position.batches = None, 0
+        self._position.clear()
 
     def _length(self) -> int | None:
         try:
@@ -66,13 +79,23 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         position = self._position
-        start = position.start or {"random": None, "generators": position.generator_states()}
-        counts = {"batches": position.batches, "sizes": self._sizes(), "used": position.used}
-        return {**start, **counts, "ranks": job.world_size(), "sampler": self._sampler_settings()}
+        return {
+            **(position.start or {"random": None, "generators": position.generator_states()}),
+            **position.now(),
+            "batches": position.batches,
+            "sizes": self._sizes(),
+            "used": position.used,
+            "rank": self._rank,
+            "ranks": job.world_size(),
+            "sampler": self._sampler_settings(),
+            "origins": position.own.origins,
+            "seed_state": self._seed_state,
+            "workers": self._workers.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         position = self._position
-        position.start, position.batches, position.resuming = None, 0, True
+        self._prepare_to_resume()
         position.used = state["used"]
         sampler = self._sampler_settings()
         if state["sizes"] != self._sizes():
@@ -85,11 +108,67 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             self._warn_of_new_pass(settings, state["sampler"], sampler)
         elif "course" in state:
             self._warn_of_new_pass("batches", "dealt out by initialize's loader", "its own")
-        elif state["batches"] == 0:
-            position.restore_generators(state["generators"])
         else:
-            position.start = {key: state.get(key) for key in ("random", "generators", "epoch")}
-            position.batches = state["batches"]
+            state = self._take_own_state(state)
+            if state["random"] is None:
+                position.restore_generators(state["generators"])
+            else:
+                self._take_pass(state)
+                position.batches = state["batches"]
+
+    def _prepare_to_resume(self) -> None:
+        self._position.clear()
+        self._position.resuming = True
+        self._workers, self._seed_state = Workers(self.num_workers), None
+        self._iterator = None  # persistent workers have gone on since
+
+    def _take_own_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Returns the state without what is another rank's alone."""
+        position = self._position
+        if state.get("rank", self._rank) != self._rank:
+            state = self._of_another_rank(state)
+        self._prime(state.get("own_at_start", state.get("own")))
+        position.own.restore(state.get("own"), position.own.capture() if position.turn else None)
+        self._workers = Workers(self.num_workers, state.get("workers"))
+        self._seed_state = state.get("seed_state")
+        return state
+
+    def _prime(self, own: dict[str, Any] | None, indices: Any = None) -> None:
+        """Reads the first batch, or the one with these indices, if `own` needs that."""
+
+        def read() -> None:
+            with _changed(
+                self, {"_begin_indices": None if indices is None else [indices].__iter__}
+            ):
+                next(super(DataLoader, self).__iter__(), None)
+
+        if self.num_workers == 0:
+            self._position.own.prime(own, read)
+
+    def _take_pass(self, state: dict[str, Any]) -> None:
+        self._position.start = {key: state.get(key) for key in START}
+        self._position.saved = {key: state.get(key) for key in ("own", "ahead")}
+
+    def _of_another_rank(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A generator that was seeded by rank must not give this one the other's samples."""
+        position = self._position
+
+        def shared(part: dict[str, Any]) -> dict[str, Any]:
+            pairs = zip(position.generators, part["generators"], strict=True)
+            return {
+                **part,
+                "generators": [x if _is_seeded_as(own, x) else own.get_state() for own, x in pairs],
+                **{
+                    key: position.own.of_another_rank(part.get(key), state["origins"])
+                    for key in part.keys() & {"own", "own_at_start"}
+                },
+            }
+
+        # Without the indices that were drawn ahead, a state that is past them is of no use.
+        dropped = dict.fromkeys(("first", "workers", "workers_at_start", "seed_state"))
+        at_first = state.get("at_first") and shared(state["at_first"])
+        ahead = None if state["ahead"] else state["ahead"]
+        return {**shared(state), **dropped, "at_first": at_first, "ahead": ahead}
 
     def _warn_of_new_pass(self, what: str, before: object, now: object) -> None:
         warnings.warn(
@@ -99,29 +178,87 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _begin(self) -> Iterator[Any]:
         position = self._position
-        if not position.resuming:
-            position.start, position.batches = None, 0
-        # Starting draws a seed for the workers, where the run that is resumed would draw none.
-        seeded = position.start is not None or (position.used and self.persistent_workers)
+        is_replay = position.resuming and position.saved is not None
+        # Where the run that is resumed had its workers already, it would draw no seed for them.
+        has_seed = position.resuming and (is_replay or (position.used and self.persistent_workers))
+        if not is_replay:
+            position.clear()
+            if not self.persistent_workers:
+                self._workers = Workers(self.num_workers)
+            self._workers.next = 0
         position.resuming, position.used = False, True
         position.turn += 1
-        if self._is_iterable():
-            return position.follow(super().__iter__)
-        position.before_seed = position.capture() if seeded else None
-        return super().__iter__()
+        if self._is_stream:
+            return self._begin_stream(is_replay, has_seed)
+
+        sampler = super()._index_sampler
+        if not has_seed:
+            return self._iterate(lambda: position.record(lambda: iter(sampler), is_stream=False))
+        indices, idle = self._workers.led_in(
+            position.replay(lambda: iter(sampler), self._prime)
+            if is_replay
+            else position.record(lambda: iter(sampler), is_stream=False)
+        )
+        return self._iterate(lambda: indices, has_seed=True, idle_batches=idle)
+
+    def _begin_stream(self, is_replay: bool, has_seed: bool) -> Iterator[Any]:
+        """A stream is read again from the start of its pass, with the workers as they were then."""
+        position = self._position
+
+        def begin() -> Iterator[Any]:
+            assert position.start is not None
+            if is_replay:
+                self._workers = Workers(self.num_workers, position.start["workers_at_start"])
+            position.start["workers_at_start"] = self._workers.state_dict()
+            return self._iterate(None, has_seed=has_seed and self._seed_state is not None)
+
+        return position.replay(begin, None) if is_replay else position.record(begin, is_stream=True)
+
+    def _iterate(
+        self,
+        begin_indices: Callable[[], Iterator[Any]] | None,
+        *,
+        has_seed: bool = False,
+        idle_batches: int = 0,
+    ) -> Iterator[Any]:
+        """PyTorch's iterator. With `has_seed` it takes the saved seed, and draws none."""
+        source = self.generator or torch.default_generator
+        changes: dict[str, Any] = {}
+        if has_seed:
+            state = source.get_state() if self._seed_state is None else self._seed_state
+            changes["generator"] = torch.Generator(source.device).set_state(state)
+        is_seed_due = self.num_workers > 0 and not has_seed and self._iterator is None
+
+        def note_seed() -> None:
+            nonlocal is_seed_due
+            if is_seed_due:
+                self._seed_state, is_seed_due = source.get_state(), False
+
+        def begin() -> Iterator[Any]:
+            assert begin_indices is not None
+            indices = begin_indices()
+            note_seed()  # PyTorch draws it next
+            return indices
+
+        if begin_indices is None:
+            note_seed()
+        else:
+            changes["_begin_indices"] = begin
+        if self.num_workers > 0:
+            changes |= self._workers.hooks(self.collate_fn, self.worker_init_fn, idle_batches)
+        with _changed(self, changes):
+            batches = super().__iter__()
+        return self._workers.received(batches) if self.num_workers > 0 else batches
 
     @property
     def _index_sampler(self) -> Any:
         """PyTorch asks for the indices here, so skipping them loads no data."""
         sampler = super()._index_sampler
-        return sampler if self._is_iterable() else _Indices(sampler, self._position)
-
-    def _is_iterable(self) -> bool:
-        return isinstance(self.dataset, torch.utils.data.IterableDataset)
+        return sampler if self._is_stream else _Indices(sampler, weakref.proxy(self))
 
     def _sizes(self) -> tuple[int | None, int | None, int]:
         dataset: Any = self.dataset
-        samples = len(dataset) if hasattr(dataset, "__len__") and not self._is_iterable() else None
+        samples = len(dataset) if hasattr(dataset, "__len__") and not self._is_stream else None
         batch_size = getattr(self.batch_sampler, "batch_size", None)
         return samples, batch_size, len(self._position.generators)
 
@@ -129,6 +266,21 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if (sampler := self._position.sampler) is None:
             return None
         return sampler.num_replicas, sampler.seed, sampler.shuffle, sampler.drop_last
+
+
+def _is_seeded_as(generator: torch.Generator, state: torch.Tensor) -> bool:
+    other = torch.Generator(generator.device).set_state(state)
+    return other.initial_seed() == generator.initial_seed()
+
+
+@contextlib.contextmanager
+def _changed(loader: DataLoader, values: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(loader, name) for name in values}
+    vars(loader).update(values)
+    try:
+        yield
+    finally:
+        vars(loader).update(before)
 
 
 class _Batches(Iterator[Any]):
@@ -143,69 +295,16 @@ class _Batches(Iterator[Any]):
         return len(self._loader)
 
 
-class _Position:
-    def __init__(
-        self, generators: list[torch.Generator], sampler: DistributedSampler[Any] | None
-    ) -> None:
-        self.generators = generators
-        self.sampler = sampler
-        self.start: dict[str, Any] | None = None  # the random state that this pass began with
-        self.batches = 0  # that it has handed out
-        self.turn = 0
-        self.resuming = False
-        self.used = False
-        self.before_seed: dict[str, Any] | None = None
-
-    def generator_states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self.generators]
-
-    def restore_generators(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self.generators, states, strict=True):
-            generator.set_state(state)
-
-    def capture(self) -> dict[str, Any]:
-        return {"random": random_state.capture(), "generators": self.generator_states()}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        random_state.restore(state["random"])
-        self.restore_generators(state["generators"])
-
-    def follow(self, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        """Notes how a new pass begins, or replays the beginning of one that is resumed."""
-        if self.before_seed is not None:
-            self.restore(self.before_seed)
-            self.before_seed = None
-        if self.start is None:
-            self.start = {**self.capture(), "epoch": getattr(self.sampler, "epoch", None)}
-            items = begin()
-        else:
-            with random_state.preserved(), self._at_epoch(self.start["epoch"]):
-                self.restore(self.start)
-                items = begin()
-                deque(itertools.islice(items, self.batches), maxlen=0)
-        yield from items
-
-    @contextlib.contextmanager
-    def _at_epoch(self, epoch: int | None) -> Iterator[None]:
-        """The position is in that epoch's order, whichever the script has set since."""
-        if self.sampler is None or epoch is None:
-            yield
-            return
-        own = self.sampler.epoch
-        self.sampler.set_epoch(epoch)
-        try:
-            yield
-        finally:
-            self.sampler.set_epoch(own)
-
-
 class _Indices:
-    def __init__(self, sampler: Any, position: _Position) -> None:
+    """Persistent workers keep the first of these, so each asks the loader for the current pass."""
+
+    def __init__(self, sampler: Any, loader: DataLoader) -> None:
         self._sampler = sampler
-        self._position = position
+        self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        return self._position.follow(lambda: iter(self._sampler))
+        begin = self._loader._begin_indices
+        return iter(self._sampler) if begin is None else begin()
 
     def __len__(self) -> int:
         return len(self._sampler)

@@ -11,6 +11,7 @@ import torch
 from overspill import _core
 from overspill.data.dealing import Course, Pass
 from overspill.data.loader import DataLoader
+from overspill.data.workers import Workers
 from overspill.ranks import job
 from overspill.ranks.exchange import Exchange
 
@@ -84,20 +85,31 @@ class TrainingLoader(DataLoader):
             super().load_state_dict(state)
             return
 
-        position = self._position
-        position.start, position.batches, position.resuming = None, 0, True
+        self._prepare_to_resume()
         if samples != self._sizes()[0] or global_batch not in (None, self._global_batch):
             now = (self._sizes()[0], self._global_batch)
             self._warn_of_new_pass("(samples, global batch)", (samples, global_batch), now)
             if is_dealt and self._course is not None:  # in an order that it has not had yet
                 saved = Course(**state["course"])
                 self._course = saved.next_pass(None).laid_out_as(self._course)
-        elif is_dealt:
+            return
+        # Every rank reads the whole of a stream, so any rank's state of one is every rank's.
+        state = self._take_own_state({**state, "rank": self._rank} if self._is_stream else state)
+        if batch_size != self.batch_size or state.get("ranks", 1) != job.world_size():
+            self._workers = Workers(self.num_workers)
+        if is_dealt:
             self._course = Course(**state["course"])
         elif state["batches"] > 0:
             seed = torch.initial_seed() if self._course is None else self._course.seed
             done = state["batches"] * batch_size
-            self._course = Course(seed, 1, batch_size, self.drop_last, 0, done, state["random"])
+            # A sampler draws at its first index, and a stream from before the loader's seed.
+            drawn = (None if self._is_stream else state.get("at_first")) or state
+            self._course = Course(seed, 1, batch_size, self.drop_last, 0, done, drawn["random"])
+        if self._course is not None and "own_at_start" in state:
+            self._take_pass(state)
+            if not self._is_stream:  # the batches that are skipped are not read
+                self._prime(state["own"])
+                self._position.own.restore(state["own"])
 
     def _begin(self) -> Iterator[Any]:
         if self._course is None:
@@ -105,25 +117,51 @@ class TrainingLoader(DataLoader):
         position = self._position
         if position.batches > 0:  # that pass was left early
             self._end_pass()
-        position.resuming = False
+        start, saved = position.start, position.saved
+        position.saved, position.resuming = None, False
         position.turn += 1
+        own_after_skip = None
+        if start is None or saved is None:
+            own = position.own.capture()
+            position.start = {
+                "random": None,
+                "generators": position.generator_states(),
+                "own_at_start": own,
+            }
+            self._workers = Workers(self.num_workers)
+        elif self._is_stream:
+            position.own.restore(start["own_at_start"], saved["own"])
+            own_after_skip = saved["own"]
         batch_size = self._round_size // self._ranks
-        self._pass = Pass(self.dataset, self._course, batch_size, self._rank, self._ranks)
-        if self._is_iterable():
+        self._pass = Pass(
+            self.dataset,
+            self._course,
+            batch_size,
+            self._rank,
+            self._ranks,
+            position.own,
+            own_after_skip,
+        )
+        if self._is_stream:
             return map(self.collate_fn, self._pass)
-        return iter(
+        indices, idle = self._workers.led_in(iter(self._pass))
+        hooks: dict[str, Any] = {"collate_fn": self.collate_fn}
+        if self.num_workers:
+            hooks = self._workers.hooks(self.collate_fn, self.worker_init_fn, idle)
+        batches = iter(
             torch.utils.data.DataLoader(
                 self.dataset,
-                batch_sampler=self._pass,
+                batch_sampler=indices,
                 num_workers=self.num_workers,
-                collate_fn=self.collate_fn,
                 pin_memory=self.pin_memory,
                 # So that starting, which a resumed run does once more, draws no global number.
                 generator=torch.Generator().manual_seed(
                     hash((self._course.seed, self._course.pass_number, self._rank))
                 ),
+                **hooks,
             )
         )
+        return self._workers.received(batches) if self.num_workers else batches
 
     def _is_pass_through(self) -> bool:
         if self._course is None:

@@ -66,8 +66,10 @@ def test_a_save_in_the_middle_of_a_batch_keeps_its_gradients(precision, wait, tm
     assert_identical(state_of(resumed), state)
 
     other = make_engine(tmp_path, precision, gradient_accumulation_steps=2)
-    with pytest.warns(UserWarning, match="gradients are dropped"):
+    with pytest.raises(overspill.CheckpointError, match="middle of a batch.*Resume with 3"):
         other.load_checkpoint(tmp_path / "saved")
+    assert other.micro_steps == 0
+    other.load_checkpoint(tmp_path / "saved", load_optimizer_states=False)
     assert other.micro_steps == 2 and other.module.gain.grad is None
 
 

@@ -42,9 +42,13 @@ class CustomRestorer(model_state.Restorer):
                     f"it has no {name} of this shape, and custom_load_fn maps no optimizer state",
                     "Load with load_optimizer_states=False.",
                 )
+        keys, values = model_state.contents_of(reader, saved)
+        for name, key in keys.items():
+            if key != f"model/{name}" and name not in saved["parameters"]:  # this rank's buffer
+                values[name] = reader.tensor(key)
         folder = (run.runtime.settings if run.runtime else Settings()).folders()[0]
         try:
-            self._state = {**tensors_of(weights, lambda w: w.mapped(folder)), **saved["values"]}
+            self._state = {**tensors_of(weights, lambda w: w.mapped(folder)), **values}
         except OSError as error:
             raise _core.CheckpointError(
                 f"custom_load_fn needs a copy of the weights in {folder}: {error.strerror}. "

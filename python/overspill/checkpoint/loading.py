@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from overspill import _core, random_state
-from overspill.checkpoint import background, model_state, optimizer_state, peers, refusal
+from overspill.checkpoint import background, gradients, model_state, optimizer_state, peers, refusal
 from overspill.checkpoint.custom_loading import CustomRestorer
 from overspill.checkpoint.run import Run
 from overspill.checkpoint.saving import RANKS_OWN, Folder, resolved, resumed_tags, tag_text
@@ -19,11 +19,10 @@ from overspill.checkpoint.tensors import Reader
 from overspill.checkpoint.values import read_state
 from overspill.messages import first_line
 from overspill.model import sharing
-from overspill.paging import PagedTensor, page_gradient
-from overspill.ranks import settling
+from overspill.paging import PagedTensor
 from overspill.ranks.exchange import Exchange
 
-_OPTIMIZER_PREFIXES = ["optimizer/", "gradient/"]
+_OPTIMIZER_PREFIXES = ["optimizer/", "gradient/", "carry/"]
 
 
 def open_checkpoint(
@@ -65,6 +64,10 @@ def open_checkpoint(
             state.update(
                 {key: own[key] for key in (RANKS_OWN if savers == ranks.size else ["random"])}
             )
+            # On another number of ranks all take rank 0's buffers, as they do under DDP.
+            if savers == ranks.size:
+                state["model"] = {**state["model"], "own": own.get("model")}
+                state["own_gradient_parts"] = own.get("gradient_parts")
     return reader, state
 
 
@@ -136,12 +139,14 @@ def restore(
     with_schedule: bool = True,
     module_only: bool = False,
     custom_load_fn: Callable[..., Any] | None = None,
+    loaded: Sequence[torch.Tensor] = (),
 ) -> tuple[str, dict[Any, Any]]:
+    """`loaded` has the parameters whose weights an earlier call took from this checkpoint."""
     if run.ranks is not None:
         run.ranks.group.meet("the loading of a checkpoint")
     with peers.all_or_none(run.ranks), understanding(reader):
         model = (
-            model_state.Restorer(run, reader, state["model"], strict=strict)
+            model_state.Restorer(run, reader, state["model"], strict=strict, loaded=loaded)
             if custom_load_fn is None
             else CustomRestorer(run, reader, state["model"], custom_load_fn, with_optimizer)
         )
@@ -166,6 +171,7 @@ def restore(
         counters = None
         if run.progress is not None and not module_only:
             counters = run.progress.plan(reader, state.get("engine"), with_optimizer)
+        unfinished = gradients.Restorer(run, reader, state, model.sources)
         client_state = dict(state["client_state"])
         targets = list(model.targets().values())
         if run.ranks is not None:
@@ -173,15 +179,19 @@ def restore(
 
     with _changing(run, reader, targets), sharing.changing_slices(run.ranks), torch.no_grad():
         _restore_tensors(run, model, optimizer, with_masters=not module_only)
+        if counters is not None and counters["has_gradients"]:
+            unfinished.restore(counters["gradient_factor"])
         if run.progress is not None:
             run.progress.restore(counters)
-            if run.progress.has_gradients:
-                _restore_gradients(run, reader, model.sources)
         _restore_companions(run, companions, with_optimizer)
         if not module_only and state.get("random") is not None:
             random_state.restore(state["random"])
     if isinstance(model, CustomRestorer):
         model.share()
+    elif run.ranks is not None:
+        # A write to a part of a weight reads the others' slices, which are whole only now.
+        with _changing(run, reader, targets), run.ranks.alone(), torch.no_grad():
+            model.restore_own_weights()
     if run.runtime is not None:
         run.runtime.engine.trim_heap()
     root, tag = os.path.split(reader.path)
@@ -259,20 +269,6 @@ def _restore_tensors(
     if optimizer is not None:
         optimizer.restore()
     room.clear()
-
-
-def _restore_gradients(run: Run, reader: Reader, sources: dict[str, str]) -> None:
-    for name, parameter in run.parameters.items():
-        if (key := f"gradient/{sources.get(name)}") in reader.infos and parameter.requires_grad:
-            dtype = parameter.grad_dtype or parameter.dtype
-            gradient = torch.empty(parameter.shape, dtype=dtype, device="cpu")
-            reader.load(key, gradient)
-            if isinstance(parameter, PagedTensor):
-                gradient = page_gradient(parameter, gradient, dtype)
-            parameter.grad = gradient.to(parameter.device)
-            if run.ranks is not None and isinstance(gradient, PagedTensor):
-                claim = sharing.claim(key, gradient._paged_storage)
-                settling.settle(run.ranks, "the loading of a gradient", [claim])
 
 
 def _restore_companions(run: Run, states: dict[str, Any], with_optimizer: bool) -> None:

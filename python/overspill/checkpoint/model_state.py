@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,19 +78,44 @@ def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, set) else str(value)
 
 
+def contents_of(reader: Reader, saved: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    """This rank's state dict: where each tensor is in the checkpoint, and the other values."""
+    keys = {key.removeprefix("model/"): key for key in reader.infos if key.startswith("model/")}
+    own = saved.get("own") or {"tensors": {}, "values": {}}
+    values = {k: v for k, v in saved["values"].items() if k not in own["tensors"]} | own["values"]
+    return {k: v for k, v in keys.items() if k not in values} | own["tensors"], values
+
+
+def _is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == "_extra_state"
+
+
 class Restorer:
     """The constructor checks and changes nothing."""
 
-    def __init__(self, run: Run, reader: Reader, saved: dict[str, Any], *, strict: bool) -> None:
+    def __init__(
+        self,
+        run: Run,
+        reader: Reader,
+        saved: dict[str, Any],
+        *,
+        strict: bool,
+        loaded: Sequence[torch.Tensor] = (),
+    ) -> None:
         self._run, self._reader = run, reader
+        self._loaded = set(map(id, loaded))
         self.sources: dict[str, str] = {}  # for each of the model's tensors, its saved name
-        self._values = {k: v for k, v in saved["values"].items() if k in run.contents}
         aliases, excluded = saved["aliases"], set(saved["excluded"])
-        stored = {n.removeprefix("model/") for n in reader.infos if n.startswith("model/")}
+        self._keys, values = contents_of(reader, saved)
+        for name in filter(_is_extra_state, run.contents):  # of any kind and shape, as in PyTorch
+            if (source := aliases.get(name, name)) in self._keys:
+                values[name] = reader.tensor(self._keys[source])
+        self._values = {k: v for k, v in values.items() if k in run.contents}
+        stored = self._keys.keys() - self._values.keys()
 
         for name, value in run.contents.items():
             source = aliases.get(name, name)
-            if isinstance(value, torch.Tensor) and source in stored:
+            if isinstance(value, torch.Tensor) and source in stored and name not in self._values:
                 first = run.names[id(value)]
                 if self.sources.setdefault(first, source) != source:
                     self._refuse(f"{first} and {name} are tied in the model, and were not")
@@ -103,7 +129,7 @@ class Restorer:
                 and name not in self._values
                 and aliases.get(name, name) not in excluded
             ]
-            unexpected = sorted((stored - set(self.sources.values())) | saved["values"].keys())
+            unexpected = sorted((stored - set(self.sources.values())) | values.keys())
             unexpected = [name for name in unexpected if name not in self._values]
             if run.optimizer is None:
                 unexpected = [name for name in unexpected if not name.startswith("<optimizer>")]
@@ -117,7 +143,7 @@ class Restorer:
             self._refuse(f"they have no name in common, and it has {_list(sorted(stored))}")
 
     def _check(self, name: str, value: torch.Tensor, source: str) -> None:
-        reader, key = self._reader, f"model/{source}"
+        reader, key = self._reader, self._keys[source]
         if not is_storable(value):
             self._refuse(f"{name} is a quantized, sparse or meta tensor, or of a special class")
         dtype, shape = reader.dtype(key), reader.shape(key)
@@ -143,7 +169,7 @@ class Restorer:
         return {name: p for name, p in self._run.parameters.items() if name in self.sources}
 
     def restore_weights(self) -> None:
-        targets = self.targets()
+        targets = {name: p for name, p in self.targets().items() if id(p) not in self._loaded}
         for name, parameter in targets.items():
             key = f"model/{self.sources[name]}"
             if self._reader.holds(key, parameter.dtype, parameter.shape):
@@ -157,6 +183,17 @@ class Restorer:
                 )
         # A graph that saved the old weights must refuse to run.
         torch.autograd.graph.increment_version(list(targets.values()))
+
+    def restore_own_weights(self) -> None:
+        """The frozen ones that were not as on rank 0."""
+        for name, parameter in self.targets().items():
+            if (key := self._keys[self.sources[name]]) != f"model/{self.sources[name]}":
+                dtype = parameter.dtype
+                exact = self._reader.holds(key, dtype, parameter.shape)
+                for begin, (part,) in masters.slices(parameter):
+                    end = begin + part.numel()
+                    values = self._reader.elements(key, begin, end, dtype if exact else None)
+                    part.copy_(values.view_as(part))
 
     def restore_masters(self) -> None:
         reader = self._reader
@@ -185,7 +222,7 @@ class Restorer:
         for name, value in run.contents.items():
             first = run.names.get(id(value))
             if first in self.sources and first not in run.parameters:
-                key = f"model/{self.sources[first]}"
+                key = self._keys[self.sources[first]]
                 if reader.holds(key, value.dtype, value.shape):
                     state[name] = reader.elements(key, 0, value.numel(), value.dtype).view_as(value)
                 else:

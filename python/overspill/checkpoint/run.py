@@ -27,15 +27,18 @@ class Progress(Protocol):
     @property
     def is_stepping(self) -> bool: ...
     @property
-    def has_gradients(self) -> bool: ...
+    def has_gradients(self) -> bool:
+        """Whether there is an unfinished batch to save."""
 
     def collect(self) -> dict[str, Any]: ...
     def plan(
         self, reader: Reader, saved: dict[str, Any] | None, with_optimizer: bool
     ) -> dict[str, Any]:
-        """What `restore` is to set. It may raise, and changes nothing."""
+        """What `restore` is to set, with `has_gradients` and the `gradient_factor` that they are
+        to be multiplied by. It may raise, and changes nothing."""
 
-    def restore(self, planned: dict[str, Any] | None) -> None: ...
+    def restore(self, planned: dict[str, Any] | None) -> None:
+        """Once the gradients are loaded."""
 
 
 @dataclass

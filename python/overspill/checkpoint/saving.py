@@ -11,7 +11,15 @@ from typing import Any
 import torch
 
 from overspill import _core, random_state
-from overspill.checkpoint import background, model_state, optimizer_state, peers, refusal
+from overspill.checkpoint import (
+    background,
+    gradients,
+    model_state,
+    optimizer_state,
+    peers,
+    rank_state,
+    refusal,
+)
 from overspill.checkpoint.run import Run, without_functions
 from overspill.checkpoint.tensors import Collector
 from overspill.checkpoint.values import write_state
@@ -21,8 +29,8 @@ from overspill.ranks.exchange import Exchange
 Folder = str | os.PathLike[str]
 _MOST_PIECES = 500_000  # that its manifest is sure to have room for
 _ALONE = (
-    "This rank saves alone. The checkpoint is whole, but lacks the other ranks' random state, and "
-    "all of it passes through this one. Call save_checkpoint on every rank."
+    "This rank saves alone. The checkpoint is whole, but lacks the other ranks' random state and "
+    "buffers, and all of it passes through this one. Call save_checkpoint on every rank."
 )
 RANKS_OWN = ("random", "loader", "client_state")  # of the state; the rest is rank 0's
 
@@ -100,20 +108,27 @@ def _entries(
     blocks: bool,
 ) -> list[_core.Entry]:
     links.take_back_all()  # a write through an alias must count among the edits
-    edited = None
+    edited, differing, uneven = None, [], []
     if joint is not None:
         with joint.group.together():
             dropped = list(joint.slices.dropped_here)
             edited = set(joint.group.decide(dropped, lambda each: list(set().union(*each))))
+        differing = rank_state.differing(run, joint, edited, exclude_frozen=exclude_frozen)
+        uneven = gradients.disputed(run, joint)
     collector = Collector(run.runtime, outlasts_call=not blocks, edited=edited)
     with peers.all_or_none(joint), torch.no_grad():
         state = _collect(run, collector, client_state, exclude_frozen)
+        state["gradient_parts"] = gradients.collect(
+            run, collector, uneven, joint.rank if joint else 0
+        )
         if joint is None:
             write_state(state, collector)
         elif joint.rank == 0:
             write_state({**state, "ranks": joint.size}, collector)
         else:
-            write_state({key: state.get(key) for key in RANKS_OWN}, collector, joint.rank)
+            own = {key: state.get(key) for key in (*RANKS_OWN, "gradient_parts")}
+            own["model"] = rank_state.collect(run, collector, differing, joint.rank)
+            write_state(own, collector, joint.rank)
     if joint is not None:
         with joint.group.together():
             pieces = joint.group.decide(len(collector.entries), sum)
@@ -165,9 +180,4 @@ def _collect(
     for name, companion in run.companions().items():
         saved = without_functions(companion.state_dict())
         state[name] = {"kind": type(companion).__name__, "state": saved}
-    if state["engine"] and state["engine"]["has_gradients"]:
-        for name, parameter in run.parameters.items():
-            if (gradient := parameter.grad) is not None:
-                dense = gradient.to_dense() if gradient.is_sparse else gradient
-                collector.add(f"gradient/{name}", dense, _core.Part.OPTIMIZER)
     return state

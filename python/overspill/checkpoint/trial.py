@@ -86,7 +86,8 @@ def _write_header_last(path: Path) -> None:
 
 @contextlib.contextmanager
 def _refusing(folder: Path, ranks: Exchange | None, cure: str) -> Iterator[None]:
-    failure, problem = None, None
+    failure: Exception | None = None
+    problem = None
     try:
         yield
     except OSError as error:

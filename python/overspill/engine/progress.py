@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
+from overspill import _core
 from overspill.checkpoint.tensors import Reader
+from overspill.engine.unfinished_batch import UnfinishedBatch
 
 if TYPE_CHECKING:
     from overspill.engine.loop import Engine
@@ -28,7 +29,7 @@ class EngineProgress:
 
     @property
     def has_gradients(self) -> bool:
-        return self._engine._has_gradients
+        return self._engine._has_gradients and not self._engine._in_backward
 
     def collect(self) -> dict[str, Any]:
         engine = self._engine
@@ -40,7 +41,7 @@ class EngineProgress:
         return {
             **counters,
             "accumulation_steps": accumulation,
-            "has_gradients": engine._has_gradients and not engine._in_backward,
+            "has_gradients": self.has_gradients,
             "gradient_scale": engine.loss_scale,
             "grad_norm": engine._grad_norm,
             "loss_scaler": scaler and {name: getattr(scaler, name) for name in _SCALER},
@@ -60,25 +61,28 @@ class EngineProgress:
             planned["loss_scaler"] = {name: kind(scaler[name]) for name, kind in _SCALER.items()}
             scale = planned["loss_scaler"]["scale"]
 
+        before = saved.get("accumulation_steps") or accumulation
         alike = saved.get("accumulation_steps") == accumulation
         unfinished = bool(saved.get("has_gradients"))
-        planned["has_gradients"] = (
-            unfinished and alike and with_optimizer and saved["gradient_scale"] == scale
-        )
-        if not alike or unfinished != planned["has_gradients"]:
-            planned["micro_steps"] = planned["global_steps"] * accumulation
-        if unfinished and with_optimizer and not planned["has_gradients"]:
-            warnings.warn(
-                f"{reader.path} was saved in the middle of a batch, with another accumulation or "
-                "loss scale. That batch's gradients are dropped.",
-                stacklevel=5,
+        # With other ranks or micro-batches, the same part of the batch is done.
+        done, rest = divmod(planned["micro_steps"] % before * accumulation, before)
+        keeps = planned["has_gradients"] = unfinished and with_optimizer
+        if keeps and rest:
+            raise _core.CheckpointError(
+                f"{reader.path} was saved in the middle of a batch, at a point that "
+                f"{accumulation} accumulation step(s) do not have. Resume with {before}, and "
+                "change them once that batch has ended."
             )
+        planned["gradient_factor"] = scale / saved["gradient_scale"] if keeps else 1
+        if not alike or unfinished != keeps:
+            planned["micro_steps"] = planned["global_steps"] * accumulation + done * keeps
         return planned
 
     def restore(self, planned: dict[str, Any] | None) -> None:
         """With no plan only the weights were loaded, which ends the batch that was under way."""
         engine = self._engine
         engine._step_applied = engine._awaits_step = engine._in_backward = engine._stepping = False
+        engine._unfinished = UnfinishedBatch()
         if planned is None:
             engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
             engine._has_gradients = False
@@ -88,6 +92,9 @@ class EngineProgress:
         for name, value in planned.get("loss_scaler", {}).items():
             setattr(engine._scaler, name, value)
         engine._has_gradients = planned["has_gradients"]
+        if engine._has_gradients and engine._config.zero_stage >= 2:
+            groups = engine.optimizer.param_groups if engine.optimizer else []
+            engine._unfinished = UnfinishedBatch(p for group in groups for p in group["params"])
         engine._grad_norm = planned["grad_norm"]
         engine._show_loss_scale()
 

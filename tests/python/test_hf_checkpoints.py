@@ -212,10 +212,11 @@ def test_a_checkpoint_is_durable_before_an_older_one_goes(tmp_path, monkeypatch)
         fsync(descriptor)
 
     def check(path, **options):
-        newest = tmp_path / "ours/checkpoint-4"
-        files = [newest, *(each for each in newest.iterdir() if each.is_file())]
-        assert [file.name for file in files if file.stat().st_ino not in synced] == []
-        checked.append(Path(path).name)
+        if Path(path).name.startswith("checkpoint-"):  # and not the trial before the first step
+            newest = tmp_path / "ours/checkpoint-4"
+            files = [newest, *(each for each in newest.iterdir() if each.is_file())]
+            assert [file.name for file in files if file.stat().st_ino not in synced] == []
+            checked.append(Path(path).name)
         rmtree(path, **options)
 
     monkeypatch.setattr(os, "fsync", record)

@@ -13,11 +13,13 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from overspill.checkpoint import loading, peers
 from overspill.checkpoint.run import Run
 from overspill.engine.functions import save_checkpoint
-from overspill.hf import stored_run
+from overspill.hf import private_names, stored_run
 from overspill.hf.attributes import replaced
 from overspill.hf.files import sync_files
 from overspill.hf.preparing import PagingAccelerator
 from overspill.ranks import job
+
+private_names.check("accelerator")
 
 _FIRST_TAG = "pytorch_model"  # as accelerate names DeepSpeed's
 

@@ -89,9 +89,6 @@ class TrainerMixin(CheckpointsMixin):
         )
         return options
 
-    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
-        self.accelerator.page(model)
-
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         with building(self._written_config, dtype=None):
             return super().call_model_init(trial)
@@ -163,13 +160,6 @@ def _fit_arguments(arguments: Any, config: Config) -> Config:
             arguments.n_gpu,
         )
         arguments._n_gpu = 1
-    if arguments.save_on_each_node:
-        warnings.warn(
-            "save_on_each_node is switched off: the ranks write one checkpoint together. Put "
-            "output_dir on a file system that all hosts share.",
-            stacklevel=3,
-        )
-        arguments.save_on_each_node = False
     return config
 
 

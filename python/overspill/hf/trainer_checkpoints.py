@@ -1,4 +1,4 @@
-"""The Trainer's saves and loads.
+"""Which checkpoint a Trainer resumes from, and when one that it saves is whole.
 
 `checkpoint-N` has the Trainer's usual files, with a checkpoint of ours in the place of optimizer.pt
 and scheduler.pt. trainer_state.json comes last, once all else is durable, and marks it as whole.
@@ -16,141 +16,89 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors
-import torch
 import transformers
 
 from overspill import _core
-from overspill.checkpoint import loading, peers, refusal
+from overspill.checkpoint import peers, refusal
 from overspill.checkpoint.run import Run
-from overspill.checkpoint.tensors import Reader
-from overspill.engine.functions import save_checkpoint
 from overspill.files import sync
-from overspill.hf import files, stored_run
+from overspill.hf import agreement, files, private_names, trainer_base
 from overspill.hf.attributes import replaced
+from overspill.hf.trainer_base import MARKER, NoCheckpoint, Source
+from overspill.hf.trainer_data import DataProgress
+from overspill.hf.trainer_hosts import choosing_writers
 from overspill.messages import first_line
+from overspill.ranks import job
 
-_MARKER = "trainer_state.json"
 _RUN_STATE = re.compile(
     r"global_step\d+|latest|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
     r"|(model|pytorch_model|adapter_model)\.(safetensors|bin)(\.index\.json)?"
 )
-_STOCK_STATES = ("optimizer", "scheduler")
 
 if TYPE_CHECKING:
-    from transformers import Trainer as _Trainer
+    from overspill.hf.trainer_base import PagedTrainer as _Trainer
 else:
     _Trainer = object
 
 
 class CheckpointsMixin(_Trainer):
-    _resumed: stored_run.Opened | None = None  # verified, and loaded once there is an optimizer
+    """Each override here surrounds that of the next class. The others are in trainer_base.py."""
+
     _own_checkpoint: Path | None = None  # the last that this run has saved or resumed from
+    _are_writers_chosen = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        trainer_base.insert_into(cls)
+        super().__init_subclass__(**options)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._own_checkpoint = None
-        with contextlib.ExitStack() as self._open_files:
-            self._open_files.callback(setattr, self, "_resumed", None)
-            if resume_from_checkpoint is True:
-                resume_from_checkpoint = self._open_newest(Path(self.args.output_dir))
-            elif resume_from_checkpoint:
-                folder = Path(resume_from_checkpoint).expanduser()
-                # This is what get_last_checkpoint picks after a job was killed while it saved.
-                if _checkpoints(folder.parent)[:1] == [folder] and not (folder / _MARKER).exists():
-                    resume_from_checkpoint = self._open_newest(folder.parent)
-                else:
-                    self._open(folder)
-                    resume_from_checkpoint = str(folder)
-            return super().train(resume_from_checkpoint or None, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            source, data = self._open_source(resume_from_checkpoint), DataProgress(self)
+            if source is not None:
+                stack.callback(source.close)
+            self._own_checkpoint = source.folder.resolve() if source else None
+            stack.enter_context(replaced(self, _source=source, _data_progress=data))
+            stack.enter_context(data.installed())
+            stack.enter_context(choosing_writers(self, Path(self.args.output_dir), job.joined()))
+            calls = private_names.Calls()
+            stack.enter_context(calls.noted(self))
+            stack.enter_context(_OverridesCheck(self, calls, source).installed())
+            stack.enter_context(agreement.agreeing(self))
+            return super().train(source and str(source.folder), *args, **kwargs)
 
-    def _open_newest(self, root: Path) -> str:
+    def _open_source(self, choice: Any) -> Source | None:
+        if not choice:
+            return None
+        if choice is True:
+            return self._open_newest(Path(self.args.output_dir))
+        folder = Path(choice).expanduser()
+        # This is what get_last_checkpoint picks after a job was killed while it saved.
+        if _checkpoints(folder.parent)[:1] == [folder] and not (folder / MARKER).exists():
+            return self._open_newest(folder.parent)
+        return Source.open(folder, self.model)
+
+    def _open_newest(self, root: Path) -> Source:
         problems = []
         for folder in _checkpoints(root):
             try:
-                self._open(folder)
+                source = Source.open(folder, self.model)
             except _core.CheckpointError as error:
                 problems.append(error)
                 continue
             for problem in problems:
-                warnings.warn(f"Resuming from {folder}. {problem}", stacklevel=3)
-            return str(folder)
+                warnings.warn(f"Resuming from {folder}. {problem}", stacklevel=4)
+            return source
         if problems:
             raise problems[0]
-        raise _NoCheckpoint(
+        raise NoCheckpoint(
             f"No valid checkpoint found in {root}. To start afresh, omit resume_from_checkpoint."
         )
 
-    def _open(self, folder: Path) -> None:
-        try:
-            step = transformers.TrainerState.load_from_json(str(folder / _MARKER)).global_step
-        except (OSError, ValueError, TypeError) as error:
-            raise _NoCheckpoint(
-                f"{folder} is not a finished checkpoint of a Trainer's ({_MARKER}: "
-                f"{getattr(error, 'strerror', None) or first_line(error)}). With "
-                "resume_from_checkpoint=True, the newest whole one in output_dir is taken."
-            ) from error
-        if tag := _tag_in(folder, step):
-            opening = stored_run.opened(folder, tag, Run(self.model))
-            self._resumed = self._open_files.enter_context(opening)
-        self._own_checkpoint = folder.resolve()
-
     def _resumes_one_group(self) -> bool:
-        saved = self._resumed and self._resumed[1].get("optimizer")
+        saved = self._source and self._source.found and self._source.found[1].get("optimizer")
         return bool(saved and len(saved["groups"]) == 1)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        folder = Path(resume_from_checkpoint)
-        if self._resumed is None:
-            self._load_weights(folder)
-        elif self._has_adapter_files(folder):
-            files.load_frozen_weights(self.model, folder)
-            files.load_inactive_adapters(self.model, folder)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
-            return
-        optimizer_file, schedule_file = (Path(checkpoint, f"{x}.pt") for x in _STOCK_STATES)
-        if self._resumed is not None:
-            has_schedule = self._resumed[1].get("lr_scheduler") is not None
-            run = Run(self.model, self.optimizer, self.lr_scheduler if has_schedule else None)
-            _restore(run, Path(checkpoint), *self._resumed)
-            stored_run.restore_loss_scale(self.accelerator.scaler, self._resumed)
-            self._open_files.close()
-            if not has_schedule:
-                _load_stock_state(self.lr_scheduler, schedule_file)
-        elif optimizer_file.is_file():
-            _load_stock_state(self.optimizer, optimizer_file)
-            _load_stock_state(self.lr_scheduler, schedule_file)
-        else:
-            warnings.warn(
-                f"{checkpoint} has weights only, so the optimizer and its schedule start afresh.",
-                stacklevel=2,
-            )
-
-    def _load_best_model(self) -> None:
-        folder, run = Path(self.state.best_model_checkpoint), Run(self.model)
-        self.accelerator.wait_for_everyone()
-        tag = _tag_in(folder, self.state.best_global_step)
-        if tag is None:
-            self._load_weights(folder)
-            return
-        with stored_run.opened(folder, tag, run, with_optimizer=False) as (reader, state):
-            _restore(run, folder, reader, {**state, "random": None}, with_optimizer=False)
-
-    def _load_weights(self, folder: Path) -> None:
-        if self._has_adapter_files(folder):
-            # Left alone, PEFT puts fp32 parameters in the place of 16-bit ones as it loads.
-            load = functools.partial(self.model.load_adapter, autocast_adapter_dtype=False)
-            with replaced(self.model, load_adapter=load):
-                super()._load_from_checkpoint(str(folder))
-        else:
-            files.load_weights(self.model, folder, self.accelerator.overspill_config)
-        self.accelerator.page(self.model)
-
-    def _has_adapter_files(self, folder: Path) -> bool:
-        found = [*folder.glob("adapter_model.*"), *folder.glob("*/adapter_model.*")]
-        return bool(found) and transformers.trainer._is_peft_model(self.model)
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         # Saved again by this run, each part is replaced at once, so the folder stays whole.
         if folder.resolve() != self._own_checkpoint and self.args.should_save:
@@ -160,17 +108,11 @@ class CheckpointsMixin(_Trainer):
         self.accelerator.wait_for_everyone()
         mark = functools.partial(_mark_as_whole, self.state.save_to_json)
         with replaced(self.state, save_to_json=mark):
-            super()._save_checkpoint(model, trial)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        save_checkpoint(
-            output_dir,
-            self.model,
-            self.optimizer,
-            self.lr_scheduler,
-            tag=f"global_step{self.state.global_step}",
-            exclude_frozen_parameters=transformers.trainer._is_peft_model(self.model),
-        )
+            super()._save_checkpoint(model, trial, *args, **kwargs)
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save and folder.is_dir():  # the next class may have added files
+            with _writing(folder):
+                files.sync_files(folder)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -184,16 +126,54 @@ class CheckpointsMixin(_Trainer):
         if folder.is_file():
             raise _core.CheckpointError(f"{folder} is a file. Give a folder to save the model in.")
         joint = peers.joining(run.ranks, "save_model()", None)
-        with peers.all_or_none(joint), peers.alone(run.ranks), _writing(folder):
-            super().save_model(str(folder), _internal_call=True)
+        pushes: list[tuple[Any, Any]] = []  # put off until the files are durable
+        with (
+            choosing_writers(self, folder, joint),
+            peers.all_or_none(joint),
+            peers.alone(run.ranks),
+            _writing(folder),
+            replaced(self, push_to_hub=lambda *args, **kwargs: pushes.append((args, kwargs))),
+        ):
+            super().save_model(str(folder), _internal_call=_internal_call)
             if self.args.should_save:
                 files.sync_files(folder)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        for args, kwargs in pushes:
+            self.push_to_hub(*args, **kwargs)
 
 
-class _NoCheckpoint(_core.CheckpointError, ValueError):
-    """Also a ValueError, which scripts catch to start afresh."""
+class _OverridesCheck(transformers.TrainerCallback):
+    """Stops a run in which a load or a save has gone past Overspill."""
+
+    def __init__(self, trainer: Any, calls: private_names.Calls, source: Source | None) -> None:
+        self._handler, self._calls, self._source = trainer.callback_handler, calls, source
+        self._kind = type(trainer).__name__
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self._handler.callbacks.insert(0, self)
+        try:
+            yield
+        finally:
+            self._handler.pop_callback(self)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if (source := self._source) is None:
+            return
+        self._calls.require("_load_from_checkpoint", "on resuming")
+        self._calls.require("_load_optimizer_and_scheduler", "on resuming")
+        if source.found is not None:
+            raise _core.CheckpointError(
+                f"{self._kind}._load_optimizer_and_scheduler did not call super(), so the "
+                f"optimizer's state in {source.folder} was not loaded. Make it call super(). To "
+                "start the optimizer afresh, resume from a copy that has no global_step folder."
+            )
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self._calls.require("_save_checkpoint", "to save")
+
+    def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            self._calls.require("_load_best_model", "for load_best_model_at_end")
 
 
 def _checkpoints(root: Path) -> list[Path]:
@@ -202,41 +182,11 @@ def _checkpoints(root: Path) -> list[Path]:
     return [root / match[0] for match in sorted(filter(None, matches), key=lambda m: -int(m[1]))]
 
 
-def _restore(run: Run, folder: Path, reader: Reader, state: dict[str, Any], **options: Any) -> None:
-    if transformers.trainer._is_peft_model(run.model):  # DeepSpeed does not list what it leaves out
-        frozen = {id(each) for each in run.parameters.values() if not each.requires_grad}
-        names = [name for name, value in run.contents.items() if id(value) in frozen]
-        state = {**state, "model": {**state["model"], "excluded": names}}
-    try:
-        loading.restore(run, reader, state, **options)
-    except _core.CheckpointError as error:  # in the terms of a Trainer, which has no such options
-        text = re.sub(r", or load with load_\w+=False", "", str(error))
-        raise _core.CheckpointError(text.replace(str(reader.path), str(folder))) from error
-
-
-def _tag_in(folder: Path, step: int) -> str | None:
-    """DeepSpeed's count of steps may differ from the Trainer's."""
-    tags = sorted(path.name for path in folder.glob("global_step*") if path.is_dir())
-    return f"global_step{step}" if f"global_step{step}" in tags else next(iter(tags), None)
-
-
-def _load_stock_state(target: Any, file: Path) -> None:
-    try:
-        target.load_state_dict(torch.load(file, map_location="cpu", mmap=True, weights_only=True))
-    except _core.Error:
-        raise
-    except Exception as error:
-        raise _core.CheckpointError(
-            f"Cannot resume from {file} ({type(error).__name__}: {first_line(error)}). Use the "
-            "optimizer and schedule that saved it, or remove optimizer.pt to start them afresh."
-        ) from error
-
-
 def _remove_other_run(folder: Path) -> None:
     """What the new save does not overwrite would be loaded as a part of it."""
     if not folder.is_dir():
         return
-    (folder / _MARKER).unlink(missing_ok=True)
+    (folder / MARKER).unlink(missing_ok=True)
     sync(folder)
     for path in [path for path in folder.iterdir() if _RUN_STATE.fullmatch(path.name)]:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

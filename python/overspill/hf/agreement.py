@@ -1,0 +1,129 @@
+"""Makes the ranks of a Trainer save and stop together, where each one's own clock decides."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from overspill.hf.attributes import replaced
+from overspill.ranks import job
+
+_FLAGS = (
+    "should_training_stop",
+    "should_epoch_stop",
+    "should_save",
+    "should_evaluate",
+    "should_log",
+)
+# Every rank has these events, and the Trainer acts on the flags after each.
+_EVENTS = ("on_substep_end", "on_step_end", "on_epoch_end", "on_save")
+
+
+@contextlib.contextmanager
+def agreeing(trainer: Any) -> Iterator[None]:
+    """In this block, a flag that a callback raises on any rank is raised on all."""
+    with contextlib.ExitStack() as stack:
+        handler = trainer.callback_handler
+        for callback in handler.callbacks:
+            if isinstance(callback, JITCheckpointCallback) and callback.jit_manager is not None:
+                stack.enter_context(_JustInTime(callback).installed())
+        if job.world_size() > 1:
+            flags = _Flags(trainer)
+            events = {x: functools.partial(flags.after_event, getattr(handler, x)) for x in _EVENTS}
+            actions = {
+                name: functools.partial(flags.after_action, getattr(trainer, name), flag)
+                for name, flag in (("log", "should_log"), ("evaluate", "should_evaluate"))
+            }
+            stack.enter_context(replaced(handler, **events))
+            stack.enter_context(replaced(trainer, **actions))
+        yield
+
+
+def _on_any_rank(meeting: str, flags: list[bool]) -> list[bool]:
+    ranks = job.joined()
+    if ranks is None or ranks.group.meet(meeting, flags):
+        return flags
+    with ranks.group.together():
+        return ranks.group.decide(flags, lambda each: list(map(any, zip(*each, strict=True))))
+
+
+class _Flags:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._agreed: dict[str, bool] = {}
+        self._depth = 0
+
+    def after_event(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._inside():
+            control = event(*args, **kwargs)
+        if self._depth == 0:
+            self._agree(control)
+        return control
+
+    def after_action(self, act: Callable[..., Any], flag: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Only the log or the evaluation that was agreed on is sure to happen on all ranks."""
+        is_agreed = self._agreed.get(flag) and getattr(self._trainer.control, flag)
+        with self._inside():
+            result = act(*args, **kwargs)
+        if is_agreed and self._depth == 0:
+            self._agree(self._trainer.control, done=flag)
+        return result
+
+    def _agree(self, control: Any, done: str | None = None) -> None:
+        own = [name != done and bool(getattr(control, name)) for name in _FLAGS]
+        raised = _on_any_rank("the Trainer's choice to save or stop", own)
+        self._agreed = dict(zip(_FLAGS, raised, strict=True))
+        for name, value in self._agreed.items():
+            setattr(control, name, value)
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+
+class _JustInTime:
+    """Lets `enable_jit_checkpoint` save once, on all ranks, and only between two steps.
+
+    Before the update, the forward pass has moved the random state and the buffers on, so the
+    checkpoint would not resume exactly. The step is all but over by then.
+    """
+
+    def __init__(self, callback: Any) -> None:
+        self._callback, self._manager = callback, callback.jit_manager
+        self._has_saved = False
+        self._has_stepped = False  # in this epoch
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        names = ("on_step_begin", "on_step_end", "on_epoch_end")
+        events = {x: functools.partial(self._on, x, getattr(self._callback, x)) for x in names}
+        # Each rank would write and delete the same file, which marks the save as under way.
+        saving = {"execute_jit_checkpoint": self._save_part} if job.rank() > 0 else {}
+        with (
+            replaced(self._callback, on_pre_optimizer_step=lambda *_, **__: None, **events),
+            replaced(self._manager, **saving),
+        ):
+            yield
+
+    def _on(self, name: str, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        if name != "on_step_begin":
+            self._has_stepped = name == "on_step_end"
+        elif not self._has_stepped:  # the loader has drawn its seed, and would again on resuming
+            return
+        requested = [bool(self._manager.is_checkpoint_requested)]
+        if not self._has_saved and _on_any_rank("the choice to save on a signal", requested)[0]:
+            self._has_saved = self._manager.is_checkpoint_requested = True
+            event(*args, **kwargs)
+
+    def _save_part(self) -> None:
+        self._manager.is_checkpoint_requested = False
+        trainer = self._manager.trainer
+        trainer._save_checkpoint(trainer.model, trial=None)

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "config/readers.h"
-#include "config/text.h"
 
 namespace overspill {
 namespace {
@@ -31,15 +30,7 @@ std::vector<double> read_rates(const Setting& setting, std::vector<double> fallb
 void read_warmup(Settings& settings, ScheduleConfig& config) {
   ScheduleConfig::Warmup& warmup = config.warmup;
   warmup.steps = param(settings, "warmup_num_steps").integer(0).value_or(warmup.steps);
-  if (const Setting shape = param(settings, "warmup_type"); shape.is_set()) {
-    if (shape.value().text.empty()) shape.expected("log or linear");
-    warmup.linear = folded(shape.value().text) == "linear";
-    if (!warmup.linear && folded(shape.value().text) != "log") {
-      settings.warn(
-          shape.message(fmt::format("is {}, which means log, as in DeepSpeed. Write log or linear.",
-                                    shape.value().describe())));
-    }
-  }
+  warmup.linear = param(settings, "warmup_type").choice({"log", "linear"}) == 1;
   if (config.type != ScheduleType::kWarmup) {
     warmup.total_steps = param(settings, "total_num_steps").integer(1);
   }
@@ -49,10 +40,8 @@ void read_warmup(Settings& settings, ScheduleConfig& config) {
     return;
   }
   config.low = read_rates(param(settings, "warmup_min_lr"), config.low);
-  // WarmupDecayLR has a default peak of its own, but "auto" always asks for the optimizer's rate.
-  const Setting peak = param(settings, "warmup_max_lr");
-  if (config.type == ScheduleType::kWarmupDecay && !peak.is_auto()) config.high = {kDefaultRate};
-  config.high = read_rates(peak, config.high);
+  // DeepSpeed's WarmupDecayLR would peak at 1e-3, whatever rate the optimizer was given.
+  config.high = read_rates(param(settings, "warmup_max_lr"), config.high);
 }
 
 void read_range_test(Settings& settings, ScheduleConfig& config) {

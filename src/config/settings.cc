@@ -143,10 +143,10 @@ void Settings::add_known(const Setting& setting, const Key& key, const ConfigVal
       add_block(setting, key);
       break;
     case KeyKind::kOldName:
-      if (find_member(parent, key.detail) == nullptr) {
+      if (const ConfigValue* newer = find_member(parent, key.detail); newer == nullptr) {
         add_block(setting, *find_key("", key.detail));
-      } else {
-        warn(setting.message(fmt::format("is ignored, as {} is there too. Keep one.", key.detail)));
+      } else if (setting.is_set() && !newer->means_same_as(setting.value())) {
+        setting.fail(fmt::format("is the old name of {}, which differs. Keep one.", key.detail));
       }
       break;
     case KeyKind::kForeign:

@@ -25,8 +25,8 @@ SCHEDULES = [
     ("WarmupLR", {}),
     ("WarmupLR", WARMUP | {"warmup_max_lr": [0.1, 0.2], "warmup_type": "linear"}),
     ("WarmupLR", {"warmup_num_steps": 1, "warmup_max_lr": 0.1}),
-    ("WarmupDecayLR", WARMUP | {"total_num_steps": 12}),
-    ("WarmupDecayLR", WARMUP | {"total_num_steps": 3, "warmup_type": "linear"}),
+    ("WarmupDecayLR", WARMUP | {"total_num_steps": 12, "warmup_max_lr": 1e-3}),
+    ("WarmupDecayLR", WARMUP | {"total_num_steps": 3, "warmup_type": "linear", "warmup_max_lr": 1}),
     ("WarmupCosineLR", {"warmup_num_steps": 4, "total_num_steps": 12}),
     (
         "WarmupCosineLR",

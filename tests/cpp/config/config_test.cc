@@ -280,9 +280,10 @@ TEST(Keys, DuplicatesMustAgree) {
   EXPECT_EQ(from_file("{train_batch_size: 8, Train_Batch_Size: '8.0'}").batch.total, 8);
   EXPECT_TRUE(mentions(refusal("{fp16: {enabled: true},\nfp16: {enabled: false}}"),
                        {"line 2: fp16", "twice", "line 1"}));
-  const Config both = from_file("{bf16: {enabled: false}, bfloat16: {enabled: true}}");
-  EXPECT_FALSE(both.precision);
-  EXPECT_TRUE(mentions(both.warnings.at(0), {"bfloat16 is ignored"}));
+  EXPECT_TRUE(mentions(refusal("{bf16: {enabled: false}, bfloat16: {enabled: true}}"),
+                       {"bfloat16", "old name of bf16", "Keep one"}));
+  EXPECT_EQ(from_file("{bf16: {enabled: true}, bfloat16: {enabled: true}}").precision,
+            DType::kBFloat16);
 }
 
 TEST(Keys, Scalars) {
@@ -386,7 +387,7 @@ TEST(Scheduler, WarmupPeak) {
   };
   EXPECT_EQ(peak("{type: WarmupLR}"), 5);
   EXPECT_EQ(peak("{type: WarmupLR, params: {warmup_max_lr: [2]}}"), 2);
-  EXPECT_EQ(peak("{type: WarmupDecayLR}"), 1e-3);
+  EXPECT_EQ(peak("{type: WarmupDecayLR}"), 5);
   EXPECT_EQ(peak("{type: WarmupDecayLR, params: {warmup_max_lr: auto}}"), 5);
 }
 
@@ -410,8 +411,8 @@ TEST(Scheduler, Parameters) {
   EXPECT_EQ(std::tuple(cycle.down_steps, cycle.down_stairs, cycle.decay_steps, cycle.rate_decay,
                        cycle.low_momentum, cycle.high_momentum, cycle.momentum_decay),
             std::tuple(3, 4, 5, 6, .1, .2, 7));
-  const Config odd = from_file("{scheduler: {type: WarmupLR, params: {warmup_type: cosine}}}");
-  EXPECT_TRUE(mentions(odd.warnings.at(0), {"cosine", "means log"}));
+  EXPECT_TRUE(mentions(refusal("{scheduler: {type: WarmupLR, params: {warmup_type: cosine}}}"),
+                       {"warmup_type", "cosine", "linear"}));
 }
 
 TEST(Batch, Triangle) {

@@ -11,6 +11,7 @@ import torch
 from overspill import _core
 from overspill.config import Config
 from overspill.device import choose_device
+from overspill.engine.autocast import needs_autocast
 from overspill.hf import settings
 from overspill.hf.scale_rules import DeepSpeedRule, GradScalerRule, ScaleRule
 from overspill.hf.stepping import LossScale, PreparedOptimizer, gradients_of, norm_of
@@ -96,9 +97,9 @@ class PagingAccelerator(accelerate.Accelerator):
             self._share_buffers_as_ddp_would(model)
         if precision := self.overspill_config.precision:
             # A model that is mixed on purpose counts on autocast, as it would without Overspill.
-            dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
-            self.native_amp |= len(dtypes) > 1
-            if not getattr(model, "_is_accelerate_prepared", False) and len(dtypes) == 1:
+            is_mixed = needs_autocast(model, DTYPES[precision])
+            self.native_amp |= is_mixed
+            if not (is_mixed or getattr(model, "_is_accelerate_prepared", False)):
                 hook = functools.partial(_cast_inputs, DTYPES[precision])
                 for entrance in _entrances(model):
                     entrance.register_forward_pre_hook(hook, with_kwargs=True)

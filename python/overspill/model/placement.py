@@ -10,6 +10,7 @@ import torch
 
 from overspill import _core
 from overspill.model import ddp
+from overspill.model.kept_in_fp32 import is_kept
 from overspill.paging import PagedTensor, Storage, View
 from overspill.paging.storage import moment_dtype, remainder_dtype
 from overspill.paging.tensor import become_paged
@@ -40,7 +41,9 @@ def warn_if_left_in_memory(name: str, tensor: torch.Tensor) -> None:
 
 def stored_dtype(tensor: torch.Tensor, cast: torch.dtype | None) -> torch.dtype:
     """8-bit floats are quantized weights, which no precision setting widens."""
-    return cast if cast and tensor.is_floating_point() and tensor.itemsize > 1 else tensor.dtype
+    if not (cast and tensor.is_floating_point() and tensor.itemsize > 1):
+        return tensor.dtype
+    return torch.float32 if is_kept(tensor) else cast
 
 
 def stored_bytes(tensor: torch.Tensor, cast: torch.dtype | None = None) -> int:

@@ -12,6 +12,7 @@ import torch
 from overspill import _core
 from overspill.config import ConfigSource, load_config
 from overspill.model import activations, placement, sharing
+from overspill.model.kept_in_fp32 import mark_kept
 from overspill.model.placement import DTYPES, kept_bytes, stored_bytes, stored_dtype
 from overspill.paging import PagedTensor
 from overspill.paging.tensor import require_pageable
@@ -51,6 +52,7 @@ def page_model(model: torch.nn.Module, config: _core.Config, moments: int | None
             plain.append(parameter)
 
     cast = _cast_for([*plain, *paged], config)
+    mark_kept(model, cast)
     runtime = _reserve([*plain, *paged], config, cast, moments)
     start_timeline(runtime, config)
     scripted = [
@@ -97,6 +99,7 @@ def check_training(model: torch.nn.Module, config: ConfigSource = None) -> None:
     parsed = load_config(config)
     parameters: list[torch.Tensor] = list(model.parameters())
     cast = _cast_for(parameters, parsed)
+    mark_kept(model, cast)
     runtime = _reserve(parameters, parsed, cast, moments=2)
     # A save passes through a scratch copy in the first folder.
     folder = runtime.settings.folders()[0]
@@ -155,7 +158,7 @@ def _cast_buffers(model: torch.nn.Module, config: _core.Config, cast: torch.dtyp
     for module in model.modules():
         # Batch normalisation needs its running statistics in the type of its weights.
         follows_weights = isinstance(module, torch.nn.modules.batchnorm._NormBase)
-        dtype = DTYPES.get(config.buffer_dtype or "", cast if follows_weights else None)
         for name, buffer in module._buffers.items():
-            if dtype is not None and buffer is not None and buffer.is_floating_point():
-                module._buffers[name] = buffer.to(dtype)
+            if buffer is not None and buffer.is_floating_point():
+                dtype = stored_dtype(buffer, cast) if follows_weights else buffer.dtype
+                module._buffers[name] = buffer.to(DTYPES.get(config.buffer_dtype or "", dtype))

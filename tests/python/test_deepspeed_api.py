@@ -13,7 +13,7 @@ import ranks_support
 import support
 import torch
 import torch.distributed as dist
-from deepspeed_support import ADAMW, BF16, SGD, start, whole_batch_loss
+from deepspeed_support import ADAMW, BF16, SGD, masters_of, start, whole_batch_loss
 from ranks_support import mlp_loss, on_ranks, rank, size
 from support import assert_identical, assert_same_weights, mlp, run_engine, train
 
@@ -122,17 +122,59 @@ def test_loaders(tmp_path):
     check_loaders(tmp_path)
 
 
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("owner", ["optimizer", "module"])
-def test_from_stage_2_no_zero_grad_reaches_a_batch_under_way(owner, set_to_none, tmp_path):
-    stage = {"zero_optimization": {"stage": 2}}
-    plain, zeroing = (start(mlp(), tmp_path, SGD, BY_TWOS, stage) for _ in range(2))
-    for step in range(4):
+STAGE_2 = {"zero_optimization": {"stage": 2}}
+
+
+def check_zero_grad_spares_a_batch(folder, owner, set_to_none, dtype):
+    """Bit for bit, so a 16-bit sum has kept its carry."""
+    blocks = SGD, STAGE_2, {"gradient_accumulation_steps": 6}
+    plain, zeroing = (start(mlp(depth=2).to(dtype), folder, *blocks) for _ in range(2))
+    for step in range(12):
         getattr(zeroing, owner).zero_grad(set_to_none)
         for engine in (plain, zeroing):
             engine.backward(mlp_loss(engine, step))
             engine.step()
-    assert_identical(support.weights(zeroing), support.weights(plain))
+    assert_identical(masters_of(zeroing), masters_of(plain))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("owner", ["optimizer", "module"])
+def test_from_stage_2_no_zero_grad_reaches_a_batch_under_way(owner, set_to_none, dtype, tmp_path):
+    check_zero_grad_spares_a_batch(tmp_path, owner, set_to_none, dtype)
+
+
+def test_zero_grad_spares_gradients_in_ram_and_in_fp64(tmp_path):
+    def trained(zeroes):
+        model, gain = mlp(depth=1).double(), torch.nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.RMSprop([*model.parameters(), gain], momentum=0.5)
+        engine = start(model, tmp_path, STAGE_2, BY_TWOS, optimizer=optimizer)
+        for step in range(4):
+            if zeroes:
+                optimizer.zero_grad(set_to_none=False)
+            engine.backward(mlp_loss(engine, step) * gain)
+            engine.step()
+        return [*support.weights(model).values(), gain.detach()]
+
+    assert_identical(trained(zeroes=True), trained(zeroes=False))
+
+
+@pytest.mark.parametrize("saved_at", [2, 3])
+def test_a_load_replaces_the_batch_under_way(saved_at, tmp_path):
+    def run(engine, steps):
+        for step in steps:
+            engine.optimizer.zero_grad()
+            engine.backward(mlp_loss(engine, step))
+            engine.step()
+
+    unbroken, resumed = (start(mlp(depth=2), tmp_path, SGD, BY_TWOS, STAGE_2) for _ in range(2))
+    run(unbroken, range(saved_at))
+    unbroken.save_checkpoint(tmp_path / "saved")
+    run(unbroken, range(saved_at, 6))
+    run(resumed, [9])
+    resumed.load_checkpoint(tmp_path / "saved")
+    run(resumed, range(saved_at, 6))
+    assert_identical(support.weights(resumed), support.weights(unbroken))
 
 
 def test_below_stage_2_clearing_a_batch_under_way_gets_a_warning(tmp_path):
@@ -278,6 +320,8 @@ def start_under_mpi(folder):
     with pytest.raises(deepspeed.ConfigError, match="group of 1 of the 2 ranks"):
         deepspeed.zero.Init(data_parallel_group=alone)
     check_other_ways_to_write_the_loop(folder)
+    for set_to_none in (True, False):
+        check_zero_grad_spares_a_batch(folder, "optimizer", set_to_none, torch.bfloat16)
     return check_loaders(folder)
 
 

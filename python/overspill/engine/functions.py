@@ -56,7 +56,8 @@ def load_checkpoint(
     load_module_only: bool = False,
 ) -> tuple[str | None, dict[Any, Any] | None]:
     """Returns (path, client_state), as `Engine.load_checkpoint` does."""
-    return loading.load(
+    load = model._load if isinstance(model, Engine) else loading.load
+    return load(
         _run(model, optimizer, lr_scheduler, loader, scaler),
         folder,
         tag=tag,

@@ -147,6 +147,12 @@ class Engine(EngineSettings):
     def _is_between_micro_batches(self) -> bool:
         return self._has_gradients and not self._awaits_step
 
+    def _hold_batch(self) -> None:
+        groups = (
+            self.optimizer.param_groups if self.optimizer and self._config.zero_stage >= 2 else []
+        )
+        self._unfinished = UnfinishedBatch(p for group in groups for p in group["params"])
+
     def _resume_batch(self) -> None:
         self._unfinished.undo_zero_grad()
         self._unfinished = UnfinishedBatch()
@@ -173,11 +179,9 @@ class Engine(EngineSettings):
         self._resume_batch()
         if self.is_gradient_accumulation_boundary():
             self._update(self.optimizer, lr_kwargs or {})
-        elif self._config.zero_stage >= 2:
-            groups = self.optimizer.param_groups
-            self._unfinished = UnfinishedBatch(p for group in groups for p in group["params"])
         self.micro_steps += 1
         self._stepping = self._awaits_step = False
+        self._hold_batch()
 
     def _update(self, optimizer: torch.optim.Optimizer, lr_kwargs: dict[str, Any]) -> None:
         gradients = [
@@ -268,7 +272,7 @@ class Engine(EngineSettings):
         Without a tag it takes the latest or, with a warning, the newest that is not damaged.
         `custom_load_fn(src=state_dict, dst=module)` sets the weights and buffers in our place.
         """
-        return loading.load(
+        return self._load(
             self._run(),
             load_dir,
             tag=tag,
@@ -278,6 +282,17 @@ class Engine(EngineSettings):
             load_module_only=load_module_only,
             custom_load_fn=custom_load_fn,
         )
+
+    def _load(
+        self, run: Run, folder: saving.Folder, **options: Any
+    ) -> tuple[str | None, dict[Any, Any] | None]:
+        """The checkpoint's batch takes the place of the one that was under way."""
+        self._resume_batch()
+        try:
+            return loading.load(run, folder, **options)
+        finally:
+            if self._is_between_micro_batches():
+                self._hold_batch()
 
     def save_16bit_model(
         self,

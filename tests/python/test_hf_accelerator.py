@@ -85,10 +85,15 @@ def test_a_loop_with_accumulation_and_clipping(tmp_path):
     assert_saved_whole(tmp_path / "model", model)
 
 
-@pytest.mark.filterwarnings("ignore:clip_grad_norm_ is given")
 @pytest.mark.parametrize(
     ("written_limit", "loops_limit", "limit"),
-    [(0.01, None, 0.01), (0.01, 5, 0.01), (0, 0.01, 1e9), ("auto", 2, 2), ("auto", None, 1)],
+    [
+        (0.01, None, 0.01),
+        (0.01, torch.inf, 0.01),
+        (0, None, 1e9),
+        ("auto", 2, 2),
+        ("auto", None, 1),
+    ],
 )
 def test_which_limit_clips(tmp_path, written_limit, loops_limit, limit):
     def steep(model, step):
@@ -239,14 +244,32 @@ def test_dummies_stand_for_the_configs_blocks(tmp_path, way):
     assert prepared[2].get_last_lr() == [0.005]
 
 
+@pytest.mark.parametrize("kind", ["AdamW", "SGD"])
+def test_the_dummies_fill_what_the_blocks_leave_out(kind, tmp_path):
+    schedule = {"type": "WarmupDecayLR", "params": {"warmup_type": "linear"}}
+    config = {**on_disk(tmp_path), "optimizer": {"type": kind}, "scheduler": schedule}
+    accelerator, model, plain = Accelerator(overspill=config), mlp(), mlp()
+    own = {"AdamW": {"betas": (0.5, 0.6)}, "SGD": {"momentum": 0.5}}
+    dummy = DummyOptim(model.parameters(), 0.02, 0.2, **own["AdamW"], **own["SGD"])
+    prepared = accelerator.prepare(model, dummy, DummyScheduler(dummy, 6, warmup_num_steps=2))
+    loop(accelerator, *prepared, steps=range(5))
+
+    optimizer = getattr(torch.optim, kind)(plain.parameters(), weight_decay=0.2, **own[kind])
+    for step, rate in enumerate([0, 0, 0.01, 0.02, 0.015]):
+        optimizer.param_groups[0]["lr"] = rate
+        reference(plain, optimizer, steps=1, start=step)
+    support.assert_same_weights(model, plain)
+
+
 def test_conflicts_with_the_config_are_named(tmp_path):
     with pytest.raises(overspill.ConfigError, match="bf16.enabled.*mixed_precision"):
         Accelerator(mixed_precision="fp16", overspill={"bf16": {"enabled": True}})
-    with pytest.warns(UserWarning, match="gradient_accumulation_steps is 4"):
-        accelerator = Accelerator(
-            gradient_accumulation_steps=4, overspill={**BLOCKS, **on_disk(tmp_path)}
-        )
+    with pytest.raises(overspill.ConfigError, match="gradient_accumulation_steps is 4"):
+        Accelerator(gradient_accumulation_steps=4, overspill={**BLOCKS, **on_disk(tmp_path)})
+    accelerator = Accelerator(overspill={**BLOCKS, **on_disk(tmp_path), "gradient_clipping": 1})
     model = mlp()
+    with pytest.raises(overspill.ConfigError, match=r"given 0.3.*`gradient_clipping` is 1\."):
+        accelerator.clip_grad_norm_(model.parameters(), 0.3)
     optimizer = torch.optim.AdamW(model.parameters())
     with pytest.warns(UserWarning, match="block is not used") as caught:
         accelerator.prepare(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))

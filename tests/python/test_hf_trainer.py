@@ -120,8 +120,10 @@ def test_a_paged_model_keeps_its_settings_without_a_config(tmp_path):
     assert all(p._paged_storage.runtime.engine is engine for p in model.parameters())
 
 
-def test_the_schedule_block_is_filled(tmp_path):
-    trainer = our_trainer(tmp_path, tiny("llama"), {"scheduler": SCHEDULE}, warmup_steps=0.3)
+@pytest.mark.parametrize("params", [SCHEDULE["params"], {"warmup_type": "linear"}])
+def test_the_schedule_block_is_filled(tmp_path, params):
+    config = {"scheduler": {**SCHEDULE, "params": params}}
+    trainer = our_trainer(tmp_path, tiny("llama"), config, warmup_steps=0.3)
     rates = trained(trainer)[:, 2] / 3e-3
     assert rates.tolist() == pytest.approx([0, 0, 0.5, 1, 0.75, 0.5])
 

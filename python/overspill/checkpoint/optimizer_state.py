@@ -11,6 +11,7 @@ from overspill import _core
 from overspill.checkpoint.run import Run, without_functions
 from overspill.checkpoint.tensors import Collector, Reader
 from overspill.optim.base import PagedOptimizer, new_moment
+from overspill.optim.decay_groups import SPARED_GROUP
 from overspill.paging import PagedTensor
 
 _CURE = "Build the optimizer as before, or load with load_optimizer_states=False."
@@ -160,7 +161,8 @@ class Restorer:
                     f"The parameters of group {position} were in groups with different settings "
                     f"in {self._reader.path}. {_CURE}"
                 )
-            if any(
+            # The config made this split, not the script, and a run goes on as it was begun.
+            if group.get("name") != SPARED_GROUP and any(
                 _differences(taken.setdefault(n, group), group, (*_FIXED, *_SCHEDULED))
                 for n in numbers
             ):

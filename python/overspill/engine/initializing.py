@@ -15,6 +15,7 @@ from overspill.engine.loop import Engine
 from overspill.model.spilling import page_model
 from overspill.optim.adoption import adopted
 from overspill.optim.algorithms import from_rule
+from overspill.optim.decay_groups import grouped
 from overspill.optim.schedule import ConfigScheduler
 from overspill.ranks import job
 
@@ -75,7 +76,7 @@ def initialize(
         )
     parameters = model.parameters() if model_parameters is None else model_parameters
     if block is not None:
-        optimizer = from_rule(parameters, block.rule)
+        optimizer = from_rule(grouped(parameters, [model], block), block.rule)
     elif optimizer is not None:
         if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
             optimizer = optimizer(parameters)

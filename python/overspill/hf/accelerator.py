@@ -25,10 +25,11 @@ from accelerate.utils.deepspeed import (
 from overspill import _core
 from overspill.config import Argument, Config, ConfigSource
 from overspill.device import choose_device
-from overspill.hf import loaders, settings
+from overspill.hf import filling, loaders, settings
 from overspill.hf.accelerator_state import SavingAccelerator
 from overspill.hf.stepping import PreparedOptimizer
 from overspill.optim.algorithms import from_rule
+from overspill.optim.decay_groups import grouped
 from overspill.optim.schedule import ConfigScheduler
 
 _SIGNATURE = inspect.signature(accelerate.Accelerator)
@@ -68,6 +69,7 @@ class Accelerator(SavingAccelerator):
             self.state = _StateWithPlugin()
             self.state.deepspeed_plugin = self._plugin
         self._made: weakref.WeakKeyDictionary[DummyOptim, Any] = weakref.WeakKeyDictionary()
+        self._given_accumulation = self.gradient_accumulation_steps
         self._follow_accumulation()
         loaders.announce(self, config)
 
@@ -111,16 +113,15 @@ class Accelerator(SavingAccelerator):
         return super().prepare_scheduler(scheduler)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        """As under DeepSpeed, a limit that the config spells out beats this one."""
+        """With a `max_norm` of infinity, which asks only for the norm, the config's limit holds."""
         config = self.overspill_config
         if is_explicit := settings.is_explicit(config, "gradient_clipping"):
             limit = config.gradient_clipping or math.inf
             if max_norm not in (limit, math.inf):
-                warnings.warn(
-                    f"clip_grad_norm_ is given {max_norm:g}, and clips to the config's "
-                    f"`gradient_clipping` ({config.gradient_clipping:g}) instead. Make them "
-                    'equal, or write "auto".',
-                    stacklevel=2,
+                raise settings.MismatchError(
+                    f"clip_grad_norm_ is given {max_norm:g}, but the config's `gradient_clipping` "
+                    f"is {config.gradient_clipping:g}. "
+                    'Make them equal, or write "auto" in the config.'
                 )
             max_norm = limit
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
@@ -146,35 +147,28 @@ class Accelerator(SavingAccelerator):
         self._follow_accumulation()
 
     def _follow_accumulation(self) -> None:
-        """The config's beats the argument, as under DeepSpeed. Loaders keep their batch sizes."""
-        config, given = self.overspill_config, self.gradient_accumulation_steps
+        """The config's fills the argument's default of 1. Loaders keep their batch sizes."""
+        config, given = self.overspill_config, self._given_accumulation
         keys = ("train_batch_size", "train_micro_batch_size_per_gpu")
         implied = all(settings.is_explicit(config, key) for key in keys)
         if not (implied or settings.is_explicit(config, "gradient_accumulation_steps")):
             return
         steps = config.batch_sizes(self.num_processes).accumulation
         if given not in (1, steps):
-            warnings.warn(
-                f"gradient_accumulation_steps is {given}, but the config's ({steps}) is used. "
-                'Make them equal, or write "auto" in the config.',
-                stacklevel=3,
+            raise settings.MismatchError(
+                f"gradient_accumulation_steps is {given}, but the config's is {steps}. "
+                'Make them equal, or write "auto" in the config.'
             )
         self.gradient_accumulation_steps = steps
 
     def _make_optimizer(self, dummy: DummyOptim) -> torch.optim.Optimizer:
-        values = {"lr": dummy.lr, "weight_decay": dummy.weight_decay, **dummy.kwargs}
-        arguments = [
-            Argument(f"optimizer.params.{key}", value, f"DummyOptim's {key}", must_match=False)
-            for key, value in values.items()
-            if key in ("lr", "weight_decay", "betas", "eps")
-        ]
-        block = settings.filled(self.overspill_config, arguments).optimizer
+        block = settings.filled(self.overspill_config, filling.of_dummy_optimizer(dummy)).optimizer
         if block is None:
             raise _core.ConfigError(
                 "A DummyOptim stands for the config's `optimizer` block, and there is none. Add "
                 "one, or pass a real optimizer."
             )
-        return from_rule(dummy.params, block.rule)
+        return from_rule(grouped(dummy.params, self._models, block), block.rule)
 
     def _make_schedule(self, dummy: DummyScheduler) -> Any:
         """The optimizer steps it once an update, on any number of ranks."""
@@ -185,9 +179,8 @@ class Accelerator(SavingAccelerator):
         if dummy.lr_scheduler_callable is not None:
             optimizer.schedule = dummy.lr_scheduler_callable(optimizer.optimizer)
         else:
-            key = "scheduler.params.warmup_num_steps"
-            warmup = Argument(key, dummy.warmup_num_steps, "DummyScheduler's", must_match=False)
-            block = settings.filled(self.overspill_config, [warmup]).schedule
+            arguments = filling.of_dummy_scheduler(dummy)
+            block = settings.filled(self.overspill_config, arguments).schedule
             if block is None:
                 raise _core.ConfigError(
                     "A DummyScheduler stands for the config's `scheduler` block, and there is "

@@ -1,4 +1,4 @@
-"""Which training argument stands for which key of a config."""
+"""Which argument of a trainer, or of accelerate's dummies, stands for which key of a config."""
 
 from __future__ import annotations
 
@@ -8,6 +8,18 @@ from typing import Any
 from overspill import _core
 from overspill.config import Argument, Config
 from overspill.hf.settings import filled
+
+# Those that the block's optimizer lacks are passed over.
+_DUMMY_KEYS = (
+    "betas",
+    "eps",
+    "amsgrad",
+    "maximize",
+    "momentum",
+    "dampening",
+    "nesterov",
+    "lr_decay",
+)
 
 
 def with_precision(config: Config, args: Any) -> Config:
@@ -39,9 +51,37 @@ def with_training_arguments(
         warmup_steps = args.get_warmup_steps(steps)
         arguments += [
             Argument("scheduler.params.total_num_steps", steps, "the number of steps planned"),
-            Argument("scheduler.params.warmup_num_steps", warmup_steps, "warmup_steps"),
+            Argument(
+                "scheduler.params.warmup_num_steps",
+                warmup_steps,
+                "warmup_steps",
+                supplies=warmup_steps > 0,
+            ),
         ]
     return filled(config, arguments)
+
+
+def of_dummy_optimizer(dummy: Any) -> list[Argument]:
+    """What the script has given fills the keys that the block leaves out. DummyOptim's own
+    defaults fill only an "auto"."""
+    defaults = {"lr": 1e-3, "weight_decay": 0}
+    values = {"lr": dummy.lr, "weight_decay": dummy.weight_decay, **dummy.kwargs}
+    return [
+        Argument(
+            f"optimizer.params.{key}",
+            value,
+            f"DummyOptim's {key}",
+            must_match=False,
+            supplies=value != defaults.get(key),
+        )
+        for key, value in values.items()
+        if key in (*defaults, *_DUMMY_KEYS)
+    ]
+
+
+def of_dummy_scheduler(dummy: Any) -> list[Argument]:
+    key, steps = "scheduler.params.warmup_num_steps", dummy.warmup_num_steps
+    return [Argument(key, steps, "DummyScheduler's", must_match=False, supplies=bool(steps))]
 
 
 def _precision(config: Config, args: Any) -> list[Argument]:

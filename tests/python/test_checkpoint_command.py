@@ -145,8 +145,10 @@ def test_a_checkpoint_without_a_config_takes_that_of_a_model(tmp_path, monkeypat
     assert_identical(stored(tmp_path / "bare"), support.weights(model))
     for name in ("gpt2", "llama"):
         tiny(name, seed=5).save_pretrained(tmp_path / name)
+    transformers.GenerationConfig(eos_token_id=[3, 5]).save_pretrained(tmp_path / "gpt2")
     export(tmp_path / "saved", tmp_path / "out", model_name=str(tmp_path / "gpt2"))
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert loaded.generation_config.eos_token_id == [3, 5]
     torch.testing.assert_close(logits(loaded), logits(model))
     with pytest.raises(overspill.CheckpointError, match="LlamaForCausalLM needs"):
         export(tmp_path / "saved", tmp_path / "wrong", model_name=str(tmp_path / "llama"))

@@ -21,7 +21,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from overspill import CheckpointError
+import overspill
+from overspill import CheckpointError, optim
+from overspill.convert.importing import import_checkpoint
 from overspill.zero_checkpoint import read_zero_checkpoint
 
 DATA = Path(__file__).parents[1] / "data" / "deepspeed"
@@ -243,7 +245,7 @@ def test_excluded_frozen_weights_are_noted(copy):
     assert "without frozen weights" in checkpoint.notes[0]
 
 
-@pytest.mark.parametrize("keys", [["exp_avg"], ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]])
+@pytest.mark.parametrize("keys", [["exp_avg"], ["exp_avg", "exp_inf"]])
 def test_other_optimizers_give_weights_only(copy, keys):
     def change(zero):
         for index, state in adam(zero)["state"].items():
@@ -251,7 +253,70 @@ def test_other_optimizers_give_weights_only(copy, keys):
 
     copy.edit("optim", change)
     checkpoint = assert_as_in_deepspeed(copy.folder, without=["exp_avg"])
-    assert checkpoint.steps == {} and "not plain Adam" in checkpoint.notes[0]
+    assert checkpoint.steps == {} and "its state is left out" in checkpoint.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "settings", "saved", "ours"),
+    [
+        (optim.Lion, {"betas": (0.9, 0.9)}, ["exp_avg"], ["exp_avg"]),
+        (optim.Lion, {"betas": (0.9, 0.9)}, ["exp_avg", "exp_avg_sq"], ["exp_avg"]),
+        (optim.Adagrad, {"eps": 1e-10, "amsgrad": False}, ["exp_avg_sq"], ["sum"]),
+        (optim.Adagrad, {"eps": 1e-10, "lr_decay": 0}, ["sum"], ["sum"]),
+        (optim.SGD, {"nesterov": False, "momentum": 0.9}, *[["momentum_buffer"]] * 2),
+        (optim.SGD, {"nesterov": False, "momentum": 0}, [], []),
+        (
+            optim.Adam,
+            {"betas": (0.9, 0.9), "eps": 1e-8, "amsgrad": True},
+            *[["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]] * 2,
+        ),
+    ],
+)
+def test_each_optimizer_of_a_config_resumes_with_its_state(
+    copy, tmp_path, optimizer, settings, saved, ours
+):
+    def change(zero):
+        inner = adam(zero)
+        inner["param_groups"] = [
+            {"params": group["params"], "lr": 0.1, **settings} for group in inner["param_groups"]
+        ]
+        for index, state in inner["state"].items():
+            count = (
+                {} if saved in (["momentum_buffer"], ["exp_avg"], []) else {"step": state["step"]}
+            )
+            inner["state"][index] = dict.fromkeys(saved, state["exp_avg_sq"]) | count
+
+    copy.edit("optim", change)
+    import_checkpoint(copy.folder, tmp_path / "ours", None)
+    shape = job.JOBS["fp32_two_ranks"]
+    model = job.Model(shape.vocabulary, shape.hidden)
+    overspill.spill(model, {"overspill": {"paths": [tmp_path]}})
+    resumed = optimizer(job.parameter_groups(model), lr=0.1)
+    with pytest.warns(UserWarning, match="has a schedule|takes the settings"):
+        overspill.load_checkpoint(tmp_path / "ours", model, resumed)
+    expected = load_file(copy.folder / "expected.safetensors")
+    for name in (*MATRICES, *VECTORS):
+        state = resumed.state[model.get_parameter(name)]
+        assert state.keys() - {"step"} == set(ours)
+        assert all(torch.equal(state[key], expected[f"exp_avg_sq/{name}"]) for key in ours)
+
+
+def test_a_modules_extra_state_is_imported(copy, tmp_path):
+    class Counting(job.Model):
+        def get_extra_state(self):
+            return {}
+
+        def set_extra_state(self, state):
+            self.seen = state
+
+    extra = {"tokens": 7, "rates": [0.5]}
+    copy.edit("model", lambda state: state["module"].update(_extra_state=extra))
+    import_checkpoint(copy.folder, tmp_path / "ours", None)
+    shape = job.JOBS["fp32_two_ranks"]
+    model = Counting(shape.vocabulary, shape.hidden)
+    overspill.spill(model, {"overspill": {"paths": [tmp_path]}})
+    overspill.load_checkpoint(tmp_path / "ours", model, load_module_only=True)
+    assert model.seen == extra
 
 
 def test_an_optimizer_that_started_late_is_noted(copy):

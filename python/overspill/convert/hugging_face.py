@@ -39,6 +39,9 @@ class Description:
                 self.adapters[name] = {**json.loads(text), "inference_mode": True}
         elif model_name is not None:
             self._config = json.loads(base.to_json_string())
+            # It has the tokens that end a chat model's answers.
+            generation = self._fetch(transformers.GenerationConfig, required=False)
+            self._generation = generation and json.loads(generation.to_json_string())
         else:
             notes.append(
                 "The checkpoint has no model config, so only weights are written. See --model."

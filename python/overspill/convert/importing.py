@@ -70,7 +70,7 @@ def _state_of(zero: ZeroCheckpoint) -> dict[str, Any]:
             "frozen": list(zero.frozen),
             "excluded": zero.absent,
             "aliases": zero.aliases,
-            "values": {},
+            "values": zero.values,
         },
         "optimizer": _optimizer_of(zero),
         "lr_scheduler": None if schedule is None else {"kind": None, "state": schedule},
@@ -87,8 +87,9 @@ def _state_of(zero: ZeroCheckpoint) -> dict[str, Any]:
 
 
 def _optimizer_of(zero: ZeroCheckpoint) -> dict[str, Any] | None:
-    """None if the optimizer had a state that is not Adam's."""
-    if not zero.moments and zero.global_steps > zero.skipped_steps:
+    """None if the optimizer had a state that was not read."""
+    lacks_state = not zero.moments and zero.optimizer_kind != "SGD"
+    if lacks_state and zero.global_steps > zero.skipped_steps:
         return None
     groups = [
         {
@@ -100,8 +101,10 @@ def _optimizer_of(zero: ZeroCheckpoint) -> dict[str, Any] | None:
     state = {
         name: {
             "moments": list(moments),
-            "values": {"step": torch.tensor(zero.steps[name], dtype=torch.float64)},
+            "values": {"step": torch.tensor(zero.steps[name], dtype=torch.float64)}
+            if name in zero.steps
+            else {},
         }
         for name, moments in zero.moments.items()
     }
-    return {"kind": "Adam", "groups": groups, "state": state}
+    return {"kind": zero.optimizer_kind or "Adam", "groups": groups, "state": state}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 from overspill.zero_checkpoint.errors import damaged, mixed
 from overspill.zero_checkpoint.fields import Fields
 from overspill.zero_checkpoint.files import Extent
+from overspill.zero_checkpoint.plain import Converter, NotPlainError
 from overspill.zero_checkpoint.ranks import agreed
 from overspill.zero_checkpoint.tensors import LazyTensor, StoredTensor, share_of
 
@@ -16,6 +18,7 @@ class ModuleState:
     def __init__(self, models: list[Fields], trainable: Collection[str], notes: list[str]) -> None:
         self.frozen: dict[str, LazyTensor] = {}
         self.buffers: dict[str, LazyTensor] = {}
+        self.values: dict[str, Any] = {}
         self.absent: list[str] = []
         self._add_frozen(models, trainable)
         shared = models[0].section("shared_params", optional=True)  # the other ranks' is empty
@@ -60,12 +63,16 @@ class ModuleState:
         for name in parameters:
             if isinstance(placeholder := module.values.get(name), StoredTensor):
                 owners.setdefault(placeholder.extent, []).append(name)
+        converter = Converter()
         for name in module.names():
             value = module.values[name]
             if name in parameters or name in self.aliases:
                 continue
             if not isinstance(value, StoredTensor):
-                notes.append(f"The model's {name!r} is left out: it is not an ordinary tensor.")
+                try:
+                    self.values[name] = converter.convert(value)
+                except NotPlainError as reason:
+                    notes.append(f"The model's {name!r} is left out: {reason}.")
             elif name in buffer_names or value.numel:
                 self.buffers[name] = value.lazy()
             elif len(owners.get(value.extent, ())) == 1:

@@ -1,10 +1,10 @@
-"""The optimizer's groups, Adam's moments and step counts, and the loss scaler."""
+"""The optimizer's groups, moments and step counts, and the loss scaler."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,27 @@ from overspill.zero_checkpoint.plain import Converter, NotPlainError
 from overspill.zero_checkpoint.ranks import agreed
 from overspill.zero_checkpoint.tensors import LazyTensor, StoredTensor, is_count
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+class _Kind(NamedTuple):
+    """The optimizer's class is not saved, so it is known by its settings and its state."""
+
+    name: str
+    settings: set[str]  # those of _TELLING that each group has
+    moments: dict[str, str | None]  # saved name -> ours, or None for one that is never used
+
+
+# LAMB has Adam's state, but bounds on its trust ratio.
+_TELLING = {"betas", "eps", "nesterov", "max_coeff"}
+_ADAM: dict[str, str | None] = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+_KINDS = (
+    _Kind("Adam", {"betas", "eps"}, _ADAM),
+    _Kind("Adam", {"betas", "eps"}, {**_ADAM, "max_exp_avg_sq": "max_exp_avg_sq"}),
+    _Kind("Lion", {"betas"}, {"exp_avg": "exp_avg"}),
+    _Kind("Lion", {"betas"}, {"exp_avg": "exp_avg", "exp_avg_sq": None}),  # DeepSpeedCPULion
+    _Kind("Adagrad", {"eps"}, {"sum": "sum"}),
+    _Kind("Adagrad", {"eps"}, {"exp_avg_sq": "sum"}),  # DeepSpeedCPUAdagrad
+    _Kind("SGD", {"nesterov"}, {"momentum_buffer": "momentum_buffer"}),
+)
 
 
 class OptimizerState:
@@ -32,11 +52,16 @@ class OptimizerState:
         ]
         # DeepSpeed numbers its sub-groups in the order of the groups, as torch numbers its state.
         group_of = {i: g for g, indices in zip(self.groups, members, strict=True) for i in indices}
-        if agreed(self._optimizers, "optimizers", self._is_adam):
+        kind = agreed(self._optimizers, "optimizers", self._kind)
+        self.kind = None if kind is None else kind.name
+        if kind is not None:
             for index, group in group_of.items():
-                self._add_moments(index, group.get("step"))
+                self._add_moments(kind, index, group.get("step"))
         else:
-            notes.append("The optimizer is not plain Adam or AdamW, so its state is left out.")
+            notes.append(
+                "The optimizer is none of Adam, AdamW, Lion, Adagrad and SGD, so its state is "
+                "left out."
+            )
         # As text, since NaN differs from itself.
         agreed(self._optimizers, "hyperparameters", lambda file: repr(_settings(file)))
 
@@ -53,24 +78,29 @@ class OptimizerState:
             raise optimizer.malformed("param_groups")
         return members
 
-    def _is_adam(self, optimizer: Fields) -> bool:
-        """The class is not saved. LAMB has Adam's state, but bounds on its trust ratio."""
+    def _kind(self, optimizer: Fields) -> _Kind | None:
         groups = [group.values for group in optimizer.sections("param_groups")]
         states = [_state(optimizer, index).values for index in range(len(self._layout.names))]
-        return all(
-            "betas" in group and "eps" in group and "max_coeff" not in group for group in groups
-        ) and all(state.keys() - {"step"} == set(_MOMENTS) for state in states if state)
+        for kind in _KINDS:
+            if all(group.keys() & _TELLING == kind.settings for group in groups) and all(
+                state.keys() - {"step"} == kind.moments.keys() for state in states if state
+            ):
+                return kind
+        return None
 
-    def _add_moments(self, index: int, group_step: Any) -> None:
+    def _add_moments(self, kind: _Kind, index: int, group_step: Any) -> None:
         states = [_state(optimizer, index) for optimizer in self._optimizers]
-        step = agreed(states, "step counts", functools.partial(_step, default=group_step))
-        if step is None:
-            return
-        for key in _MOMENTS:
-            flats = [state.tensor(key) for state in states]
-            for name, tensor in self._layout.split(index, flats, f"{key}-").items():
-                self.moments.setdefault(name, {})[key] = tensor
-                self.steps[name] = step
+        if not agreed(states, "step counts", lambda state: bool(state.values)):
+            return  # before the first update, or SGD without momentum
+        # SGD keeps no count, and Lion needs none.
+        if kind.name in ("Adam", "Adagrad") or "step" in states[0].values:
+            step = agreed(states, "step counts", functools.partial(_step, default=group_step))
+            self.steps.update(dict.fromkeys(self._layout.names[index], step))
+        for key, ours in kind.moments.items():
+            if ours is not None:
+                flats = [state.tensor(key) for state in states]
+                for name, tensor in self._layout.split(index, flats, f"{key}-").items():
+                    self.moments.setdefault(name, {})[ours] = tensor
 
     def check_progress(self, model: Fields, scheduler: Any, notes: list[str]) -> None:
         """Only these counts and rates tie the optimizer's files to the model's."""
@@ -79,7 +109,7 @@ class OptimizerState:
         step = max(self.steps.values(), default=applied)
         if step == applied:
             return
-        cause = f"Adam has made {step} updates, but the job {applied}"
+        cause = f"{self.kind} has made {step} updates, but the job {applied}"
         rates = [group.get("lr") for group in self.groups]
         match scheduler:
             case {"_last_lr": list(last)} if all(isinstance(rate, float) for rate in last):
@@ -96,13 +126,14 @@ class OptimizerState:
 
 
 def _state(optimizer: Fields, index: int) -> Fields:
-    return Fields(optimizer.path, optimizer.get("state", dict).get(index, {}), "state")
+    state = Fields(optimizer.path, optimizer.get("state", dict).get(index, {}), "state")
+    # Older versions of PyTorch give SGD without momentum a buffer that is None.
+    is_empty = all(value is None for value in state.values.values())
+    return Fields(optimizer.path, {}, "state") if is_empty else state
 
 
-def _step(state: Fields, default: Any) -> int | None:
-    """None before the first update. Some fused optimizers count in the group instead."""
-    if not state.values:
-        return None
+def _step(state: Fields, default: Any) -> int:
+    """Some fused optimizers count in the group instead."""
     step = state.values.get("step", default)
     if isinstance(step, StoredTensor) and step.numel == 1:
         step = step.lazy().read(0, 1).item()

@@ -37,10 +37,12 @@ class ZeroCheckpoint:
     weights: dict[str, LazyTensor]  # trainable: the masters, in their stored dtype
     frozen: dict[str, LazyTensor]
     buffers: dict[str, LazyTensor]
+    values: dict[str, Any]  # the rest of the state dict, such as modules' extra state
     aliases: dict[str, str]  # alias -> a name in `weights` or `frozen`
     absent: list[str]  # weights that the files name, but hold no values of
-    moments: dict[str, dict[str, LazyTensor]]  # "exp_avg" and "exp_avg_sq", after the first update
-    steps: dict[str, int]  # Adam's t, for each name in `moments`
+    optimizer_kind: str | None  # "Adam", "Lion", "Adagrad" or "SGD"; None if its state is left out
+    moments: dict[str, dict[str, LazyTensor]]  # by torch.optim's names, after the first update
+    steps: dict[str, int]  # the updates of each name in `moments`, if they are counted
     groups: list[dict[str, Any]]  # hyperparameters, and under "params" the names
     lr_scheduler: dict[str, Any] | None
     loss_scaler: dict[str, Any] | None  # "scale", "hysteresis_left", "clean_updates", if dynamic
@@ -73,8 +75,10 @@ def read_zero_checkpoint(folder: str | os.PathLike[str], tag: str | None = None)
         weights=weights,
         frozen=module.frozen,
         buffers=module.buffers,
+        values=module.values,
         aliases=module.aliases,
         absent=module.absent,
+        optimizer_kind=optimizer.kind,
         moments=optimizer.moments,
         steps=optimizer.steps,
         groups=optimizer.groups,

@@ -141,6 +141,9 @@ def test_workers_go_on_as_they_would(data, persistent, tmp_path):
         assert_identical(trained(resumed, tmp_path / f"checkpoint-{stop}"), expected)
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers.Trainer, "get_resumed_dataloader"), reason="it came after 5.17"
+)
 def test_a_trainer_that_finds_its_own_place_in_the_data_keeps_it(unbroken, tmp_path):
     batch, seen = {"x": torch.ones(2, 8)}, []
 

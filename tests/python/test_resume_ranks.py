@@ -11,6 +11,7 @@ import transformers
 from hf_support import checkpoints_in, our_trainer, rows, tensors_in, trained
 from ranks_support import on_ranks
 from support import assert_identical, tiny, weights
+from test_hf_resume import ROWS, Masking, Stream, make
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 import overspill
@@ -257,6 +258,41 @@ def timers_that_disagree(folder):
 
 def test_a_timer_on_one_rank_saves_and_stops_all(tmp_path):
     on_ranks(2, timers_that_disagree, tmp_path)
+
+
+def resume_random_data(folder):
+    class Batches(torch.utils.data.BatchSampler):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            order = torch.randperm(24, generator=torch.Generator().manual_seed(self.epoch))
+            return iter(order.view(-1, 2).tolist())
+
+    class Batching(overspill.hf.Trainer):
+        def get_train_dataloader(self):
+            batches = Batches(range(24), 2, False)
+            loader = torch.utils.data.DataLoader(
+                ROWS * 2, batch_sampler=batches, collate_fn=self.data_collator
+            )
+            return self.accelerator.prepare(loader)
+
+    for name, kind, data in (("stream", None, Stream()), ("batches", Batching, ROWS)):
+
+        def run(seed, *resume, name=name, kind=kind, data=data, **changes):
+            keywords = {"train_dataset": data, "data_collator": Masking()}
+            trainer = make(folder, kind, seed, keywords, output_dir=folder / name, **changes)
+            trainer.args.max_steps = 6
+            return trained(trainer, *resume)[-1], weights(trainer.model)
+
+        expected = run(0, save_steps=5)
+        assert_identical(run(1, folder / name / "checkpoint-5", save_strategy="no"), expected)
+
+
+def test_a_trainer_on_two_ranks_gets_the_same_batches(tmp_path):
+    on_ranks(2, resume_random_data, tmp_path)
 
 
 def save_on_each_host(folder):

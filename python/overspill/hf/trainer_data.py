@@ -69,7 +69,8 @@ class DataProgress:
                     iter(self._base_loader)
             if not self._has_workers:
                 first = saved["epoch_start" if self.saved else "now"]["own"]
-                self._own.prime(first, lambda: next(iter(self._loader), None))
+                # Accelerate's loader would wait for the other ranks, which may not need this.
+                self._own.prime(first, lambda: next(iter(self._base_loader), None))
             self._own.restore(saved["now"]["own"])
         return control
 

@@ -143,8 +143,7 @@ def test_trouble_on_one_rank_ends_all_and_is_reported_once(job, prepare, status,
 def note_random_numbers_and_fill_rank_1s_drive():
     before_step(lambda step: print("drew", torch.rand(()).item(), file=sys.stderr))
     if rank() == 1:
-        usage = mock.Mock(disk_usage=lambda _: mock.Mock(free=0))
-        mock.patch("overspill.finetune.checkpoints.shutil", usage).start()
+        mock.patch("overspill.finetune.checkpoints.free_bytes", return_value=0).start()
 
 
 def test_added_ranks_draw_numbers_of_their_own_and_agree_that_there_is_no_room(job):

@@ -336,6 +336,8 @@ def test_gradients_of_weights_used_twice_do_not_wait_in_ram(dtype, tmp_path):
     for model in models:
         model[2].weight.register_hook(lambda total: sums.append(type(total)))
         for step in range(2):
+            if dtype.itemsize == 2:  # from a third pass, the paged sum would be the more precise
+                model.zero_grad()
             penalty = sum(parameter.pow(2).sum() for parameter in model.parameters())
             loss = mlp_loss(model, step) - mlp_loss(model, 5) + penalty / 100
             loss.backward(retain_graph=True)

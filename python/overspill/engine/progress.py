@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from overspill import _core
 from overspill.checkpoint.tensors import Reader
-from overspill.engine.unfinished_batch import UnfinishedBatch
 
 if TYPE_CHECKING:
     from overspill.engine.loop import Engine
@@ -82,7 +81,7 @@ class EngineProgress:
         """With no plan only the weights were loaded, which ends the batch that was under way."""
         engine = self._engine
         engine._step_applied = engine._awaits_step = engine._in_backward = engine._stepping = False
-        engine._unfinished = UnfinishedBatch()
+        engine._hold_batch()  # the loaded one, if any, in the place of the old
         if planned is None:
             engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
             engine._has_gradients = False
@@ -92,9 +91,6 @@ class EngineProgress:
         for name, value in planned.get("loss_scaler", {}).items():
             setattr(engine._scaler, name, value)
         engine._has_gradients = planned["has_gradients"]
-        if engine._has_gradients and engine._config.zero_stage >= 2:
-            groups = engine.optimizer.param_groups if engine.optimizer else []
-            engine._unfinished = UnfinishedBatch(p for group in groups for p in group["params"])
         engine._grad_norm = planned["grad_norm"]
         engine._show_loss_scale()
 

@@ -71,10 +71,13 @@ BlockedSignals::~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nul
 
 ThreadRefused::ThreadRefused(std::error_code error)
     : Error("Cannot start a thread: " + error.message() +
-            ". Raise the limit on processes (ulimit -u)."),
+            (error == std::errc::not_enough_memory
+                 ? ". Raise the limit on address space (ulimit -v)."
+                 : ". Raise the limit on processes (ulimit -u).")),
       cause(error) {}
 
 size_t usable_cores() {
+  const AllOpenMpPlaces places;
   return std::clamp<size_t>(allowed_cpus().size(), 1, cpu_quota().value_or(kMostCpus));
 }
 

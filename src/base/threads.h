@@ -11,6 +11,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/thread_start.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -44,10 +45,15 @@ template <typename Action>
 std::thread start_thread(const char* name, Action action) {
   const BlockedSignals blocked;
   try {
-    return std::thread([name, action = std::move(action)] {
+    const AllOpenMpPlaces places;
+    const ThreadDataGuard guard;
+    std::thread thread([name, guard, action = std::move(action)] {
+      guard.take_data();
       pthread_setname_np(pthread_self(), name);
       action();
     });
+    guard.wait_for_data();
+    return thread;
   } catch (const std::system_error& error) {
     throw ThreadRefused(error.code());
   }

@@ -17,6 +17,7 @@ enum class Medium : uint8_t {
   kVirtualDisk,  // only its speed can tell what lies behind it
   kUnknown,
   kFuse,
+  kSandbox,    // gVisor's overlay, which does not tell whether RAM or a drive lies behind it
   kRemovable,  // on USB, or an SD card
   kNetwork,
   kSpinningDisk,

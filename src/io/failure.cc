@@ -51,6 +51,7 @@ void throw_storage_error(std::string_view action, int error) {
   const std::string message =
       fmt::format("Cannot {}: {}. {}", action, describe_errno(error), cure(error));
   if (error == EACCES || error == EPERM) throw Forbidden(message);
+  if (error == ENOSPC || error == EDQUOT) throw NoSpace(message);
   throw StorageError(message);
 }
 

@@ -15,6 +15,12 @@ class Forbidden : public StorageError {
   using StorageError::StorageError;
 };
 
+// The drive, or the user's quota on it, is full. Trying again may help once space is freed.
+class NoSpace : public StorageError {
+ public:
+  using StorageError::StorageError;
+};
+
 // The system's words for `error`, such as "Input/output error".
 std::string describe_errno(int error);
 

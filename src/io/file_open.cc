@@ -1,6 +1,8 @@
 // File::open and File::scratch: getting both descriptors, and finding out if direct I/O works.
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 
 #include <array>
@@ -78,6 +80,29 @@ Descriptors create_and_unlink(const std::filesystem::path& folder, std::string_v
   return {std::move(buffered), std::move(direct)};
 }
 
+// WSL's Windows drives lose track of an open file once its name is gone.
+void require_use_without_name(const Descriptor& file, std::string_view action) {
+  if (uninterrupted([&] { return ftruncate(file.get(), 0); }) == 0 || errno != ENOENT) return;
+  throw StorageError(fmt::format(
+      "Cannot {}: this file system cannot keep a file that has no name. Choose a folder on a Linux "
+      "file system; under WSL, one outside /mnt.",
+      action));
+}
+
+// Btrfs writes each change to new space, which no reservation covers, unless the file gets this
+// flag while it is empty. It refuses the flag beside those for compression, even if they are
+// cleared in the same call. Other file systems refuse it always, and most do not need it.
+void overwrite_in_place(const Descriptor& file) {
+  int flags = 0;
+  if (ioctl(file.get(), FS_IOC_GETFLAGS, &flags) != 0) return;
+  if (constexpr int kCompression = FS_COMPR_FL | FS_NOCOMP_FL; (flags & kCompression) != 0) {
+    flags &= ~kCompression;
+    ioctl(file.get(), FS_IOC_SETFLAGS, &flags);
+  }
+  flags |= FS_NOCOW_FL;
+  ioctl(file.get(), FS_IOC_SETFLAGS, &flags);
+}
+
 struct stat status_of(const Descriptor& descriptor, std::string_view action) {
   struct stat status{};
   if (fstat(descriptor.get(), &status) != 0) throw_storage_error(action, errno);
@@ -125,6 +150,8 @@ File File::scratch(const std::filesystem::path& folder) {
   if (folder.empty()) throw_storage_error("create a scratch file in a folder with no name", ENOENT);
   std::optional<Descriptors> file = create_unnamed(folder);
   if (!file) file = create_and_unlink(folder, action);
+  require_use_without_name(file->buffered, action);
+  overwrite_in_place(file->buffered);
   const bool direct = file->direct.valid() && writes_direct(file->direct, action);
   return {std::move(name), file->buffered.release(), direct ? file->direct.release() : -1};
 }

@@ -22,12 +22,13 @@ struct MediumNames {
   std::string_view phrase;
 };
 
-constexpr std::array<MediumNames, 9> kMediumNames{{
+constexpr std::array<MediumNames, 10> kMediumNames{{
     {"nvme", "an NVMe drive"},
     {"ssd", "an SSD that is not NVMe"},
     {"virtual_disk", "a virtual disk"},
     {"unknown", "a drive of unknown kind"},
     {"fuse", "a FUSE file system"},
+    {"sandbox", "gVisor's overlay"},
     {"removable", "a USB drive or an SD card"},
     {"network", "network storage"},
     {"spinning_disk", "a spinning disk"},
@@ -106,6 +107,7 @@ class Descent {
   Medium through_mount(const Mount& mount, int depth) {
     if (mount.type == "overlay") {
       add_layer("overlay");
+      if (is_gvisor()) return Medium::kSandbox;
       const std::optional<Mount> upper = mount_of(mount.upper_folder, depth);
       return upper && upper->type != "overlay" ? through_mount(*upper, depth + 1)
                                                : Medium::kUnknown;
@@ -148,6 +150,11 @@ class Descent {
     Medium worst = Medium::kNvme;
     for (const fs::path& part : parts) worst = std::max(worst, through_device(part, depth + 1));
     return worst;
+  }
+
+  // gVisor gives this date for its kernel.
+  [[nodiscard]] bool is_gvisor() const {
+    return attribute(root_ / "proc/version").ends_with("#1 SMP Sun Jan 10 15:06:54 PST 2016");
   }
 
   // In a container the path is the host's, and means nothing here.
@@ -196,6 +203,9 @@ std::optional<Drawback> drawback_of(Medium medium) {
   switch (medium) {
     case Medium::kRam:
       return Drawback{"What spills there still takes RAM, outside the `memory` budget.", cure};
+    case Medium::kSandbox:
+      return Drawback{"That may be kept in RAM, outside the `memory` budget.",
+                      "Name a folder on a mounted volume in `paths`."};
     case Medium::kSpinningDisk:
       return Drawback{"Such a disk is tens of times slower than an NVMe drive.", cure};
     case Medium::kNetwork:

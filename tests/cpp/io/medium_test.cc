@@ -46,6 +46,14 @@ class MediumTest : public testing::Test {
   TempFolder root_;
 };
 
+TEST_F(MediumTest, SaysThatTheOverlayOfGvisorMayBeRam) {
+  mount("0:90", "/", "overlay none rw");
+  EXPECT_EQ(backing("/scratch").medium, Medium::kUnknown);
+  put("proc/version", "Linux version 4.4.0 #1 SMP Sun Jan 10 15:06:54 PST 2016");
+  EXPECT_EQ(backing("/scratch").describe(), "on gVisor's overlay (overlay)");
+  EXPECT_TRUE(drawback_of(backing("/scratch").medium).has_value());
+}
+
 TEST_F(MediumTest, TellsEachKindOfDisk) {
   struct Case {
     const char* place;

@@ -15,7 +15,8 @@ namespace overspill {
 // A fixed address for a tensor, for code that needs raw pointers to many tensors at once, as
 // torch.save and safetensors do. It maps a scratch file, so any number of mirrors can be in use
 // without RAM running out. The address is safe to read and write for as long as the mirror lives.
-// Thread-safe; it throws what Engine throws, and StorageError for its own file.
+// Thread-safe; it throws what Engine throws, and StorageError for its own file, whose space it
+// takes when it is made.
 class Mirror {
  public:
   Mirror(Engine engine, TensorRef tensor);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/checksum.h"
+#include "base/unlocked.h"
 #include "engine/core.h"
 #include "overspill/error.h"
 
@@ -20,12 +21,15 @@ Mirror::Mirror(Engine engine, TensorRef tensor) : Mirror(std::move(engine), tens
 Mirror::Mirror(Engine engine, uint64_t size_bytes)
     : engine_(std::move(engine)), size_bytes_(size_bytes) {
   Core& core = *engine_.core_;
-  {
-    const Lock lock = core.enter();
+  Lock lock = core.enter();
+  if (!core.mirror_file) {
+    std::unique_ptr<IoQueue> queue;
+    unlocked(lock, [&] { queue = core.new_queue(); });  // it may warn
     if (!core.mirror_file) {
-      core.mirror_file = std::make_unique<MirrorFile>(core.options.paths.front(), core.new_queue());
+      core.mirror_file = std::make_unique<MirrorFile>(core.options.paths.front(), std::move(queue));
     }
   }
+  lock.unlock();
   data_ = core.mirror_file->map(size_bytes_);
 }
 
@@ -56,7 +60,7 @@ void Mirror::copy_in(std::span<std::byte> values, uint64_t generation) {
   Core& core = *engine_.core_;
   const std::scoped_lock lock(mutex_);
   generation_.reset();
-  core.mirror_file->copy(Direction::kWrite, data_, 0, values);
+  core.mirror_file->write(data_, values);
   core.traffic.bytes_written += values.size();
   checksums_.clear();
   for (uint64_t at = 0; at < values.size(); at += kPieceBytes) {
@@ -73,7 +77,7 @@ bool Mirror::changed() const {
   const Arena buffer(kPieceBytes);
   for (size_t i = 0; i < checksums_.size(); ++i) {
     const std::span piece(buffer.at(0), std::min(kPieceBytes, size_bytes() - i * kPieceBytes));
-    core.mirror_file->copy(Direction::kRead, data_, i * kPieceBytes, piece);
+    core.mirror_file->read(data_, i * kPieceBytes, piece);
     core.traffic.bytes_read += piece.size();
     if (checksum(piece) != checksums_[i]) return true;
   }

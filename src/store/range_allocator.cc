@@ -1,6 +1,7 @@
 #include "store/range_allocator.h"
 
 #include <iterator>
+#include <new>
 
 namespace overspill {
 
@@ -16,7 +17,15 @@ std::optional<uint64_t> RangeAllocator::allocate(uint64_t size_bytes) {
 
 void RangeAllocator::release(uint64_t offset, uint64_t size_bytes) {
   used_bytes_ -= size_bytes;
-  add_gap(offset, size_bytes);
+  try {
+    add_gap(offset, size_bytes);
+  } catch (const std::bad_alloc&) {  // destructors call this, so the range is given up
+    used_bytes_ += size_bytes;
+  }
+}
+
+uint64_t RangeAllocator::largest_gap_bytes() const {
+  return by_size_.empty() ? 0 : by_size_.rbegin()->first;
 }
 
 void RangeAllocator::resize(uint64_t capacity_bytes) {

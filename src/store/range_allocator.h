@@ -13,6 +13,7 @@ class RangeAllocator {
  public:
   [[nodiscard]] uint64_t capacity_bytes() const { return capacity_bytes_; }
   [[nodiscard]] uint64_t used_bytes() const { return used_bytes_; }
+  [[nodiscard]] uint64_t largest_gap_bytes() const;
 
   // `size_bytes` is above zero.
   std::optional<uint64_t> allocate(uint64_t size_bytes);

@@ -3,6 +3,10 @@
 // Everything here is thread-safe, and each handle keeps its engine running. The first failed read
 // or write sticks: every later call throws the same StorageError. A forked child may destroy
 // handles, but any other call there throws Error.
+//
+// A full drive does not stick, and loses nothing. A call that needs more disk space than is
+// reserved asks for it first, and throws StorageError if there is none. If a drive refuses a write
+// all the same, calls that need that write wait for space; a Snapshot needs none.
 #pragma once
 
 #include <chrono>
@@ -34,6 +38,10 @@ struct EngineOptions {
   IoBackend io = IoBackend::kAuto;
   // How long a request waits for room that only other leases can free, before it throws.
   std::chrono::milliseconds lease_timeout = std::chrono::minutes(1);
+  // How long a call waits for space on a drive that has refused a write, before it throws.
+  std::chrono::milliseconds space_timeout = std::chrono::minutes(10);
+  // The RAM that may be taken now, outside the budget, for stashes that find the drives full.
+  std::function<uint64_t()> spare_memory_bytes;
   // Runs ten times a second on a thread that is waiting, and may throw to end the wait, as for
   // Ctrl-C. The engine stays usable.
   std::function<void()> check_interrupt;
@@ -148,7 +156,8 @@ class Engine {
 
   // Checks the budget and reserves disk space for `new_bytes` beside the tensors that exist, so
   // that a job that cannot work is refused before it starts. `new_state_bytes` of them are
-  // optimizer state, which is the last to get memory.
+  // optimizer state, which is the last to get memory. `largest_tensor_bytes` is 0 if none of them
+  // are weights; weights that are made later then ask for space of their own.
   void expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes = 0);
 
   // Takes at least this much out of the budget for a stage: memory of the caller's, in which it
@@ -176,6 +185,10 @@ class Engine {
   // gradient is changed or the next step is recorded. Throws Error, and records nothing, for a
   // step below 1 or tensors that do not match.
   void defer_update(const UpdateRule& rule, const UpdateTensors& tensors);
+
+  // Applies the update that the tensor is owed. After this for each weight, a step's calls of
+  // defer_update do not wait for a full drive, which could otherwise end the step halfway.
+  void finish_update(const TensorRef& tensor);
 
   // Starts on what is expected next.
   void read_ahead();

@@ -19,7 +19,8 @@ struct Version;
 // drives. If neither has room, the change waits until it has been read, so keep reading.
 //
 // For one thread at a time, which need not be the one that made it. Tensors are named by their
-// index. A failure of the scratch files throws StorageError, and sticks.
+// index. A failure of the scratch files throws StorageError, and sticks. Reading a snapshot needs
+// no space on the scratch drives.
 class Snapshot {
  public:
   struct Chunk {

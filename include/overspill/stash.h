@@ -15,8 +15,9 @@ namespace overspill {
 // those that were made before it, the newest first. Thread-safe; it throws what Engine throws.
 class Stash {
  public:
-  // Copies the data, and returns before it is written. A disk that has no room for it throws
-  // StorageError, and the engine stays usable.
+  // Copies the data, and returns before it is written. If the drives are full, the copy stays in
+  // RAM while EngineOptions::spare_memory_bytes allows. Otherwise this throws StorageError, and the
+  // engine stays usable.
   Stash(Engine engine, std::span<const std::byte> data);
 
   // For a caller that fills and reads pieces() itself, as a GPU's copies do. It holds zeros.
@@ -35,10 +36,13 @@ class Stash {
   void read(std::span<std::byte> target);
 
  private:
+  void make_pieces(uint64_t most_piece_bytes);
+
   Engine engine_;
   uint64_t size_bytes_;
   std::optional<uint64_t> checksum_;
   std::vector<TensorRef> pieces_;
+  std::vector<std::byte> in_memory_;  // in the place of the pieces
 };
 
 }  // namespace overspill

@@ -40,6 +40,9 @@ _COUNTERS = (
     *("bytes_sent", "bytes_received", "bytes_fetched", "rank_wait_seconds", "rounds"),
 )
 
+# How long training waits for a drive that has refused a write into reserved space.
+SPACE_TIMEOUT_SECONDS = 600.0
+
 _MOUNT_ROOTS = ("/", "/mnt", "/media")
 _STAGE_SIZES = (
     "stage_peak_bytes",
@@ -200,6 +203,7 @@ class Runtime:
             len(job.local_ranks()),
             None if self.device.is_host else end_a_copy,
             self.settings.io_tuning(),
+            SPACE_TIMEOUT_SECONDS,
         )
         for note in engine.notes():
             if note not in _notes_logged:

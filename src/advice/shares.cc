@@ -37,6 +37,10 @@ Footprint footprint_of(const PlannedJob& job) {
     sums.weight_bytes += weight_bytes;
     sums.paged_bytes += weight_bytes + gradient_bytes;
     sums.total_bytes += std::reduce(state.begin(), state.end(), weight_bytes + gradient_bytes);
+    // From its third micro-batch, a 16-bit gradient has a carry of its own size.
+    if (job.accumulation > 2 && weight.gradient_type && element_bytes(*weight.gradient_type) == 2) {
+      sums.total_bytes += gradient_bytes;
+    }
   }
   return sums;
 }

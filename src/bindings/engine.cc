@@ -11,7 +11,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/checksum.h"
+#include "base/clock.h"
 #include "bindings/bindings.h"
+#include "overspill/config.h"
 #include "overspill/mirror.h"
 #include "overspill/stash.h"
 
@@ -199,7 +201,8 @@ void bind_engine(nb::module_& module) {
       .def(
           "__init__",
           [](Engine* self, uint64_t memory_bytes, std::vector<std::filesystem::path> paths,
-             IoBackend io, size_t local_ranks, nb::handle end_a_copy, const IoTuning& io_tuning) {
+             IoBackend io, size_t local_ranks, nb::handle end_a_copy, const IoTuning& io_tuning,
+             double space_timeout_seconds) {
             EngineOptions options;
             options.memory_bytes = memory_bytes;
             options.paths = std::move(paths);
@@ -207,6 +210,12 @@ void bind_engine(nb::module_& module) {
             options.io_tuning = io_tuning;
             options.check_interrupt = run_signal_handlers;
             options.warn = log_warning;
+            options.space_timeout = std::chrono::duration_cast<std::chrono::milliseconds>(
+                std::chrono::duration<double>(space_timeout_seconds));
+            options.spare_memory_bytes = [] {
+              const auto limits = memory_limits();
+              return limits ? limits->default_budget_bytes() : 0;
+            };
             options.local_ranks = local_ranks;
             if (!end_a_copy.is_none()) {
               options.end_a_copy = [end_a_copy] {
@@ -218,6 +227,7 @@ void bind_engine(nb::module_& module) {
           },
           "memory_bytes"_a, "paths"_a, "io"_a, "local_ranks"_a = 1, "end_a_copy"_a = nb::none(),
           "io_tuning"_a = IoTuning(),
+          "space_timeout_seconds"_a = to_seconds(EngineOptions().space_timeout),
           "`end_a_copy` is borrowed, and must outlive the engine's tensors.")
       .def("notes", &Engine::notes)
       .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a,
@@ -251,6 +261,10 @@ void bind_engine(nb::module_& module) {
       .def("acquire", &acquire, "accesses"_a, "in_order"_a = true, ReleaseGil())
       .def("defer_update", &defer_update, "rule"_a, "weight"_a, "remainder"_a.none(), "gradient"_a,
            "moments"_a, ReleaseGil())
+      .def(
+          "finish_update",
+          [](Engine& self, const TensorHandle& handle) { self.finish_update(handle.tensor); },
+          "tensor"_a, ReleaseGil())
       .def("read_ahead", &Engine::read_ahead)
       .def("end_step", &Engine::end_step, ReleaseGil())
       .def("trim_heap", &Engine::trim_heap, ReleaseGil())

@@ -5,6 +5,7 @@
 
 #include "base/unlocked.h"
 #include "engine/checked_update.h"
+#include "io/failure.h"
 
 namespace overspill {
 namespace {
@@ -62,8 +63,7 @@ void ChunkJob::store(const NodeRef& node, std::span<const size_t> chunks) {
     for (size_t i = 0; i < chunks.size(); ++i) node->work[chunks[i]].sum_of_squares = sums[i];
     context_.announce();  // step() needs the norm, not the write
   }
-  unlocked(context_.lock, [&] { write(); });
-  mark_stored();
+  if (write()) mark_stored();
 }
 
 void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
@@ -90,12 +90,54 @@ void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
 
   if (std::ranges::none_of(pieces_, &Piece::needs_write)) return;
   context_.announce();  // compute can have the new weights while they are written
-  unlocked(context_.lock, [&] { write(); });
-  mark_stored();
+  if (write()) {
+    mark_stored();
+  } else {
+    park_staged();
+  }
   for (Piece& piece : pieces_) {
     if (!piece.staged || !piece.checksum) continue;
     piece.staged = !context_.offer(*piece.node, chunk, piece.data, *piece.checksum);
   }
+}
+
+bool ChunkJob::unpark(const NodeRef& node, size_t chunk) {
+  const std::shared_ptr<Block> parked = node->chunks[chunk].block;
+  pieces_.push_back({.node = node,
+                     .chunk = chunk,
+                     .data = {parked->memory->data(), node->bytes_of(chunk)},
+                     .needs_write = true,
+                     .checksum = parked->checksum});
+  node->set_busy(chunk, true);
+  if (!write()) return false;
+  node->chunks[chunk].block = pieces_.front().block;  // a frame with newer values stays dirty
+  return true;
+}
+
+void ChunkJob::preview(const NodeRef& node, size_t chunk, std::span<std::byte> target) {
+  const std::shared_ptr<Update> update = node->owed;
+  std::vector<NodeRef> parts = update->outputs;
+  parts.push_back(update->gradient);
+  pieces_.reserve(parts.size());
+  for (const NodeRef& part : parts) {
+    const Chunk& state = part->chunks[chunk];
+    const bool staged = part != node;
+    pieces_.push_back(
+        {.node = part,
+         .chunk = chunk,
+         .data = staged ? std::span(context_.frames.take_staging(), part->bytes_of(chunk)) : target,
+         .staged = staged,
+         .needs_read = !state.loaded,
+         .block = state.block});
+    part->set_busy(chunk, true);
+  }
+  unlocked(context_.lock, [&] {
+    context_.io.read_unverified(copies_to_read());
+    for (const Piece& piece : pieces_) {
+      if (!piece.needs_read) std::ranges::copy(piece.node->in_frame(chunk), piece.data.begin());
+    }
+    update_pieces(update->rule);
+  });
 }
 
 void ChunkJob::claim(const NodeRef& node, size_t chunk, bool needs_write) {
@@ -141,7 +183,29 @@ void ChunkJob::mark_loaded() {
   }
 }
 
-void ChunkJob::write() {
+// Returns false if a drive has no space. Any of the pieces' blocks may then hold a part of the
+// write, but a chunk that is in a frame stays dirty.
+bool ChunkJob::write() {
+  try {
+    unlocked(context_.lock, [&] { write_pieces(); });
+  } catch (const NoSpace& error) {
+    context_.shortage.note_refusal(error.what());
+    return false;
+  }
+  if (std::ranges::any_of(pieces_, [](const Piece& piece) { return piece.block != nullptr; }))
+    context_.shortage.note_write();
+  return true;
+}
+
+void ChunkJob::park_staged() {
+  for (const Piece& piece : pieces_) {
+    if (!piece.staged || !piece.checksum) continue;
+    piece.node->chunks[piece.chunk].block = Block::in_memory(piece.data, *piece.checksum);
+    context_.shortage.note_parked({piece.node, piece.chunk});
+  }
+}
+
+void ChunkJob::write_pieces() {
   std::vector<BlockCopy> copies;
   for (Piece& piece : pieces_) {
     if (!piece.needs_write) continue;
@@ -149,7 +213,7 @@ void ChunkJob::write() {
       piece.block.reset();
       continue;
     }
-    if (!piece.block || piece.block_is_pinned) {
+    if (!piece.block || piece.block_is_pinned || piece.block->memory) {
       piece.block = context_.drives.allocate(round_up(piece.data.size(), kIoAlignment));
     }
     piece.block->checksum = piece.checksum ? *piece.checksum : checksum(piece.data);

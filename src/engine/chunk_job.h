@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/node.h"
+#include "engine/shortage.h"
 #include "store/block_io.h"
 #include "store/drives.h"
 #include "store/frames.h"
@@ -26,6 +27,7 @@ class ChunkJob {
   struct Context {
     Frames& frames;
     Drives& drives;
+    Shortage& shortage;
     BlockIo& io;
     Lock& lock;
     std::function<void()> announce;  // tells callers that something they wait for may be ready
@@ -43,17 +45,22 @@ class ChunkJob {
   void sum(const NodeRef& node, size_t chunk);
   void store(const NodeRef& node, std::span<const size_t> chunks);
   void update(const std::shared_ptr<Update>& update, size_t chunk);
+  // Moves a chunk's block from memory to a drive. Returns whether there was space.
+  bool unpark(const NodeRef& node, size_t chunk);
+  // Puts into `target`, a staging buffer, what the node's chunk will hold after the update that it
+  // is owed. It changes and writes nothing. Each other tensor of the update takes a buffer.
+  void preview(const NodeRef& node, size_t chunk, std::span<std::byte> target);
 
  private:
   struct Piece {
     NodeRef node;
     size_t chunk;
     std::span<std::byte> data;  // in the node's frame, or else in a staging buffer
-    bool staged;
-    bool needs_read;
-    bool needs_write;
-    std::shared_ptr<Block> block;
-    bool block_is_pinned;
+    bool staged = false;
+    bool needs_read = false;
+    bool needs_write = false;
+    std::shared_ptr<Block> block{};
+    bool block_is_pinned = false;
     bool all_zeros = false;
     std::optional<uint64_t> checksum{};  // of the data to write, if it is known
   };
@@ -63,7 +70,9 @@ class ChunkJob {
   void read() { context_.io.read(copies_to_read()); }
   void update_pieces(const UpdateRule& rule);
   void mark_loaded();
-  void write();
+  bool write();
+  void write_pieces();
+  void park_staged();
   void mark_stored();
 
   const Context& context_;

@@ -59,19 +59,21 @@ Core::Core(EngineOptions engine_options)
     : options(checked(std::move(engine_options))),
       process_id(getpid()),
       backend(choose_backend(options.io)),
-      new_queue(queue_factory(backend.backend, options.io_tuning.depth, options.wrap_queue)),
+      queue_supply(backend.backend, options),
       drives(options.paths, new_queue),
       frames(options.memory_bytes / std::max<size_t>(options.local_ranks, 1),
              {.local_ranks = options.local_ranks}, options.end_a_copy != nullptr),
       tuning(settled(options.io_tuning, frames.layout())),
       read_ahead(frames, workers),
-      pager(frames, workers, read_ahead, options),
-      workers(mutex, frames, drives, traffic, meter, make_ios(*this),
+      pager(frames, workers, read_ahead, disk_space, options),
+      workers(mutex, frames, drives, shortage, traffic, meter, make_ios(*this),
               {.on_room = [this] { read_ahead.advance(); },
                .on_task_end = [this] { std::ranges::for_each(drains, &Drain::wake); },
                .offer = std::bind_front(Drain::offer, std::ref(*this)),
-               .check_interrupt = options.check_interrupt}) {
+               .check_interrupt = options.check_interrupt,
+               .warn = options.warn}) {
   if (!backend.note.empty()) notes.push_back(backend.note);
+  if (const auto note = queue_supply.end_start()) notes.push_back(*note);
   std::ranges::copy(drives.notes(), std::back_inserter(notes));
 }
 
@@ -91,14 +93,14 @@ bool Core::forked() const { return getpid() != process_id; }
 void Core::add(Node& node) {
   node.birth = ++births;
   nodes.insert(&node);
-  (node.role == Role::kStashed ? stash_bytes : tensor_bytes) += node.frame_bytes();
+  if (node.role != Role::kStashed) tensor_bytes += node.frame_bytes();
   if (node.role == Role::kWeight) weight_bytes += node.frame_bytes();
   read_ahead.add(node);
 }
 
 void Core::remove(Node& node) {
   nodes.erase(&node);
-  (node.role == Role::kStashed ? stash_bytes : tensor_bytes) -= node.frame_bytes();
+  if (node.role != Role::kStashed) tensor_bytes -= node.frame_bytes();
   if (node.role == Role::kWeight) weight_bytes -= node.frame_bytes();
   read_ahead.remove(node);
 }
@@ -114,6 +116,8 @@ TensorRef create_tensor(const std::shared_ptr<Core>& core, DType type, uint64_t 
   auto node = std::make_shared<Node>(core->frames, type, count, role, key ? *key : core->next_key++,
                                      core->options.chunk_elements);
   if (count > 0 && role != Role::kStashed) core->frames.make_resident(*node);
+  // A gradient of zeros may wait beside its predecessor, so it asks only when it is written.
+  if (role != Role::kGradient) core->disk_space.claim(lock, *node);
   core->add(*node);
   return std::make_shared<Tensor>(core, std::move(node));
 }

@@ -11,6 +11,7 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <new>
@@ -20,10 +21,13 @@
 #include <vector>
 
 #include "base/process_memory.h"
+#include "engine/disk_space.h"
 #include "engine/drain.h"
 #include "engine/mirror_file.h"
 #include "engine/pager.h"
+#include "engine/queue_supply.h"
 #include "engine/read_ahead.h"
+#include "engine/shortage.h"
 #include "engine/versions.h"
 #include "engine/workers.h"
 #include "overspill/engine.h"
@@ -53,12 +57,14 @@ struct Core {
   const EngineOptions options;
   const pid_t process_id;
   const BackendChoice backend;
-  const QueueFactory new_queue;
+  QueueSupply queue_supply;
+  const QueueFactory new_queue = [this] { return queue_supply.make(); };
   std::vector<std::string> notes;
   Traffic traffic;
   Meter meter{traffic};
   HeapTrimmer heap;
   Drives drives;
+  std::atomic<bool> stash_in_memory_reported = false;
 
   std::mutex mutex;  // guards all below
   Frames frames;
@@ -66,8 +72,8 @@ struct Core {
   std::set<Node*, OlderFirst> nodes;  // those that have a Tensor
   uint64_t tensor_bytes = 0;          // of those, but for stashed ones
   uint64_t weight_bytes = 0;
-  uint64_t stash_bytes = 0;
-  uint64_t expected_disk_bytes = 0;  // what is set aside for the tensors
+  DiskSpace disk_space{*this};
+  Shortage shortage{options.space_timeout};
   uint64_t next_key = 1;
   uint64_t births = 0;
   bool sums_requested = false;              // of all resident gradients, in this step

@@ -77,12 +77,20 @@ void Drain::stop() {
   changed_.notify_all();
 }
 
-uint64_t Drain::checksum_of(Lock& lock, const Version& version, size_t chunk) {
+uint64_t Drain::checksum_of(Lock& lock, const Version& version, size_t chunk, BlockIo& io) {
   for (;; changed_.wait(lock)) {
     core_.workers.throw_if_failed();
     if (readable_or_requested(version, chunk)) break;
   }
   const NodeRef node = version.node;
+  if (node->owes(chunk)) {
+    const std::span data(core_.frames.take_staging(), node->bytes_of(chunk));
+    const Defer done([&] {
+      core_.frames.give_back_staging(data.data());
+      wake_everyone();
+    });
+    return preview(lock, node, chunk, data, io);
+  }
   const Chunk& state = node->chunks[chunk];
   if (state.block && !state.dirty) return state.block->checksum;
   if (!state.loaded) return checksum(std::vector<std::byte>(node->bytes_of(chunk)));
@@ -143,6 +151,14 @@ std::optional<Drain::Place> Drain::next_wanted() {
 bool Drain::readable_or_requested(const Version& version, size_t chunk) {
   const NodeRef& node = version.node;
   if (!node->owes(chunk)) return !node->chunks[chunk].busy;
+  if (core_.workers.lacks_space(*node, chunk, Goal::kCurrent)) {
+    const Update& update = *node->owed;
+    const auto busy = [chunk](const NodeRef& part) {
+      return part->chunks[chunk].busy || part->work[chunk].blank;
+    };
+    return core_.frames.free_staging() > update.outputs.size() && !busy(update.gradient) &&
+           std::ranges::none_of(update.outputs, busy);
+  }
   core_.workers.request(node, {&chunk, 1}, Goal::kCurrent, Priority::kReadAhead);
   return false;
 }
@@ -155,27 +171,53 @@ Snapshot::Chunk Drain::read(Lock& lock, Place place, BlockIo& io) {
                         0};
   ++core_.drained_buffers;
   place.version->chunks[place.chunk] = State::kReading;
-  if (node->chunks[place.chunk].loaded) {
-    in_frame(lock, node, place.chunk, [&](std::span<const std::byte> data) {
-      std::memcpy(chunk.data.data(), data.data(), data.size());
-      chunk.checksum = checksum(chunk.data);
-    });
-  } else {
-    const std::shared_ptr<Block> block = node->chunks[place.chunk].block;  // keeps it unchanged
-    const BlockCopy copy{block.get(), chunk.data};
-    try {
+  try {
+    if (node->owes(place.chunk)) {
+      chunk.checksum = preview(lock, node, place.chunk, chunk.data, io);
+    } else if (node->chunks[place.chunk].loaded) {
+      in_frame(lock, node, place.chunk, [&](std::span<const std::byte> data) {
+        std::memcpy(chunk.data.data(), data.data(), data.size());
+        chunk.checksum = checksum(chunk.data);
+      });
+    } else {
+      const std::shared_ptr<Block> block = node->chunks[place.chunk].block;  // keeps it unchanged
+      const BlockCopy copy{block.get(), chunk.data};
       unlocked(lock, [&] {
         io.read({&copy, 1});
         chunk.checksum = block ? block->checksum : checksum(chunk.data);
       });
-    } catch (const StorageError&) {
-      core_.workers.fail(std::current_exception());
-      give_back(chunk);
-      throw;
     }
+  } catch (const StorageError&) {
+    core_.workers.fail(std::current_exception());
+    give_back(chunk);
+    throw;
+  } catch (...) {
+    give_back(chunk);
+    throw;
   }
   core_.versions.mark_read(*place.version, place.chunk);
   return chunk;
+}
+
+// While a full drive stops an update, its result is computed for the snapshot alone.
+uint64_t Drain::preview(Lock& lock, const NodeRef& node, size_t chunk, std::span<std::byte> target,
+                        BlockIo& io) {
+  const ChunkJob::Offer no_offer;
+  const ChunkJob::Context context{core_.frames, core_.drives, core_.shortage, io,
+                                  lock,         {},           no_offer};
+  const Defer done([&] {
+    core_.workers.notify();
+    wake_everyone();
+  });
+  try {
+    ChunkJob(context).preview(node, chunk, target);
+  } catch (const StorageError&) {
+    core_.workers.fail(std::current_exception());
+    throw;
+  }
+  uint64_t sum = 0;
+  unlocked(lock, [&] { sum = checksum(target); });
+  return sum;
 }
 
 template <typename Action>

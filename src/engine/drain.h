@@ -29,7 +29,7 @@ class Drain {
   void stop();
 
   // Waits until the chunk can be read, and leaves it unread.
-  uint64_t checksum_of(Lock& lock, const Version& version, size_t chunk);
+  uint64_t checksum_of(Lock& lock, const Version& version, size_t chunk, BlockIo& io);
 
   void hurry(Version& version);  // training waits for it
   void wake() { changed_.notify_one(); }
@@ -50,6 +50,8 @@ class Drain {
   std::optional<Place> next_wanted();
   bool readable_or_requested(const Version& version, size_t chunk);
   Snapshot::Chunk read(Lock& lock, Place place, BlockIo& io);
+  uint64_t preview(Lock& lock, const NodeRef& node, size_t chunk, std::span<std::byte> target,
+                   BlockIo& io);
   template <typename Action>
   void in_frame(Lock& lock, const NodeRef& node, size_t chunk, const Action& action);
   void wake_everyone();

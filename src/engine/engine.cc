@@ -78,10 +78,9 @@ void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t 
   const uint64_t paged_bytes =
       core_->weight_bytes + new_bytes - std::min(new_bytes, new_state_bytes);
   core_->pager.plan_for(lock, {core_->weight_bytes, paged_bytes, total_bytes});
-  const uint64_t disk_bytes =
-      disk_bytes_for(total_bytes, core_->frames.layout(), largest_tensor_bytes);
-  unlocked(lock, [&] { core_->drives.reserve(disk_bytes); });
-  core_->expected_disk_bytes = std::max(core_->expected_disk_bytes, disk_bytes);
+  using enum DiskSpace::Coming;
+  const DiskSpace::Coming with_weights = new_state_bytes == 0 ? kWeights : kBoth;
+  core_->disk_space.expect(lock, new_bytes, largest_tensor_bytes == 0 ? kTraining : with_weights);
 }
 
 uint64_t Engine::set_aside(uint64_t largest_tensor_bytes, uint64_t stage_bytes) {
@@ -123,7 +122,9 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
     for (const Operand& operand : operands) operand.node->coming_writers -= operand.writes ? 1 : 0;
   });
   for (const Operand& operand : operands) {
-    if (operand.writes) core_->versions.detach(lock, operand.node);
+    if (!operand.writes) continue;
+    if (operand.node->role == Role::kGradient) core_->disk_space.claim(lock, *operand.node);
+    core_->versions.detach(lock, operand.node);
   }
   watch_heap(*core_, lock, operands);
   core_->pager.acquire(lock, operands, in_order);
@@ -172,6 +173,11 @@ void Engine::defer_update(const UpdateRule& rule, const UpdateTensors& tensors) 
   }
   update->gradient->readers.push_back(update.get());
   update->gradient->spent = true;
+}
+
+void Engine::finish_update(const TensorRef& tensor) {
+  Lock lock = core_->enter();
+  core_->workers.apply_owed(lock, node_of(tensor));
 }
 
 void Engine::read_ahead() {

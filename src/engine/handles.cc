@@ -1,5 +1,6 @@
 // Tensor and Lease: what callers hold.
 #include <algorithm>
+#include <new>
 
 #include "engine/core.h"
 #include "overspill/engine.h"
@@ -33,7 +34,13 @@ Lease::~Lease() {
   Core& core = *tensor_->core_;
   if (!held_ || core.forked()) return;
   const std::scoped_lock lock(core.mutex);
-  core.pager.release(tensor_->node_, chunks_, writes_);
+  try {
+    core.pager.release(tensor_->node_, chunks_, writes_);
+  } catch (const std::bad_alloc&) {
+    // The lease has ended. Only its write-back and some guesses are not queued, and whoever needs
+    // the frame will ask for the write.
+    core.workers.notify();
+  }
 }
 
 void Lease::commit() {

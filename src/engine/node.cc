@@ -32,6 +32,17 @@ Node::Node(Frames& frames, DType element_type, uint64_t count, Role tensor_role,
       work(chunks.size(), {.sum_of_squares = 0.0}),
       frames_(frames) {}
 
-Node::~Node() { frames_.evict(*this); }
+Node::~Node() {
+  frames_.evict(*this);
+  count_in(nullptr);
+}
+
+void Node::count_in(DiskUse* use) {
+  if (disk_use != nullptr) disk_use->bytes -= frame_bytes();
+  disk_use = use;
+  if (use == nullptr) return;
+  use->bytes += frame_bytes();
+  use->peak_bytes = std::max(use->peak_bytes, use->bytes);
+}
 
 }  // namespace overspill

@@ -34,6 +34,12 @@ struct Update {
 
 enum class Role : uint8_t { kWeight, kGradient, kState, kStashed };
 
+// The disk space that is counted for one kind of tensor.
+struct DiskUse {
+  uint64_t bytes = 0;
+  uint64_t peak_bytes = 0;
+};
+
 struct ChunkWork {
   std::optional<double> sum_of_squares;
   uint8_t queued = 0;  // a bit for each priority that has a task for it
@@ -51,10 +57,14 @@ struct Node : Extent, std::enable_shared_from_this<Node> {
   // Whether nobody can see its values any more.
   [[nodiscard]] bool abandoned() const { return orphaned && !owed && readers.empty(); }
 
+  // Moves its size from its present DiskUse to this one. Either may be null.
+  void count_in(DiskUse* use);
+
   const DType type;
   const Role role;
-  const uint64_t key;  // its name in the order of use
-  uint64_t birth = 0;  // its place in the order of creation
+  const uint64_t key;           // its name in the order of use
+  uint64_t birth = 0;           // its place in the order of creation
+  DiskUse* disk_use = nullptr;  // set once disk space is reserved for it
   std::vector<ChunkWork> work;
   // Those that stand for its values, once it owes nothing.
   std::vector<std::shared_ptr<Version>> versions;

@@ -117,7 +117,11 @@ void Pager::plan_for(Lock& lock, Footprint footprint) {
 Pager::Outcome Pager::divide_anew(Demand demand, Footprint footprint) {
   const Layout layout = frames_.layout_for(demand, footprint);
   if (layout != frames_.layout()) {
-    const Outcome outcome = vacate(frames_.displaced_by(layout));
+    const std::vector<Extent*> displaced = frames_.displaced_by(layout);
+    for (Extent* extent : displaced) {
+      if (extent->resident) disk_space_.claim_displaced(*static_cast<Node*>(extent));
+    }
+    const Outcome outcome = vacate(displaced);
     if (outcome != Outcome::kDone) return outcome;
     frames_.resize(layout);
   }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/disk_space.h"
 #include "engine/node.h"
 #include "engine/read_ahead.h"
 #include "engine/workers.h"
@@ -27,10 +28,12 @@ struct Operand {
 
 class Pager {
  public:
-  Pager(Frames& frames, Workers& workers, ReadAhead& read_ahead, const EngineOptions& options)
+  Pager(Frames& frames, Workers& workers, ReadAhead& read_ahead, DiskSpace& disk_space,
+        const EngineOptions& options)
       : frames_(frames),
         workers_(workers),
         read_ahead_(read_ahead),
+        disk_space_(disk_space),
         options_(options),
         demand_{.local_ranks = options.local_ranks} {}
 
@@ -45,6 +48,7 @@ class Pager {
   void plan_for(Lock& lock, Footprint footprint);
 
   [[nodiscard]] Footprint footprint() const { return footprint_; }
+  [[nodiscard]] uint64_t largest_tensor_bytes() const { return demand_.largest_tensor_bytes; }
   [[nodiscard]] uint64_t hits() const { return hits_; }
   [[nodiscard]] uint64_t misses() const { return misses_; }
 
@@ -63,6 +67,7 @@ class Pager {
   Frames& frames_;
   Workers& workers_;
   ReadAhead& read_ahead_;
+  DiskSpace& disk_space_;
   const EngineOptions& options_;
   Demand demand_;
   Footprint footprint_;

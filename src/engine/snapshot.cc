@@ -70,12 +70,16 @@ void Snapshot::drain(std::span<const size_t> tensors, const Consumer& consume,
 }
 
 std::vector<uint64_t> Snapshot::checksums(size_t tensor) {
-  Lock lock = engine_.core_->enter();
+  Core& core = *engine_.core_;
+  // Seldom used, and a queue of threads costs nothing until then.
+  BlockIo io(queue_factory(IoBackend::kThreads, core.tuning.depth, core.options.wrap_queue)(),
+             core.traffic, core.tuning.block_bytes);
+  Lock lock = core.enter();
   const Version& version = *versions_.at(tensor);
   require_unread(version);
-  Drain reader(*engine_.core_, {});
+  Drain reader(core, {});
   std::vector<uint64_t> sums(version.chunks.size());
-  for (size_t i = 0; i < sums.size(); ++i) sums[i] = reader.checksum_of(lock, version, i);
+  for (size_t i = 0; i < sums.size(); ++i) sums[i] = reader.checksum_of(lock, version, i, io);
   return sums;
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/checksum.h"
 #include "engine/core.h"
+#include "io/failure.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -19,8 +20,19 @@ constexpr uint64_t kPiecesInWindow = 8;
 }  // namespace
 
 Stash::Stash(Engine engine, std::span<const std::byte> data)
-    : Stash(std::move(engine), data.size(), kMostPieceBytes) {
-  checksum_ = checksum(data);
+    : engine_(std::move(engine)), size_bytes_(data.size()), checksum_(checksum(data)) {
+  try {
+    make_pieces(kMostPieceBytes);
+  } catch (const NoSpace& error) {
+    Core& core = *engine_.core_;
+    if (!core.options.spare_memory_bytes || core.options.spare_memory_bytes() < size_bytes_) throw;
+    pieces_.clear();
+    in_memory_.assign(data.begin(), data.end());
+    if (!core.stash_in_memory_reported.exchange(true) && core.options.warn) {
+      core.options.warn(
+          fmt::format("Activations stay in RAM while the drive is full. {}", error.what()));
+    }
+  }
   for (const TensorRef& piece : pieces_) {
     const auto held = engine_.lease(piece, AccessMode::kOverwrite);
     std::memcpy(held->data(), data.data(), piece->size_bytes());
@@ -31,20 +43,21 @@ Stash::Stash(Engine engine, std::span<const std::byte> data)
 
 Stash::Stash(Engine engine, uint64_t size_bytes, uint64_t most_piece_bytes)
     : engine_(std::move(engine)), size_bytes_(size_bytes) {
+  make_pieces(most_piece_bytes);
+}
+
+void Stash::make_pieces(uint64_t most_piece_bytes) {
   Core& core = *engine_.core_;
   Lock lock = core.enter();
   const uint64_t share_bytes =
       std::min(core.frames.layout().window_bytes / kPiecesInWindow, most_piece_bytes);
   const uint64_t piece_bytes = std::max(round_down(share_bytes, kIoAlignment), kIoAlignment);
-  // Found here, a full disk is this caller's error; found by a worker, it would stick.
-  const uint64_t disk_bytes = core.expected_disk_bytes + core.stash_bytes +
-                              core.versions.disk_bytes() + round_up(size_bytes, kIoAlignment);
+  core.disk_space.reserve_for_stash(lock, size_bytes_);
   lock.unlock();
-  core.drives.reserve(disk_bytes);
 
-  for (uint64_t at = 0; at < size_bytes; at += piece_bytes) {
+  for (uint64_t at = 0; at < size_bytes_; at += piece_bytes) {
     pieces_.push_back(create_tensor(engine_.core_, DType::kByte,
-                                    std::min(piece_bytes, size_bytes - at), Role::kStashed));
+                                    std::min(piece_bytes, size_bytes_ - at), Role::kStashed));
   }
 }
 
@@ -63,6 +76,7 @@ void Stash::read(std::span<std::byte> target) {
     throw Error(fmt::format("A stash of {} bytes cannot be read into {} bytes.", size_bytes_,
                             target.size()));
   }
+  std::ranges::copy(in_memory_, target.begin());
   begin_reading();
   for (const TensorRef& piece : pieces_ | std::views::reverse) {
     const auto part = target.last(piece->size_bytes());

@@ -71,10 +71,11 @@ void Versions::move_to_copy(Lock& lock, Version& version) {
   if (!reserve_disk(lock, version, size_bytes)) return wait_until_read(lock, version);
 
   const auto unsettled = [&](size_t i) { return node->chunks[i].dirty || node->chunks[i].busy; };
-  while (std::ranges::any_of(on_disk, unsettled)) {
+  while (std::ranges::any_of(on_disk, unsettled) && !core_.shortage.stops_writes()) {
     core_.workers.request(node, on_disk, Goal::kStored, Priority::kAwaited);
     core_.workers.wait(lock);
   }
+  if (std::ranges::any_of(on_disk, unsettled)) wait_until_read(lock, version);
   for (const size_t i : on_disk) {
     Chunk& chunk = node->chunks[i];
     if (version.needs(i)) copy->chunks[i].block = chunk.block;
@@ -117,14 +118,10 @@ void Versions::copy_in_memory(Lock& lock, Version& version, Node& copy) {
   }
 }
 
-// Found here, a full disk only costs time; found by a worker, it would stick. The scratch files
-// never shrink, so they leave room for one more checkpoint.
+// The scratch files never shrink, so they leave room for one more checkpoint.
 bool Versions::reserve_disk(Lock& lock, Version& version, uint64_t size_bytes) {
   if (size_bytes == 0 || !version.node) return true;
-  const uint64_t spilled_bytes =
-      core_.tensor_bytes - std::min(core_.tensor_bytes, core_.frames.resident_bytes());
-  const uint64_t total_bytes = std::max(core_.expected_disk_bytes, spilled_bytes) +
-                               core_.stash_bytes + disk_bytes_ + size_bytes;
+  const uint64_t total_bytes = core_.disk_space.promised_bytes() + size_bytes;
   try {
     unlocked(lock, [&] { core_.drives.reserve(total_bytes, version.snapshot_bytes); });
   } catch (const StorageError&) {

@@ -41,11 +41,13 @@ std::vector<size_t> chunk_range(size_t first, size_t end) {
   return chunks;
 }
 
-Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, const Traffic& traffic,
-                 Meter& meter, std::vector<BlockIo> ios, Callbacks callbacks)
+Workers::Workers(std::mutex& mutex, Frames& frames, Drives& drives, Shortage& shortage,
+                 const Traffic& traffic, Meter& meter, std::vector<BlockIo> ios,
+                 Callbacks callbacks)
     : mutex_(mutex),
       frames_(frames),
       drives_(drives),
+      shortage_(shortage),
       traffic_(traffic),
       meter_(meter),
       ios_(std::move(ios)),
@@ -85,6 +87,12 @@ bool Workers::reached(const Node& node, size_t chunk, Goal goal) {
   return !state.dirty;
 }
 
+bool Workers::lacks_space(const Node& node, size_t chunk, Goal goal) const {
+  if (!shortage_.stops_writes() || goal == Goal::kSummed) return false;
+  return goal == Goal::kStored ||
+         (node.owes(chunk) && !std::ranges::all_of(node.owed->outputs, &Node::resident));
+}
+
 void Workers::request(const NodeRef& node, std::span<const size_t> chunks, Goal goal,
                       Priority priority) {
   std::deque<Task>& queue = queues_.at(static_cast<size_t>(priority));
@@ -93,14 +101,18 @@ void Workers::request(const NodeRef& node, std::span<const size_t> chunks, Goal 
   for (const size_t chunk : chunks) {
     uint8_t& queued = node->work[chunk].queued;
     if ((queued & bit_of(priority)) != 0 || reached(*node, chunk, goal)) continue;
+    if (lacks_space(*node, chunk, goal)) {
+      if (priority == Priority::kAwaited) shortage_.note_need();
+      continue;
+    }
     if (priority == Priority::kAwaited && blocked(*node, chunk, goal)) continue;
-    queued |= bit_of(priority);
     if (room_in_batch == 0) {
       queue.push_back({node, {}, goal, priority});
       task_ready_.notify_one();
       room_in_batch = single ? 1 : kChunksPerBatch;
     }
     queue.back().chunks.push_back(chunk);
+    queued |= bit_of(priority);  // last, in case memory has run out
     --room_in_batch;
   }
 }
@@ -142,6 +154,8 @@ void Workers::apply_readers(Lock& lock, const NodeRef& node) {
 
 void Workers::wait(Lock& lock) {
   throw_if_failed();
+  const bool needs_space = shortage_.take_need();
+  if (needs_space && shortage_.ask_for_retry()) task_ready_.notify_one();
   const auto start = Clock::now();
   const Clock::duration busy_before = traffic_.busy.total();
   progress_.wait_for(lock, kInterruptInterval);
@@ -154,6 +168,10 @@ void Workers::wait(Lock& lock) {
     unlocked(lock, callbacks_.check_interrupt);
   }
   throw_if_failed();
+  if (!needs_space) return;
+  if (const auto line = shortage_.count_wait(end - start); line && callbacks_.warn) {
+    unlocked(lock, [&] { callbacks_.warn(*line); });
+  }
 }
 
 void Workers::fail(std::exception_ptr failure) {
@@ -174,6 +192,10 @@ size_t Workers::pending_tasks() const {
 void Workers::serve(BlockIo& io) {
   Lock lock(mutex_);
   while (!stopping_) {
+    if (shortage_.retry_is_due()) {
+      retry_writes(io, lock);
+      continue;
+    }
     auto* queue = std::ranges::find_if(queues_, [](const auto& tasks) { return !tasks.empty(); });
     if (queue == queues_.end()) {
       task_ready_.wait(lock);
@@ -197,6 +219,36 @@ void Workers::serve(BlockIo& io) {
   }
 }
 
+void Workers::retry_writes(BlockIo& io, Lock& lock) {
+  ++running_;
+  try {
+    const ChunkJob::Context context = context_for(io, lock);
+    bool refused = false;
+    for (Shortage::Parked& parked : shortage_.begin_retry()) {
+      const NodeRef node = parked.node.lock();
+      if (!node || node->abandoned()) continue;
+      const Chunk& chunk = node->chunks[parked.chunk];
+      if (!chunk.block || !chunk.block->memory) continue;
+      if (!refused && !chunk.busy) {
+        refused = !ChunkJob(context).unpark(node, parked.chunk);
+        if (!refused) continue;
+      }
+      shortage_.note_parked(std::move(parked));
+    }
+  } catch (...) {
+    fail(std::current_exception());
+  }
+  shortage_.end_retry();
+  --running_;
+  job_ended_.notify_all();
+  callbacks_.on_task_end();
+  progress_.notify_all();
+}
+
+ChunkJob::Context Workers::context_for(BlockIo& io, Lock& lock) {
+  return {frames_, drives_, shortage_, io, lock, [this] { announce(); }, callbacks_.offer};
+}
+
 // A caller cannot go on while tasks that it asked for are still queued, and waking it for every
 // chunk would take a core from them.
 void Workers::announce() {
@@ -208,10 +260,10 @@ void Workers::announce() {
 void Workers::run(const Task& task, BlockIo& io, Lock& lock) {
   const NodeRef& node = task.node;
   const auto wanted = [&](size_t chunk) {
-    return !reached(*node, chunk, task.goal) && !blocked(*node, chunk, task.goal);
+    return !reached(*node, chunk, task.goal) && !blocked(*node, chunk, task.goal) &&
+           !lacks_space(*node, chunk, task.goal);
   };
-  const ChunkJob::Context context{frames_,         drives_, io, lock, [this] { announce(); },
-                                  callbacks_.offer};
+  const ChunkJob::Context context = context_for(io, lock);
 
   for (const size_t chunk : task.chunks) {
     job_ended_.wait(lock, [&] {

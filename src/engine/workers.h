@@ -13,12 +13,14 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "base/spin_damper.h"
 #include "engine/chunk_job.h"
 #include "engine/node.h"
+#include "engine/shortage.h"
 #include "overspill/meter.h"
 
 namespace overspill {
@@ -38,16 +40,20 @@ class Workers {
     std::function<void()> on_task_end;      // likewise
     ChunkJob::Offer offer;                  // likewise
     std::function<void()> check_interrupt;  // without it; see EngineOptions
+    std::function<void(const std::string&)> warn;  // likewise
   };
 
   // One thread for each BlockIo. Construction and destruction are without the lock.
-  Workers(std::mutex& mutex, Frames& frames, Drives& drives, const Traffic& traffic, Meter& meter,
-          std::vector<BlockIo> ios, Callbacks callbacks);
+  Workers(std::mutex& mutex, Frames& frames, Drives& drives, Shortage& shortage,
+          const Traffic& traffic, Meter& meter, std::vector<BlockIo> ios, Callbacks callbacks);
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
   ~Workers();
 
   [[nodiscard]] static bool reached(const Node& node, size_t chunk, Goal goal);
+
+  // Whether reaching the goal takes a write, while a full drive stops those.
+  [[nodiscard]] bool lacks_space(const Node& node, size_t chunk, Goal goal) const;
 
   // Queues the chunks that have not reached the goal.
   void request(const NodeRef& node, std::span<const size_t> chunks, Goal goal, Priority priority);
@@ -61,7 +67,8 @@ class Workers {
   void apply_all(Lock& lock, std::span<const NodeRef> weights);
   void apply_readers(Lock& lock, const NodeRef& node);
 
-  // Sleeps until some task advances or notify() is called, or for a moment at most.
+  // Sleeps until some task advances or notify() is called, or for a moment at most. Throws
+  // StorageError, which does not stick, if it has waited too long for disk space.
   void wait(Lock& lock);
   void notify() { progress_.notify_all(); }
   void notify_staging() { job_ended_.notify_all(); }  // a buffer has come back
@@ -80,12 +87,15 @@ class Workers {
 
   void serve(BlockIo& io);
   void run(const Task& task, BlockIo& io, Lock& lock);
+  void retry_writes(BlockIo& io, Lock& lock);
+  ChunkJob::Context context_for(BlockIo& io, Lock& lock);
   void announce();
   void stop();
 
   std::mutex& mutex_;
   Frames& frames_;
   Drives& drives_;
+  Shortage& shortage_;
   const Traffic& traffic_;
   Meter& meter_;
   std::vector<BlockIo> ios_;

@@ -27,7 +27,11 @@ void BlockIo::write(std::span<const BlockCopy> copies) {
 void BlockIo::read_unverified(std::span<const BlockCopy> copies) {
   traffic_.bytes_read += run(Direction::kRead, copies);
   for (const auto& [block, data] : copies) {
-    if (block == nullptr) std::memset(data.data(), 0, data.size());
+    if (block == nullptr) {
+      std::memset(data.data(), 0, data.size());
+    } else if (block->memory) {
+      std::memcpy(data.data(), block->memory->data(), data.size());
+    }
   }
 }
 
@@ -36,7 +40,8 @@ void BlockIo::verify(const BlockCopy& copy, uint64_t found_checksum) {
   throw StorageError(fmt::format(
       "Damaged data in {}: the {} bytes at offset {} fail their checksum, so they are not what "
       "was written. Check the drive and the machine's memory, or name another drive in `paths`.",
-      copy.block->file->name(), copy.data.size(), copy.block->offset_bytes));
+      copy.block->memory ? "memory" : copy.block->file->name(), copy.data.size(),
+      copy.block->offset_bytes));
 }
 
 void BlockIo::write_checksummed(std::span<const BlockCopy> copies) {
@@ -47,11 +52,16 @@ uint64_t BlockIo::run(Direction direction, std::span<const BlockCopy> copies) {
   uint64_t total_bytes = 0;
   transfers_.clear();
   for (const auto& [block, data] : copies) {
-    if (block == nullptr) continue;
+    if (block == nullptr || block->memory) continue;
     const uint64_t padded_bytes = round_up(data.size(), kIoAlignment);
-    append_parts(transfers_,
-                 {direction, block->file, data.data(), padded_bytes, block->offset_bytes},
-                 request_bytes_);
+    uint64_t at = 0;
+    for (const Block* part = block; at < padded_bytes; part = part->rest.get()) {
+      const uint64_t part_bytes = std::min(part->size_bytes, padded_bytes - at);
+      append_parts(transfers_,
+                   {direction, part->file, data.data() + at, part_bytes, part->offset_bytes},
+                   request_bytes_);
+      at += part_bytes;
+    }
     total_bytes += padded_bytes;
   }
   if (transfers_.empty()) return 0;

@@ -97,9 +97,9 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
 }
 
 uint64_t disk_bytes_for(uint64_t total_bytes, const Layout& layout, uint64_t largest_tensor_bytes) {
-  if (total_bytes <= layout.resident_bytes) return 0;
-  // Residents leave gaps, and an old gradient can overlap with its successor.
-  return total_bytes - layout.resident_bytes + largest_tensor_bytes;
+  // Residents leave gaps, and a tied weight's gradient has two partial sums beside the total.
+  const uint64_t most_bytes = total_bytes + 3 * round_up(largest_tensor_bytes, kIoAlignment);
+  return most_bytes - std::min(most_bytes, layout.resident_bytes);
 }
 
 }  // namespace overspill

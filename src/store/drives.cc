@@ -3,22 +3,24 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <numeric>
 #include <vector>
 
 #include "base/threads.h"
+#include "io/failure.h"
 #include "overspill/error.h"
 #include "overspill/medium.h"
 #include "overspill/size.h"
 #include "store/striping.h"
 
 namespace overspill {
-namespace {
-
-constexpr uint64_t kLeastGrowthBytes = 4 * kMiB;
-
-}  // namespace
+std::shared_ptr<Block> Block::in_memory(std::span<const std::byte> data, uint64_t checksum) {
+  auto memory = std::make_unique<IoBuffer>(round_up(data.size(), kIoAlignment));
+  std::memcpy(memory->data(), data.data(), data.size());
+  return std::make_shared<Block>(Block{.checksum = checksum, .memory = std::move(memory)});
+}
 
 Drives::Drives(std::span<const std::filesystem::path> folders, const QueueFactory& new_queue) {
   if (folders.empty()) throw ConfigError("No folder to spill to. Name one in `paths`.");
@@ -50,10 +52,12 @@ void Drives::Drive::grow(uint64_t extra_bytes) {
 
 void Drives::reserve(uint64_t total_bytes, uint64_t spare_bytes) {
   const std::scoped_lock lock(mutex_);
-  uint64_t held_bytes = 0;
-  for (const Drive& drive : drives_) held_bytes += drive.space.capacity_bytes();
-  if (total_bytes <= held_bytes) return;
+  if (total_bytes > capacity_bytes_) grow_by(total_bytes - capacity_bytes_, spare_bytes);
+}
 
+void Drives::grow_by(uint64_t extra_bytes, uint64_t spare_bytes) {
+  const uint64_t held_bytes = capacity_bytes_;
+  const uint64_t total_bytes = held_bytes + extra_bytes;
   std::vector<DriveOffer> offers;
   offers.reserve(drives_.size());
   for (const Drive& drive : drives_) {
@@ -67,51 +71,56 @@ void Drives::reserve(uint64_t total_bytes, uint64_t spare_bytes) {
   if (const uint64_t found = std::reduce(shares.begin(), shares.end()); found < total_bytes) {
     std::string names;
     for (const Drive& drive : drives_) names += (names.empty() ? "" : " and ") + drive.file.name();
-    throw StorageError(fmt::format(
+    throw NoSpace(fmt::format(
         "Not enough disk space for {}: {} more are needed and {} are free. Free some space, name "
         "a larger drive in `paths`, or raise `memory`.",
-        names, format_size(total_bytes - held_bytes), format_size(found - held_bytes)));
+        names, format_size(extra_bytes), format_size(found - held_bytes)));
   }
   for (size_t i = 0; i < drives_.size(); ++i) {
     Drive& drive = drives_[i];
-    drive.grow(shares[i] - std::min(shares[i], drive.space.capacity_bytes()));
+    const uint64_t added_bytes = shares[i] - std::min(shares[i], drive.space.capacity_bytes());
+    drive.grow(added_bytes);
+    capacity_bytes_ += added_bytes;
     // A fast drive that is small then holds a part of every tensor, and not all of the first ones.
     drive.share = static_cast<double>(shares[i] + 1);
   }
 }
 
 std::shared_ptr<Block> Drives::allocate(uint64_t size_bytes) {
-  const std::scoped_lock lock(mutex_);
-  // The drive that is furthest below its share comes first.
-  std::vector<Drive*> order;
-  order.reserve(drives_.size());
-  for (Drive& drive : drives_) order.push_back(&drive);
-  std::ranges::sort(order, {}, [size_bytes](const Drive* drive) {
-    return static_cast<double>(drive->space.used_bytes() + size_bytes) / drive->share;
-  });
-
-  for (Drive* drive : order) {
-    auto offset = drive->space.allocate(size_bytes);
-    if (!offset) {
-      const uint64_t usual = std::max(kLeastGrowthBytes, drive->space.capacity_bytes() / 32);
-      const uint64_t free_bytes = drive->file.free_bytes();
-      if (free_bytes < size_bytes && drive != order.back()) continue;
-      drive->grow(std::max(size_bytes, std::min(usual, free_bytes / 2)));
-      offset = drive->space.allocate(size_bytes);
-    }
-    if (offset) return make_block(*drive, *offset, size_bytes);
+  std::shared_ptr<Block> first = take_part(size_bytes);
+  for (Block* last = first.get(); (size_bytes -= last->size_bytes) > 0; last = last->rest.get()) {
+    last->rest = take_part(size_bytes);
   }
-  throw StorageError("No scratch file has room left. Free some disk space.");
+  return first;
 }
 
-std::shared_ptr<Block> Drives::make_block(Drive& drive, uint64_t offset_bytes,
-                                          uint64_t size_bytes) {
-  return {new Block{.file = &drive.file, .offset_bytes = offset_bytes},
-          [this, &drive, size_bytes](const Block* block) {
-            const std::scoped_lock lock(mutex_);
-            drive.space.release(block->offset_bytes, size_bytes);
-            delete block;
-          }};
+// A block that is smaller than asked for, if the free space lies in small gaps.
+std::shared_ptr<Block> Drives::take_part(uint64_t most_bytes) {
+  // Outlives the lock, which its deleter takes.
+  std::shared_ptr<Block> block(new Block, [this](const Block* dead) {
+    if (dead->file != nullptr) {
+      const std::scoped_lock lock(mutex_);
+      const auto holds = [&](const Drive& drive) { return &drive.file == dead->file; };
+      std::ranges::find_if(drives_, holds)->space.release(dead->offset_bytes, dead->size_bytes);
+    }
+    delete dead;
+  });
+  const std::scoped_lock lock(mutex_);
+  const auto fitting_bytes = [&](const Drive& drive) {
+    return std::min(most_bytes, drive.space.largest_gap_bytes());
+  };
+  if (std::ranges::none_of(drives_, fitting_bytes)) grow_by(most_bytes, 0);
+  // Of the drives that can take the most, the one that is furthest below its share.
+  Drive& drive = *std::ranges::min_element(drives_, {}, [&](const Drive& each) {
+    return std::pair(most_bytes - fitting_bytes(each),
+                     static_cast<double>(each.space.used_bytes() + most_bytes) / each.share);
+  });
+  block->size_bytes = fitting_bytes(drive);
+  const std::optional<uint64_t> offset = drive.space.allocate(block->size_bytes);
+  if (!offset) throw NoSpace("No scratch file has room left. Free some disk space.");
+  block->offset_bytes = *offset;
+  block->file = &drive.file;
+  return block;
 }
 
 void Drives::flush() const {
@@ -151,13 +160,6 @@ std::vector<DriveStats> Drives::stats() const {
 
 bool Drives::direct() const {
   return std::ranges::all_of(drives_, [](const Drive& drive) { return drive.file.direct(); });
-}
-
-uint64_t Drives::capacity_bytes() const {
-  const std::scoped_lock lock(mutex_);
-  uint64_t total = 0;
-  for (const Drive& drive : drives_) total += drive.space.capacity_bytes();
-  return total;
 }
 
 }  // namespace overspill

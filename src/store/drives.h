@@ -1,6 +1,7 @@
 // Disk space: one nameless scratch file for each folder, handed out in blocks.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <filesystem>
@@ -11,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "io/buffer.h"
 #include "overspill/drive_stats.h"
 #include "overspill/file.h"
 #include "overspill/io_queue.h"
@@ -22,9 +24,15 @@ namespace overspill {
 // astray is caught as surely as a flipped bit. A block with more than one owner belongs to a
 // pinned version and is never overwritten.
 struct Block {
-  const File* file;
-  uint64_t offset_bytes;
+  // For data that no drive has room for.
+  static std::shared_ptr<Block> in_memory(std::span<const std::byte> data, uint64_t checksum);
+
+  const File* file = nullptr;
+  uint64_t offset_bytes = 0;
+  uint64_t size_bytes = 0;
   uint64_t checksum = 0;
+  std::shared_ptr<Block> rest{};       // where the chunk goes on, if no one gap could hold it
+  std::unique_ptr<IoBuffer> memory{};  // in the place of a file
 };
 
 // Thread-safe. Must outlive its blocks. Failures throw StorageError.
@@ -38,7 +46,8 @@ class Drives {
   void reserve(uint64_t total_bytes, uint64_t spare_bytes = 0);
 
   // `size_bytes` is a multiple of kIoAlignment. Consecutive blocks are striped over the drives, in
-  // proportion to their speed and room. The space is free again when the block dies.
+  // proportion to their speed and room. The files grow only once all that is reserved is in use.
+  // The space is free again when the block dies.
   std::shared_ptr<Block> allocate(uint64_t size_bytes);
 
   void flush() const;  // File::flush, on all files at once
@@ -46,7 +55,7 @@ class Drives {
   [[nodiscard]] bool direct() const;
   // Lines for the user, about folders that are in RAM or slow.
   [[nodiscard]] std::vector<std::string> notes() const;
-  [[nodiscard]] uint64_t capacity_bytes() const;
+  [[nodiscard]] uint64_t capacity_bytes() const { return capacity_bytes_; }
   [[nodiscard]] std::vector<DriveStats> stats() const;
 
  private:
@@ -65,11 +74,13 @@ class Drives {
     std::optional<double> speed;
   };
 
-  std::shared_ptr<Block> make_block(Drive& drive, uint64_t offset_bytes, uint64_t size_bytes);
+  void grow_by(uint64_t extra_bytes, uint64_t spare_bytes);
+  std::shared_ptr<Block> take_part(uint64_t most_bytes);
 
   mutable std::mutex mutex_;
   std::deque<Drive> drives_;
   std::vector<Device> devices_;
+  std::atomic<uint64_t> capacity_bytes_ = 0;  // of all files
 };
 
 }  // namespace overspill

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -15,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from overspill import _core
 from overspill.model import placement, sharing
-from overspill.optim import masters, pace
+from overspill.optim import masters, pace, reserving
 from overspill.paging import (
     PagedTensor,
     Storage,
@@ -73,6 +72,9 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def algorithm(self, group: Group) -> _core.Algorithm:
         raise NotImplementedError
+
+    def stored_moments(self, group: Group) -> int:
+        return _core.moment_count(self._rule(group))
 
     def next_step(self, state: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         """The number of a parameter's coming update, and the entries that record it."""
@@ -214,19 +216,7 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def _reserve(self) -> None:
         """Sets disk space aside for the state that the first step will make."""
-        gradients: Counter[_core.Engine] = Counter()
-        state: Counter[_core.Engine] = Counter()
-        for group in self.param_groups:
-            moments = _core.moment_count(self._rule(group))
-            for p in dict.fromkeys(group["params"]):
-                if isinstance(p, PagedTensor) and p.requires_grad and not self.state.get(p):
-                    runtime = p._paged_storage.runtime
-                    engine = runtime.engine
-                    gradients[engine] += placement.kept_bytes(runtime, p)
-                    count = runtime.kept_count(p.numel())
-                    state[engine] += placement.state_bytes(count, p.dtype, moments)
-        for engine, size_bytes in gradients.items():
-            engine.expect(0, size_bytes + state[engine], state[engine])
+        reserving.reserve_for(self)
 
     def page_parameters(self, parameters: list[torch.Tensor]) -> None:
         plain = [p for p in parameters if not isinstance(p, PagedTensor)]
@@ -282,6 +272,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         for storage in (parameter._paged_storage, weight, *moments):
             storage.before_write()
         weight.ensure_remainder()
+        reserving.make_room_for_update(weight, moments)
 
         def record() -> None:
             _follow_edits(target, parameter)

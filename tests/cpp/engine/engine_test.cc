@@ -223,7 +223,7 @@ struct FaultCase {
 TEST(Faults, EachIsNamedAndSticks) {
   for (const FaultCase& each : std::vector<FaultCase>{
            {Direction::kRead, {.error = EIO}, "Input/output error"},
-           {Direction::kWrite, {.error = ENOSPC}, "No space left"},
+           {Direction::kWrite, {.error = EIO}, "Input/output error"},
            {Direction::kRead, {.flip_bit = 12345}, "checksum"},
            {Direction::kWrite, {.drop = true}, "checksum"},
        }) {

@@ -43,3 +43,4 @@ mutant(no_scratch_checksum store/block_io.cc "found_checksum == copy.block->chec
 mutant(no_checkpoint_checksum checkpoint/data_file.cc
        "combined_checksum(pieces_[i].checksums) == record.pieces[i].checksum" "true")
 mutant(no_copy_on_write engine/chunk_job.cc "state.block.use_count() > 1" "false")
+mutant(no_parking engine/chunk_job.cc "Block::in_memory(piece.data, *piece.checksum)" "piece.block")

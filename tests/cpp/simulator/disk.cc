@@ -106,8 +106,15 @@ int64_t SimulatedDisk::perform(const IoRequest& request) {
   const bool writing = request.direction == Direction::kWrite;
   if (!scratch && dies_now()) return -EIO;
   const FaultRates rates = calm_ ? FaultRates{} : scratch ? faults_.scratch : faults_.checkpoints;
+  if (scratch && writing && random_.one_in(refused_one_in_)) {
+    tally_.add(Event::kEnospc);
+    IoRequest part = request;  // the old contents need not survive
+    part.size_bytes = round_down(random_.below(request.size_bytes), kIoAlignment);
+    move_bytes(part);
+    return -ENOSPC;
+  }
   if (const int error = draw_error(rates, writing)) {
-    harm_.scratch |= scratch;
+    harm_.scratch |= scratch && error != ENOSPC;
     harm_.checkpoint_errors += scratch ? 0 : 1;
     harm_.unreadable |= !scratch && !writing;
     return -error;
@@ -343,6 +350,11 @@ void SimulatedDisk::lose_power(Inode& inode, std::set<Inode*>& done) {
   }
   inode.names = inode.synced_names;
   for (const auto& [name, child] : inode.names) lose_power(*child, done);
+}
+
+void SimulatedDisk::refuse_scratch_writes(uint64_t one_in) {
+  const std::scoped_lock lock(mutex_);
+  refused_one_in_ = one_in;
 }
 
 void SimulatedDisk::set_calm(bool calm) {

@@ -34,7 +34,7 @@ struct Faults {
 
 // What has gone wrong so far, and so what the product may be excused.
 struct Harm {
-  bool scratch = false;
+  bool scratch = false;  // ENOSPC there is no excuse
   uint64_t checkpoint_errors = 0;
   bool unreadable = false;  // a read of a checkpoint has failed
   bool lied = false;
@@ -67,6 +67,9 @@ class SimulatedDisk final : public FileSystem {
   [[nodiscard]] bool crashed();
   // Without power, any part of what has not been synced is lost.
   void reboot(bool power_lost);
+
+  // Reserved space or not, one write to the scratch files in so many gets ENOSPC. 0 is none.
+  void refuse_scratch_writes(uint64_t one_in);
 
   void set_calm(bool calm);  // no new faults, for the scenario's own checks
   void rot();                // flips a bit of some file, or cuts it short
@@ -105,6 +108,7 @@ class SimulatedDisk final : public FileSystem {
   Tally& tally_;
   Harm harm_;
   bool calm_ = false;
+  uint64_t refused_one_in_ = 0;
   bool has_links_;
   std::optional<uint64_t> calls_left_;
   bool crashed_ = false;

@@ -7,6 +7,8 @@
 #include <set>
 #include <thread>
 
+#include "base/defer.h"
+#include "io/failure.h"
 #include "overspill/error.h"
 #include "simulator/disk.h"
 #include "simulator/model.h"
@@ -97,21 +99,26 @@ class Scenario {
     options.io = IoBackend::kThreads;
     options.chunk_elements = kChunkElements;
     options.wrap_queue = [this](auto) { return disk_.new_queue(); };
-    options.warn = [this](const std::string&) { tally_.add(Event::kWaitForRoom); };
+    options.warn = [this](const std::string& text) {
+      log("  warning: {}", text);
+      const bool for_space = text.starts_with("Training waits for disk space");
+      tally_.add(for_space ? Event::kWaitForSpace : Event::kWaitForRoom);
+    };
+    options.space_timeout = std::chrono::milliseconds(700);
     log("boot, with {} bytes of memory for {} of tensors", options.memory_bytes, size_bytes);
     fill_scratch_drive(false);
     engine_.emplace(options);
-    // On a drive that is full, a job that has reserved its own space must still be able to save.
+    // On a drive that is full, a job that has reserved its own space must still train and save.
     scratch_full_ = random_.one_in(4);
     engine_->expect(model_.largest_bytes(), 0);
-    if (scratch_full_) engine_->expect(model_.largest_bytes(), 3 * size_bytes);
+    if (scratch_full_) engine_->expect(model_.largest_bytes(), size_bytes);
     fill_scratch_drive(scratch_full_);
     model_.attach(engine_);
     if (std::exchange(damaged_, false) || !load()) model_.randomize_weights();
   }
 
   void act() {
-    const uint64_t choice = random_.below(20);
+    const uint64_t choice = random_.below(21);
     const bool saving = oldest_running_ < attempts_.size();
     if (choice < 7) {
       log("step");
@@ -130,6 +137,8 @@ class Scenario {
     } else if (choice == 17) {
       log("crash soon");
       disk_.crash_after(random_.below(random_.pick<uint64_t>({20, 150})));
+    } else if (choice == 20) {
+      starve();
     } else if (choice == 18 && !scratch_full_) {
       log("divide the budget anew");
       engine_->expect(model_.largest_bytes() + random_.below(64 * kKiB), random_.below(kMiB));
@@ -137,6 +146,30 @@ class Scenario {
       log("rot");
       disk_.rot();
     }
+  }
+
+  // As on a copy-on-write drive that another job has filled. A save must not need the space.
+  void starve() {
+    log("the scratch drive refuses writes");
+    disk_.refuse_scratch_writes(random_.pick<uint64_t>({1, 1, 4}));
+    const Defer freed([&] { disk_.refuse_scratch_writes(0); });
+    const auto attempt = [&](auto action) {
+      try {
+        (model_.*action)();
+      } catch (const NoSpace& error) {
+        log("  {}", error.what());
+        tally_.add(Event::kSpaceTimeout);
+      }
+    };
+    attempt(&Model::step);
+    if (random_.one_in(2))
+      attempt(random_.pick({&Model::step, &Model::edit, &Model::compare_some}));
+    if (random_.one_in(4)) return;
+    start_save();
+    if (random_.one_in(3)) attempt(random_.pick({&Model::step, &Model::edit}));
+    if (random_.one_in(4)) return;
+    finish_saves();
+    if (attempts_.back().returned) tally_.add(Event::kSaveWithoutSpace);
   }
 
   void start_save() {

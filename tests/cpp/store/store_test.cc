@@ -6,6 +6,7 @@
 #include <random>
 
 #include "overspill/error.h"
+#include "store/block_io.h"
 #include "store/budget.h"
 #include "store/drives.h"
 #include "store/frames.h"
@@ -70,6 +71,29 @@ TEST(Drives, StripeBlocksReuseThemAndLeaveNoFile) {
   }
   EXPECT_EQ(drives.capacity_bytes(), 8 * kMiB);
   EXPECT_TRUE(std::filesystem::is_empty(first.path()));
+}
+
+TEST(Drives, UseEveryGapBeforeTheyGrow) {
+  const TempFolder folder;
+  Drives drives(std::array{folder.path(), folder.path()}, {});
+  drives.reserve(32 * kIoAlignment);
+  std::vector<std::shared_ptr<Block>> blocks(32);
+  for (auto& block : blocks) block = drives.allocate(kIoAlignment);
+  std::erase_if(blocks, [](const auto& block) { return block->offset_bytes / kIoAlignment % 2; });
+  const auto scattered = drives.allocate(16 * kIoAlignment);
+  EXPECT_EQ(drives.capacity_bytes(), 32 * kIoAlignment);
+
+  Traffic traffic;
+  BlockIo io(make_queue(IoBackend::kThreads, 4), traffic, kMaxChunkBytes);
+  const IoBuffer buffer(16 * kIoAlignment);
+  const std::span data(buffer.data(), buffer.size_bytes() - 5);
+  for (size_t i = 0; i < data.size(); ++i) data[i] = static_cast<std::byte>(i % 251);
+  const std::vector<std::byte> expected(data.begin(), data.end());
+  io.write(std::array{BlockCopy{scattered.get(), data}});
+  for (const auto& block : blocks) io.write(std::array{BlockCopy{block.get(), data.first(99)}});
+  std::ranges::fill(data, std::byte{0});
+  io.read(std::array{BlockCopy{scattered.get(), data}});
+  EXPECT_TRUE(std::ranges::equal(data, expected));
 }
 
 TEST(Drives, RefuseWhatTheDiskCannotHoldWithoutTakingAny) {

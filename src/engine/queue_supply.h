@@ -1,0 +1,36 @@
+// Makes an engine's I/O queues.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "overspill/engine.h"
+#include "overspill/io_queue.h"
+
+namespace overspill {
+
+// The kernel may give one queue and refuse the twentieth, for a limit on locked memory, open files
+// or AIO requests. With `io: auto`, each queue that it refuses is one of threads. Thread-safe.
+class QueueSupply {
+ public:
+  QueueSupply(IoBackend backend, const EngineOptions& options);
+
+  std::unique_ptr<IoQueue> make();
+
+  // Call it once the engine has started. It returns the line for the user about a refusal so far,
+  // and a later one goes to `warn`.
+  std::optional<std::string> end_start();
+
+ private:
+  const QueueFactory preferred_;
+  const QueueFactory of_threads_;  // empty if the user has named the back end
+  const std::function<void(const std::string&)> warn_;
+  std::mutex mutex_;  // guards all below
+  std::optional<std::string> note_;
+  bool started_ = false;
+};
+
+}  // namespace overspill

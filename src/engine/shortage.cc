@@ -1,0 +1,56 @@
+#include "engine/shortage.h"
+
+#include <fmt/format.h>
+
+#include "io/failure.h"
+
+namespace overspill {
+namespace {
+
+constexpr std::chrono::milliseconds kRetryInterval(100);
+constexpr std::chrono::minutes kReportInterval(1);
+
+}  // namespace
+
+void Shortage::note_refusal(std::string cause) {
+  stops_writes_ = true;
+  cause_ = std::move(cause);
+  next_retry_ = Clock::now() + kRetryInterval;
+}
+
+void Shortage::note_write() { waited_ = {}; }
+
+bool Shortage::ask_for_retry() {
+  if (!stops_writes_ || retry_ != Retry::kNone || Clock::now() < next_retry_) return false;
+  retry_ = Retry::kDue;
+  return true;
+}
+
+std::optional<std::string> Shortage::count_wait(Clock::duration time) {
+  if (!stops_writes_) return std::nullopt;
+  waited_ += time;
+  if (waited_ > timeout_) {
+    waited_ = {};
+    throw NoSpace(fmt::format(
+        "{} Nothing is lost: training can go on once there is space, and a checkpoint can be "
+        "saved to another drive now.",
+        cause_));
+  }
+  if (Clock::now() < next_report_) return std::nullopt;
+  next_report_ = Clock::now() + kReportInterval;
+  return fmt::format("Training waits for disk space, for up to {:.0f} s more. {}",
+                     to_seconds(timeout_ - waited_), cause_);
+}
+
+std::vector<Shortage::Parked> Shortage::begin_retry() {
+  retry_ = Retry::kRunning;
+  return std::exchange(parked_, {});
+}
+
+void Shortage::end_retry() {
+  retry_ = Retry::kNone;
+  stops_writes_ = !parked_.empty();
+  next_retry_ = Clock::now() + kRetryInterval;
+}
+
+}  // namespace overspill

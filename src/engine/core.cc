@@ -85,6 +85,7 @@ Lock Core::enter() {
   }
   Lock lock(mutex);
   workers.throw_if_failed();
+  shortage.note_call();
   return lock;
 }
 

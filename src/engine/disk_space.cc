@@ -60,7 +60,7 @@ void DiskSpace::claim(Lock& lock, Node& node) {
              core_.versions.disk_bytes();
     });
   } else if (own_bytes() > 0) {
-    reserve(lock, [&] { return needed_bytes() + own_bytes(); });
+    reserve(lock, [&] { return needed_bytes() + own_bytes(); }, &node);
   }
   if (own_bytes() > 0) node.count_in(&use_of(node.role));
 }
@@ -94,11 +94,16 @@ uint64_t DiskSpace::planned_bytes(uint64_t total_bytes) const {
 }
 
 template <typename Total>
-void DiskSpace::reserve(Lock& lock, const Total& total_bytes) {
+void DiskSpace::reserve(Lock& lock, const Total& total_bytes, Node* newcomer) {
   try {
     return grow_to(total_bytes());
   } catch (const StorageError&) {
     free_what_is_stale(lock);
+  }
+  // That may have freed memory too.
+  if (newcomer != nullptr && newcomer->frame == nullptr && newcomer->role == Role::kGradient &&
+      newcomer->disk_use == nullptr) {
+    core_.frames.make_resident(*newcomer);
   }
   grow_to(total_bytes());
 }

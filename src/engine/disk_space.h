@@ -38,7 +38,7 @@ class DiskSpace {
   [[nodiscard]] uint64_t needed_bytes() const;  // at this moment
   [[nodiscard]] uint64_t planned_bytes(uint64_t total_bytes) const;
   template <typename Total>
-  void reserve(Lock& lock, const Total& total_bytes);
+  void reserve(Lock& lock, const Total& total_bytes, Node* newcomer = nullptr);
   void grow_to(uint64_t total_bytes);
   void free_what_is_stale(Lock& lock);
   DiskUse& use_of(Role role);

@@ -14,11 +14,15 @@ constexpr std::chrono::minutes kReportInterval(1);
 
 void Shortage::note_refusal(std::string cause) {
   stops_writes_ = true;
+  gives_up_ = waited_ > timeout_;
   cause_ = std::move(cause);
   next_retry_ = Clock::now() + kRetryInterval;
 }
 
-void Shortage::note_write() { waited_ = {}; }
+void Shortage::note_write() {
+  waited_ = {};
+  gives_up_ = false;
+}
 
 bool Shortage::ask_for_retry() {
   if (!stops_writes_ || retry_ != Retry::kNone || Clock::now() < next_retry_) return false;
@@ -29,14 +33,14 @@ bool Shortage::ask_for_retry() {
 std::optional<std::string> Shortage::count_wait(Clock::duration time) {
   if (!stops_writes_) return std::nullopt;
   waited_ += time;
-  if (waited_ > timeout_) {
+  if (std::exchange(gives_up_, false)) {
     waited_ = {};
     throw NoSpace(fmt::format(
         "{} Nothing is lost: training can go on once there is space, and a checkpoint can be "
         "saved to another drive now.",
         cause_));
   }
-  if (Clock::now() < next_report_) return std::nullopt;
+  if (waited_ > timeout_ || Clock::now() < next_report_) return std::nullopt;
   next_report_ = Clock::now() + kReportInterval;
   return fmt::format("Training waits for disk space, for up to {:.0f} s more. {}",
                      to_seconds(timeout_ - waited_), cause_);

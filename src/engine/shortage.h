@@ -39,10 +39,12 @@ class Shortage {
   // For callers. One that needs a stopped job says so before it waits.
   void note_need() { needed_ = true; }
   [[nodiscard]] bool take_need() { return std::exchange(needed_, false); }
+  // A new call has the drive tried again before it gives up.
+  void note_call() { gives_up_ = false; }
   // Returns whether a worker must now be woken to try again.
   [[nodiscard]] bool ask_for_retry();
-  // Returns a line for the user, now and then. Throws StorageError, and starts anew, at the
-  // timeout.
+  // Returns a line for the user, now and then. Throws StorageError, and starts anew, once a
+  // write has been refused after the timeout: space may have been freed since an earlier one.
   [[nodiscard]] std::optional<std::string> count_wait(Clock::duration time);
 
   // For the worker that tries again. Writes go on once no chunk is parked.
@@ -56,6 +58,7 @@ class Shortage {
   std::chrono::milliseconds timeout_;
   bool stops_writes_ = false;
   bool needed_ = false;
+  bool gives_up_ = false;
   std::string cause_;
   std::vector<Parked> parked_;
   Retry retry_ = Retry::kNone;

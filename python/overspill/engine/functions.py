@@ -56,8 +56,7 @@ def load_checkpoint(
     load_module_only: bool = False,
 ) -> tuple[str | None, dict[Any, Any] | None]:
     """Returns (path, client_state), as `Engine.load_checkpoint` does."""
-    load = model._load if isinstance(model, Engine) else loading.load
-    return load(
+    return loading.load(
         _run(model, optimizer, lr_scheduler, loader, scaler),
         folder,
         tag=tag,

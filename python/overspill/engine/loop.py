@@ -272,7 +272,7 @@ class Engine(EngineSettings):
         Without a tag it takes the latest or, with a warning, the newest that is not damaged.
         `custom_load_fn(src=state_dict, dst=module)` sets the weights and buffers in our place.
         """
-        return self._load(
+        return loading.load(
             self._run(),
             load_dir,
             tag=tag,
@@ -282,17 +282,6 @@ class Engine(EngineSettings):
             load_module_only=load_module_only,
             custom_load_fn=custom_load_fn,
         )
-
-    def _load(
-        self, run: Run, folder: saving.Folder, **options: Any
-    ) -> tuple[str | None, dict[Any, Any] | None]:
-        """The checkpoint's batch takes the place of the one that was under way."""
-        self._resume_batch()
-        try:
-            return loading.load(run, folder, **options)
-        finally:
-            if self._is_between_micro_batches():
-                self._hold_batch()
 
     def save_16bit_model(
         self,

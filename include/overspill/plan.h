@@ -60,9 +60,9 @@ struct MicroStep {
 struct StorePlan {
   uint64_t state_bytes = 0;  // weights, gradients and optimizer state
   uint64_t disk_bytes = 0;
-  MicroStep first;  // its forward pass applies the update
-  MicroStep further;
-  PassTraffic step;  // in all
+  MicroStep first;    // its forward pass applies the update
+  MicroStep further;  // the mean of the others
+  PassTraffic step;   // in all
 };
 
 // The least `memory` that works, and the least at which nothing spills.

@@ -10,7 +10,8 @@
 namespace overspill {
 namespace {
 
-constexpr uint64_t kMostRehearsedMicroSteps = 3;
+// The first that finds a carry is like all later ones.
+constexpr uint64_t kMostRehearsedMicroSteps = kPlainMicroSteps + 2;
 constexpr size_t kSettledStep = 2;  // the first applies no update, and the second reads no state
 constexpr double kSecondsInDay = 86400;
 constexpr double kUpdateBytesPerWritten = 7.0 / 3;
@@ -124,8 +125,13 @@ StorePlan plan_store(const PlannedJob& job) {
     return traffic;
   };
   plan.first = micro_step(0);
-  if (micro_steps > 1) plan.further = micro_step(micro_steps - 1);
   const auto further = static_cast<double>(job.accumulation - 1);
+  for (size_t i = 1; i < micro_steps; ++i) {
+    const auto alike = static_cast<double>(i + 1 < micro_steps ? 1 : job.accumulation - i);
+    const MicroStep traffic = micro_step(i);
+    add_traffic(plan.further.forward, traffic.forward, alike / further);
+    add_traffic(plan.further.backward, traffic.backward, alike / further);
+  }
   for (const auto& [traffic, times] :
        {std::pair(plan.first, 1.0), std::pair(plan.further, further)}) {
     add_traffic(plan.step, traffic.forward, times);

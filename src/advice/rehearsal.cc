@@ -26,12 +26,20 @@ struct Parameter {
   explicit Parameter(const WeightShare& share)
       : weight(share.weight_bytes),
         gradient(share.gradient_bytes),
+        carry(share.carry_bytes),
         state(share.state_bytes.begin(), share.state_bytes.end()) {}
+
+  Sketch& named_by(const Request& request) {
+    if (request.kind == Request::Kind::kWeight) return weight;
+    return request.kind == Request::Kind::kGradient ? gradient : carry;
+  }
 
   Sketch weight;
   Sketch gradient;
+  Sketch carry;
   std::deque<Sketch> state;
   bool has_gradient = false;
+  bool has_carry = false;
   bool owed = false;
 };
 
@@ -64,9 +72,10 @@ class Rehearsal {
     const std::vector<const Request*> guesses = look_ahead();
     Parameter& parameter = parameters_[request.weight];
     const bool for_weight = request.kind == Request::Kind::kWeight;
-    Sketch& tensor = for_weight ? parameter.weight : parameter.gradient;
+    Sketch& tensor = parameter.named_by(request);
     if (!for_weight && parameter.owed) update(parameter);
-    if (!for_weight && !std::exchange(parameter.has_gradient, true)) frames_.make_resident(tensor);
+    bool& exists = &tensor == &parameter.carry ? parameter.has_carry : parameter.has_gradient;
+    if (!for_weight && !std::exchange(exists, true)) frames_.make_resident(tensor);
     give_frame(tensor, Frames::Need::kCertain);
     if (for_weight) {
       bring(parameter, request.part);
@@ -100,9 +109,10 @@ class Rehearsal {
     for (size_t i = now_ + 1; i < end && bytes < limit_bytes; ++i) {
       const Request& request = script_[i];
       const bool for_weight = request.kind == Request::Kind::kWeight;
-      if (!for_weight && request.kind != Request::Kind::kGradient) continue;
-      Parameter& parameter = parameters_[request.weight];
-      Sketch& tensor = for_weight ? parameter.weight : parameter.gradient;
+      if (request.kind == Request::Kind::kEndOfPass || request.kind == Request::Kind::kEndOfStep) {
+        continue;
+      }
+      Sketch& tensor = parameters_[request.weight].named_by(request);
       if (tensor.resident || tensor.wanted_at == now_) continue;
       bytes += tensor.size_bytes;
       if (after_gradient && bytes > limit_bytes) break;
@@ -166,6 +176,8 @@ class Rehearsal {
 
   void end_step() {
     for (Parameter& parameter : parameters_) {
+      if (std::exchange(parameter.has_carry, false)) drop(parameter.carry);
+      parameter.carry.stored_part = 0;
       parameter.owed = parameter.has_gradient;
       if (!parameter.owed || has_state_) continue;
       for (Sketch& tensor : parameter.state) frames_.make_resident(tensor);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <deque>
 
+#include "advice/shares.h"
 #include "overspill/engine.h"
 #include "overspill/size.h"
 
@@ -34,7 +35,7 @@ class ScriptWriter {
       for (size_t i = 0; i < micro_steps; ++i) {
         for (const PlannedUse& use : job_.uses) read(use);
         requests_.push_back({Request::Kind::kEndOfPass});
-        backward();
+        backward(i);
         requests_.push_back({Request::Kind::kEndOfPass});
       }
       requests_.push_back({Request::Kind::kEndOfStep});
@@ -46,7 +47,7 @@ class ScriptWriter {
   }
 
  private:
-  void backward() {
+  void backward(size_t micro_step) {
     const auto& uses = job_.uses;
     for (const PlannedUse& use : uses) ++uses_left_[use.weight];
     std::ranges::fill(gradient_part_, 0);
@@ -58,7 +59,7 @@ class ScriptWriter {
         for (; first <= i; ++first) read(uses[first]);
       }
       if (uses[i].kind == UseKind::kFactor) read(uses[i]);
-      if (job_.weights[uses[i].weight].gradient_type) add_gradient(uses[i]);
+      if (job_.weights[uses[i].weight].gradient_type) add_gradient(uses[i], micro_step);
     }
   }
 
@@ -74,7 +75,7 @@ class ScriptWriter {
   }
 
   // A tied weight's gradient is written at each use on one rank, and reduced once on several.
-  void add_gradient(const PlannedUse& use) {
+  void add_gradient(const PlannedUse& use, size_t micro_step) {
     const PlannedWeight& weight = job_.weights[use.weight];
     const uint64_t bytes = weight.count * element_bytes(*weight.gradient_type);
     double& part = gradient_part_[use.weight];
@@ -82,6 +83,9 @@ class ScriptWriter {
     if (stage_bytes_ > 0) pass_through_stage(std::nullopt, bytes);
     if (--uses_left_[use.weight] > 0 && job_.ranks > 1) return;
     requests_.push_back({Request::Kind::kGradient, use.weight, part, sent_of(bytes)});
+    if (uses_left_[use.weight] == 0 && micro_step >= kPlainMicroSteps && has_carry(job_, weight)) {
+      requests_.push_back({Request::Kind::kCarry, use.weight, part});
+    }
   }
 
   // The stage drops what was used longest ago.

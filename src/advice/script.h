@@ -10,7 +10,7 @@
 namespace overspill {
 
 struct Request {
-  enum class Kind : uint8_t { kWeight, kGradient, kEndOfPass, kEndOfStep };
+  enum class Kind : uint8_t { kWeight, kGradient, kCarry, kEndOfPass, kEndOfStep };
 
   Kind kind;
   size_t weight = 0;

@@ -9,15 +9,21 @@
 
 namespace overspill {
 
+bool has_carry(const PlannedJob& job, const PlannedWeight& weight) {
+  return job.accumulation > kPlainMicroSteps && weight.gradient_type &&
+         element_bytes(*weight.gradient_type) == 2;
+}
+
 WeightShare share_of(const PlannedJob& job, const PlannedWeight& weight) {
   const uint64_t count = std::min(weight.count, slice_length(weight.count, job.ranks));
   const auto bytes = [count](DType type) {
     return round_up(count * element_bytes(type), kIoAlignment);
   };
-  if (!weight.gradient_type) return {bytes(weight.type), 0, {}};
+  if (!weight.gradient_type) return {bytes(weight.type), 0, 0, {}};
   std::vector<uint64_t> state(job.moments, bytes(moment_type(weight.type)));
   if (const auto remainder = remainder_type(weight.type)) state.push_back(bytes(*remainder));
-  return {bytes(weight.type), bytes(*weight.gradient_type), state};
+  const uint64_t gradient_bytes = bytes(*weight.gradient_type);
+  return {bytes(weight.type), gradient_bytes, has_carry(job, weight) ? gradient_bytes : 0, state};
 }
 
 Demand demand_of(const PlannedJob& job) {
@@ -33,14 +39,11 @@ Demand demand_of(const PlannedJob& job) {
 Footprint footprint_of(const PlannedJob& job) {
   Footprint sums;
   for (const PlannedWeight& weight : job.weights) {
-    const auto [weight_bytes, gradient_bytes, state] = share_of(job, weight);
+    const auto [weight_bytes, gradient_bytes, carry_bytes, state] = share_of(job, weight);
     sums.weight_bytes += weight_bytes;
     sums.paged_bytes += weight_bytes + gradient_bytes;
-    sums.total_bytes += std::reduce(state.begin(), state.end(), weight_bytes + gradient_bytes);
-    // From its third micro-batch, a 16-bit gradient has a carry of its own size.
-    if (job.accumulation > 2 && weight.gradient_type && element_bytes(*weight.gradient_type) == 2) {
-      sums.total_bytes += gradient_bytes;
-    }
+    sums.total_bytes +=
+        std::reduce(state.begin(), state.end(), weight_bytes + gradient_bytes + carry_bytes);
   }
   return sums;
 }

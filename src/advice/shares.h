@@ -13,8 +13,13 @@ namespace overspill {
 struct WeightShare {
   uint64_t weight_bytes = 0;
   uint64_t gradient_bytes = 0;
+  uint64_t carry_bytes = 0;
   std::vector<uint64_t> state_bytes;
 };
+
+// So many micro-steps' gradients are summed with no carry.
+constexpr uint64_t kPlainMicroSteps = 2;
+bool has_carry(const PlannedJob& job, const PlannedWeight& weight);
 
 // Rank 0's, which is the largest.
 WeightShare share_of(const PlannedJob& job, const PlannedWeight& weight);

@@ -34,6 +34,7 @@ def large(tmp_path):
     [
         ("llama", "--memory 16MiB --dtype bf16 --seq-len 2"),
         ("llama", "--memory 100MiB --accumulate 4"),
+        ("llama", "--memory 30MiB --accumulate 5 --dtype bf16 --seq-len 2"),
         ("llama", "--memory 60MiB --lora 8 --gradient-checkpointing"),
         ("llama", "--memory 64MiB --ranks 2"),
         ("gpt2", "--memory 24MiB"),

@@ -38,6 +38,10 @@ TEST(Plan, WithTheLeastMemoryTheTrafficIsTheDesigns) {
   PlannedJob job = stack_of(DType::kFloat32, true);
   job.accumulation = 11;
   expect_bytes_a_parameter(job, 20 + 10 * 12 - 0.04, 16 + 10 * 4);
+
+  job = stack_of(DType::kBFloat16, true);
+  job.accumulation = 11;  // nine write a carry, and eight read it
+  expect_bytes_a_parameter(job, 16 + 10 * 6 + 8 * 2, 14 + 10 * 2 + 9 * 2);
 }
 
 TEST(Plan, RanksDivideTheTrafficAndSendThreeTimesTheWeights) {

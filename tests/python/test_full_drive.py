@@ -7,10 +7,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+import hf_support
 import pytest
 import ranks_support
 import torch
-from support import mlp, mlp_loss, tight, train
+from support import language_loss, mlp, mlp_loss, run_engine, tight, tiny, train
 
 import overspill
 from overspill.optim import reserving
@@ -44,6 +45,34 @@ def test_training_stays_within_what_was_reserved(dtype, micro_steps, spare_mib, 
             optimizer.zero_grad(set_to_none=step > 0)
     mlp_loss(average, 0), mlp_loss(model, 0)
     assert overspill.stats(model)["disk_bytes"] == reserved
+
+
+@pytest.mark.parametrize("loop", ["initialize", "Trainer", "Accelerator"])
+def test_loops_that_count_micro_batches_reserve_the_carries(loop, tmp_path):
+    model = tiny("llama", num_hidden_layers=6).bfloat16()
+    config, optimizer = tight(model, tmp_path), torch.optim.AdamW(model.parameters())
+    sizes = []
+    model.register_forward_pre_hook(lambda *_: sizes.append(overspill.stats(model)["disk_bytes"]))
+    hf_support.reset_accelerate()
+    if loop == "initialize":
+        config["gradient_accumulation_steps"] = 3
+        run_engine(
+            overspill.initialize(model=model, optimizer=optimizer, config=config)[0], steps=1
+        )
+    elif loop == "Trainer":
+        options = hf_support.options(tmp_path, gradient_accumulation_steps=3, max_steps=1)
+        arguments = overspill.hf.TrainingArguments(**options)
+        rows = hf_support.rows()
+        overspill.hf.Trainer(model, arguments, train_dataset=rows, overspill=config).train()
+    else:
+        accelerator = overspill.hf.Accelerator(gradient_accumulation_steps=3, overspill=config)
+        optimizer = accelerator.prepare(model, optimizer)[1]
+        for step in range(3):
+            accelerator.backward(language_loss(model, step))
+        optimizer.step()
+    hf_support.reset_accelerate()
+    assert len(sizes) == 3
+    assert overspill.stats(model)["disk_bytes"] == sizes[0]
 
 
 def growth_on_a_rank(folder):

@@ -26,6 +26,7 @@ from overspill.engine.progress import EngineProgress
 from overspill.engine.settings import EngineSettings
 from overspill.engine.unfinished_batch import UnfinishedBatch
 from overspill.model import placement
+from overspill.optim import reserving
 from overspill.optim.base import warn_of_skipped_step
 from overspill.paging import rank_gradients
 from overspill.paging.dispatch import whole_gradient
@@ -79,6 +80,7 @@ class Engine(EngineSettings):
         # These stay set if a signal or an error cuts the call short, and a save must know of that.
         self._in_backward = self._stepping = False
         if optimizer is not None:
+            reserving.expect_micro_batches(optimizer, self.gradient_accumulation_steps())
             optimizer.register_step_pre_hook(functools.partial(_check_step, weakref.ref(self)))
         self._show_loss_scale()
 
@@ -355,6 +357,8 @@ class Engine(EngineSettings):
                 "The accumulation steps cannot change in the middle of a batch, whose gradients "
                 "have been divided by the old number. Change them after the batch's last step()."
             )
+        if self.optimizer is not None:
+            reserving.expect_micro_batches(self.optimizer, steps)
         self.micro_steps = self.global_steps * steps  # so that the next batch is a whole one
         super()._set_accumulation(steps)
 

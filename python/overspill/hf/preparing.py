@@ -17,6 +17,7 @@ from overspill.hf.scale_rules import DeepSpeedRule, GradScalerRule, ScaleRule
 from overspill.hf.stepping import LossScale, PreparedOptimizer, gradients_of, norm_of
 from overspill.model.placement import DTYPES
 from overspill.model.spilling import page_model
+from overspill.optim import reserving
 from overspill.optim.adoption import adopted
 from overspill.paging.execute import map_tensors
 from overspill.ranks import buffers, job
@@ -30,6 +31,7 @@ class PagingAccelerator(accelerate.Accelerator):
 
     _has_deepspeed_config = False
     _evaluates_unwrapped = False  # as the stock Trainer does, past its DDP
+    _trainers_micro_batches: int | None = None  # which a Trainer counts itself
 
     def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -115,6 +117,8 @@ class PagingAccelerator(accelerate.Accelerator):
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
         if not isinstance(optimizer, PreparedOptimizer):
             optimizer = PreparedOptimizer(adopted(optimizer))
+        micro_batches = self._trainers_micro_batches or self.gradient_accumulation_steps
+        reserving.expect_micro_batches(optimizer.optimizer, micro_batches)
         optimizer.loss_scale = self.scaler
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)

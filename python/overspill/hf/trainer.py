@@ -80,6 +80,7 @@ class TrainerMixin(CheckpointsMixin):
         self.accelerator = PagingAccelerator(self._filled_config(), **self._accelerator_options)
         self.accelerator._has_deepspeed_config = self._has_deepspeed_config
         self.accelerator._evaluates_unwrapped = True
+        self.accelerator._trainers_micro_batches = self.args.gradient_accumulation_steps
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         options = self._accelerator_options = super()._build_accelerator_args(**kwargs)

@@ -23,8 +23,8 @@ from overspill.finetune.preparation import prepare_data
 COMMAND = """finetune distilbert/distilgpt2 --data /usr/share/common-licenses/GPL-3 \\
     --output tuned --memory 512MiB --steps 20"""
 README = Path(__file__).parents[2] / "README.md"
-# On the fake, the reference takes a CPU as long as the command does.
-COMPARED_STEPS = [4, pytest.param(20, marks=pytest.mark.slow)] if IS_FAKE else [20]
+# On the fake, a CPU does the arithmetic of both the command and the reference.
+STEPS = [4, pytest.param(20, marks=pytest.mark.slow)] if IS_FAKE else [20]
 
 
 def make_up_distilgpt2(folder, text):
@@ -40,12 +40,12 @@ def make_up_distilgpt2(folder, text):
     return folder
 
 
-def plain_pytorch(arguments, steps):
+def plain_pytorch(arguments):
     """Only the batches come from Overspill."""
     options = parse_options(arguments)
     with tempfile.TemporaryFile() as file:
         dataset = prepare_data(options, find_model(options.model), survey(options.data), file)
-        batches = [dataset.batch(step, 1).inputs for step in range(steps)]
+        batches = [dataset.batch(step, 1).inputs for step in range(options.steps)]
     torch.manual_seed(options.seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model).cuda().train()
     optimizer, losses = (
@@ -70,9 +70,10 @@ def test_the_command_is_the_readmes():
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("compared", COMPARED_STEPS)
-def test_the_readmes_first_command_has_plain_pytorchs_losses(compared, tmp_path):
+@pytest.mark.parametrize("steps", STEPS)
+def test_the_readmes_first_command_has_plain_pytorchs_losses(steps, tmp_path):
     _, name, *flags = shlex.split(COMMAND.replace("\\\n", ""))
+    flags[flags.index("--steps") + 1] = str(steps)
     if not from_the_hub(name):
         print(f"The hub cannot be reached, so a model of the same shape stands in for {name}.")
         name = str(make_up_distilgpt2(tmp_path / "model", flags[1]))
@@ -81,15 +82,13 @@ def test_the_readmes_first_command_has_plain_pytorchs_losses(compared, tmp_path)
     options = {"cwd": tmp_path, "env": variables, "capture_output": True, "text": True}
     with ThreadPoolExecutor() as thread:  # side by side, for time
         running = thread.submit(subprocess.run, command, **options)
-        losses, plain = plain_pytorch([name, *flags], compared)
+        losses, plain = plain_pytorch([name, *flags])
     assert running.result().returncode == 0, running.result().stderr
     report = json.loads(running.result().stdout)
     assert report["stats"]["device"] == "cuda:0" and report["stats"]["bytes_written"] > 1 << 30
     print(f"Overspill: {report['losses']}\nPyTorch: {losses}")
-    assert report["losses"][:compared] == pytest.approx(losses, rel=1e-4)
+    assert report["losses"] == pytest.approx(losses, rel=1e-4)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    if compared < len(report["losses"]):
-        return
     # Adam magnifies the rounding of a gradient that is near zero.
     for actual, expected in zip(tuned.parameters(), plain.parameters(), strict=True):
         assert (actual - expected.cpu()).abs().mean() < 2e-5

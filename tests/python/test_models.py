@@ -39,8 +39,9 @@ def test_16_bits_match_pytorch_with_fp32_masters(name, precision, tmp_path):
     dtype, scale = (torch.bfloat16, 1) if precision == "bf16" else (torch.float16, 256)
     model = tiny(name)
     plain = copy.deepcopy(model)
-    for parameter in plain.parameters():
-        parameter.data = parameter.data.to(dtype)
+    for key, parameter in plain.named_parameters():
+        if not (name == "t5" and precision == "fp16" and ".wo." in key):  # as transformers loads it
+            parameter.data = parameter.data.to(dtype)
     masters = support.Masters(plain, torch.optim.AdamW, loss_scale=scale, **ADAMW)
     expected = train(plain, masters, lambda m, i: support.language_loss(m, i).float() * scale, 20)
     expected[:, 0] /= scale
@@ -49,7 +50,7 @@ def test_16_bits_match_pytorch_with_fp32_masters(name, precision, tmp_path):
     config = {**tight(plain, tmp_path), **ADAMW_BLOCK, precision: block}
     engine, *_ = overspill.initialize(model=model, config=config)
     actual = run_engine(engine, steps=20)
-    assert {p.dtype for p in model.parameters()} == {dtype}
+    assert [p.dtype for p in model.parameters()] == [p.dtype for p in plain.parameters()]
     torch.testing.assert_close(actual[:2], expected[:2], rtol=1e-3, atol=0)
     # Later, a master that is one fp32 step away can round to the other 16-bit neighbour.
     torch.testing.assert_close(actual[:, 0], expected[:, 0], rtol=1e-2, atol=0)

@@ -33,6 +33,10 @@ class Staged:
     it likes. Of a shared one each rank stores a slice, which changes only while all ranks meet. A
     write makes it private again."""
 
+    # Defaults of the class, since `__del__` also meets an object whose making Ctrl-C cut short.
+    buffer: Buffer | None = None
+    share: int | None = None  # the number by which all ranks know it, if it is shared
+
     def __init__(self, stage: Stage, role: Role, key: int, type: _core.DType, count: int) -> None:
         self.stage, self.role, self.type, self.count = stage, role, type, count
         self.key = key  # its name in the order of use
@@ -43,13 +47,11 @@ class Staged:
         self.padded_bytes = self.slice_bytes * stage.rank_count
 
         self.stored: _core.Tensor | None = None  # all of it, or this rank's slice
-        self.share: int | None = None  # the number by which all ranks know it, if it is shared
         self.sum_of_squares = 0.0  # of a shared gradient
         self.is_blank = True  # it holds the zeros that it began with
         self.is_spent = False  # a gradient that a step has taken
         self.generation = 0  # counts changes
 
-        self.buffer: Buffer | None = None
         self.is_current = False  # the buffer has all its values, or they are on their way
         self.is_dirty = False  # and nothing else has them
         self.used_at = 0

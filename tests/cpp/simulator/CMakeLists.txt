@@ -31,6 +31,7 @@ function(mutant name file from to)
     VERBATIM)
   add_executable(${name} ${name}.cc)
   target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy has the original
   target_link_libraries(${name} PRIVATE simulation)
   add_custom_target(catch_${name} COMMAND ${name} --seeds 5000 --expect-failure USES_TERMINAL)
   add_dependencies(simulate catch_${name})

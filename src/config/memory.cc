@@ -6,7 +6,7 @@
 #include <limits>
 #include <sstream>
 
-#include "config/text.h"
+#include "base/cgroups.h"
 #include "overspill/config.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
@@ -20,7 +20,7 @@ constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
 
 // File names and statistics of one cgroup version.
 struct Controller {
-  std::string_view mount;
+  std::string_view name;  // of its hierarchy
   std::string_view hard_limit;
   std::string_view throttle_limit;
   std::string_view usage;
@@ -28,13 +28,13 @@ struct Controller {
   std::string_view inactive_cache;
 };
 
-constexpr Controller kVersion1{.mount = "sys/fs/cgroup/memory",
+constexpr Controller kVersion1{.name = "memory",
                                .hard_limit = "memory.limit_in_bytes",
                                .throttle_limit = "memory.limit_in_bytes",
                                .usage = "memory.usage_in_bytes",
                                .active_cache = "total_active_file",
                                .inactive_cache = "total_inactive_file"};
-constexpr Controller kVersion2{.mount = "sys/fs/cgroup",
+constexpr Controller kVersion2{.name = "",
                                .hard_limit = "memory.max",
                                .throttle_limit = "memory.high",
                                .usage = "memory.current",
@@ -71,29 +71,12 @@ Allowance allowance_in(const fs::path& folder, const Controller& controller) {
   return {limit, limit - std::min(limit, usage - std::min(usage, cache))};
 }
 
-// A container may see its own group at the mount point, and none of the folders that `group` names.
-Allowance allowance_along(const fs::path& root, const fs::path& group,
-                          const Controller& controller) {
-  fs::path folder = root / controller.mount;
-  Allowance allowance = allowance_in(folder, controller);
-  for (const fs::path& part : group.relative_path()) {
-    folder /= part;
-    allowance.narrow(allowance_in(folder, controller));
-  }
-  return allowance;
-}
-
 Allowance allowance_of_cgroups(const fs::path& root) {
   Allowance allowance;
-  std::ifstream stream(root / "proc/self/cgroup");
-  std::string id;
-  std::string controllers;
-  std::string group;
-  while (std::getline(stream, id, ':') && std::getline(stream, controllers, ':') &&
-         std::getline(stream, group)) {
-    std::ranges::replace(controllers, ',', ' ');
-    if (controllers.empty()) allowance.narrow(allowance_along(root, group, kVersion2));
-    if (has_word(controllers, "memory")) allowance.narrow(allowance_along(root, group, kVersion1));
+  for (const Controller& controller : {kVersion1, kVersion2}) {
+    for (const fs::path& folder : cgroup_folders(root, controller.name)) {
+      allowance.narrow(allowance_in(folder, controller));
+    }
   }
   return allowance;
 }

@@ -423,3 +423,74 @@ def test_a_change_in_pytorchs_private_parts_is_named(monkeypatch, owner, name, v
         monkeypatch.setattr(owner, name, value)
     with pytest.raises(ImportError, match="Install an earlier PyTorch"):
         torch_checks.check_private_names()
+
+
+def flat_masters(model):
+    flat = torch.nn.Parameter(parameters_to_vector(model.parameters()).detach())
+    vector_to_parameters(flat.data, model.parameters())
+    return [flat], lambda gradients: [parameters_to_vector(gradients)]
+
+
+def separate_masters(model):
+    masters = [torch.nn.Parameter(each.detach().clone()) for each in model.parameters()]
+    for weight, master in zip(model.parameters(), masters, strict=True):
+        weight.data = master.data
+    return masters, lambda gradients: [each.clone() for each in gradients]
+
+
+@pytest.mark.parametrize("make_masters", [flat_masters, separate_masters])
+def test_an_optimizer_that_pages_an_alias_still_trains_the_model(make_masters, page):
+    def script(page, optimizers):
+        model = page(small())
+        masters, gather = make_masters(model)
+        optimizer = optimizers.SGD(masters, lr=0.1, momentum=0.5)
+        for step in range(3):
+            mlp_loss(model, step).backward()
+            gradients = gather([each.grad for each in model.parameters()])
+            for master, gradient in zip(masters, gradients, strict=True):
+                master.grad = gradient
+            optimizer.step()
+            model.zero_grad()
+            model[0].bias.data.mul_(0.5)
+        return [*model.parameters(), *masters]
+
+    both(script, page)
+
+
+def test_a_step_of_both_a_flat_parameter_and_its_part_is_refused(page):
+    model = page(small())
+    listed = [*flat_masters(model)[0], model[0].bias]
+    for each in listed:
+        each.grad = torch.rand(each.shape)
+    before = weights(model)
+    with pytest.raises(overspill.Error, match="Step only one of them"):
+        overspill.SGD(listed, lr=0.1).step()
+    assert_identical(weights(model), before)
+
+
+@pytest.mark.parametrize("budgets", [1, 2])
+def test_models_that_share_weights_and_are_paged_in_turn(budgets, page, tmp_path):
+    def script(page, optimizers):
+        first, second = small(), small()
+        second.load_state_dict(first.state_dict(), assign=True)
+        page(first)
+        if budgets == 2 and optimizers is overspill:
+            overspill.spill(second, tight(second, tmp_path))
+        else:
+            page(second)
+        for step, model in enumerate([first, second, first]):
+            mlp_loss(model, step).backward()
+            optimizers.SGD(model.parameters(), lr=0.1).step()
+        return [*first.parameters(), *second.parameters()]
+
+    both(script, page)
+
+
+def test_weights_that_were_shared_in_ram_keep_none_of_it(page):
+    first, second = small(), small()
+    second.load_state_dict(first.state_dict(), assign=True)
+    memory = weakref.ref(first[0].weight.untyped_storage())
+    page(first)
+    assert memory() is not None
+    page(second)
+    assert memory() is None

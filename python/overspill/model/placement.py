@@ -11,7 +11,7 @@ import torch
 from overspill import _core
 from overspill.model import ddp
 from overspill.model.kept_in_fp32 import is_kept
-from overspill.paging import PagedTensor, Storage, View
+from overspill.paging import PagedTensor, Storage, View, links
 from overspill.paging.storage import moment_dtype, remainder_dtype
 from overspill.paging.tensor import become_paged
 from overspill.store import Runtime
@@ -120,7 +120,9 @@ def page(
     for group in _overlapping({id(tensor): tensor for tensor in (*parameters, *others)}.values()):
         if any(id(tensor) in wanted for tensor in group):
             device = group[0].device if group[0].is_cpu else None
-            _page_group(runtime, group, stored_dtype(group[0], cast), device)
+            dtype = stored_dtype(group[0], cast)
+            if not _join_paged_aliases(runtime, group, dtype):
+                _page_group(runtime, group, dtype, device)
     ddp.follow_paging()
 
 
@@ -165,6 +167,21 @@ def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
         reach = max(reach, end)
     groups.sort(key=lambda group: min(position for position, _ in group))
     return [[tensor for _, tensor in group] for group in groups]
+
+
+def _join_paged_aliases(runtime: Runtime, group: list[torch.Tensor], dtype: torch.dtype) -> bool:
+    """Makes them views of the weight that has their values, if one was paged earlier."""
+    places = []
+    for tensor in group:
+        place = links.holder_of(tensor) if links.can_link(tensor) else None
+        if place is None or not tensor.dtype == place[0].dtype == dtype:
+            return False
+        if not (place[0].is_weight and place[0].runtime.engine is runtime.engine):
+            return False
+        places.append(place)
+    for tensor, place in zip(group, places, strict=True):
+        become_paged(tensor, *place)
+    return True
 
 
 def _page_group(

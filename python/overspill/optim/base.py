@@ -20,6 +20,7 @@ from overspill.paging import (
     Storage,
     View,
     held_gradients,
+    links,
     page_gradient,
     rank_gradients,
 )
@@ -105,6 +106,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         self.page_parameters([p for _, p in self._with_gradients()])
         held_gradients.page_dropped()
         work = [(group, p, _gradient_storage(p)) for group, p in self._with_gradients()]
+        links.require_apart({parameter._paged_storage for _, parameter, _ in work})
         if (ranks := job.joined()) is not None:
             _share_gradients(ranks, [(parameter, gradient) for _, parameter, gradient in work])
         if not all(math.isfinite(gradient.sum_of_squares()) for _, _, gradient in work):

@@ -3,7 +3,8 @@
 PyTorch would have one memory for both: after `weight.data = t`, `weight.numpy()`, or the paging of
 a weight that has an alias. A checksum finds the script's writes at the storage's next use, and the
 storage's changes are copied out as they are made. A link ends with the script's last tensor over
-the memory, so a value that was only passing through costs two checksums.
+the memory, so a value that was only passing through costs two checksums. Storages that overlap in
+one memory, and cannot be one storage, keep it and their links for as long as both live.
 """
 
 from __future__ import annotations
@@ -34,11 +35,14 @@ class Link:
     def __init__(self, memory: torch.UntypedStorage, outside: View, inside: View) -> None:
         self.memory, self.outside, self.inside = memory, outside, inside
         self.may_be_behind = False  # the storage was readied for a change
+        self.partners: weakref.WeakSet[Storage] = weakref.WeakSet()  # that overlap it
         self._checksum = _checksum(self._values())
 
     @property
     def is_held(self) -> bool:
-        return tensor_count(self.memory) > 0
+        return tensor_count(self.memory) > 0 or any(
+            each.link is not None and each.link.memory is self.memory for each in self.partners
+        )
 
     def take_back(self, storage: Storage) -> None:
         """Stores the script's writes, and ends the link if there can be no more."""
@@ -104,13 +108,30 @@ def can_link(tensor: torch.Tensor) -> bool:
 
 def link(storage: Storage, inside: View, memory: torch.UntypedStorage, outside: View) -> None:
     """The two views have equal values."""
+    partners = overlapping(memory, outside)
     storage.link = Link(memory, outside, inside)
+    for partner, its_link in partners:
+        storage.link.partners.add(partner)
+        its_link.partners.add(storage)
     _linked.setdefault(memory, weakref.WeakSet()).add(storage)
     _recent.append(weakref.ref(memory))
 
 
+def overlapping(memory: torch.UntypedStorage, view: View) -> list[tuple[Storage, Link]]:
+    return [pair for pair in _links_to([memory]) if _overlap(view, pair[1].outside)]
+
+
+def holder_of(tensor: torch.Tensor) -> tuple[Storage, View] | None:
+    """Where the store has all of this ordinary tensor already."""
+    view = View.of(tensor)
+    for storage, each in overlapping(tensor.untyped_storage(), view):
+        if (inside := each.shifted(view, outward=False)) is not None:
+            return storage, inside
+    return None
+
+
 def find(tensor: torch.Tensor, leaving: Storage) -> tuple[Storage, View] | None:
-    """Where the store has this ordinary tensor already. `leaving` is about to lose its weight."""
+    """The same for a value of `.data`. `leaving` is about to lose its weight."""
     memory, view = tensor.untyped_storage(), View.of(tensor)
     for storage, each in _links_to([memory]):
         if view == each.outside:
@@ -146,6 +167,15 @@ def exported(storage: Storage, view: View) -> torch.Tensor:
             "of it cannot be exported. Export that tensor, or tensor.clone()."
         )
     return outside.over(holder.untyped_storage())
+
+
+def require_apart(storages: set[Storage]) -> None:
+    """For storages that are about to change together: of two partners, one's change would win."""
+    if any(each.link and not storages.isdisjoint(each.link.partners) for each in storages):
+        raise _core.Error(
+            "This step would update two weights that share memory, such as a flat one and a part "
+            "of it. Step only one of them, or each with an optimizer of its own."
+        )
 
 
 def end_recent() -> None:

@@ -278,7 +278,7 @@ def _link_aliases(tensor: torch.Tensor, storage: Storage, view: View) -> bool:
     if (tensor.dtype, tensor.device) != (view.dtype, storage.device) or not links.can_link(tensor):
         return False
     memory, outside = tensor.untyped_storage(), View.of(tensor)
-    if tensor_count(memory) == 1:
+    if tensor_count(memory) == 1 and not links.overlapping(memory, outside):
         return False
     if not storage.is_filled_by(view):  # one of several weights that overlap
         view, outside = storage.whole, storage.whole._replace(offset=outside.offset - view.offset)

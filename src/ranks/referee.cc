@@ -117,7 +117,8 @@ void Referee::decide_meeting() {
   }
   const char* hint =
       waiting_for(Purpose::kLeaving).empty()
-          ? "A backward() counts only if its loss depends on the model."
+          ? "A backward() counts only if its loss depends on the model. For gradients on one "
+            "rank alone, use torch.autograd.grad."
           : "If one has ended early, see its log, or give each the same number of batches.";
   tell_all(
       {.outcome = Outcome::kFailed,

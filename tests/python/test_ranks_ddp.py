@@ -10,7 +10,9 @@ import torch.distributed as dist
 from ranks_support import mlp_loss, on_ranks
 from support import mlp
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import overspill
 from overspill.ranks import buffers
@@ -111,6 +113,8 @@ def compare_and_refuse(folder):
     groups = [dist.new_group([rank]) for rank in range(2)]
     with pytest.raises(overspill.ConfigError, match="a group of 1 of the 2 ranks"):
         DistributedDataParallel(model, process_group=groups[ranks.rank()])
+    with pytest.raises(overspill.ConfigError, match=r"Use overspill\.AdamW"):
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
     hooked = DistributedDataParallel(Centred())
     hooked.register_comm_hook(None, fp16_compress_hook)
     with pytest.raises(overspill.ConfigError, match="a communication hook"):
@@ -122,3 +126,38 @@ def compare_and_refuse(folder):
 
 def test_every_usual_option_gives_ddps_numbers(tmp_path):
     on_ranks(2, compare_and_refuse, tmp_path)
+
+
+def train_through_shared_memory(folder):
+    """A flat master, a second model over the same weights, and rank 0's edit sent by hand."""
+    torch.manual_seed(0)
+    model, twin = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    twin.load_state_dict(model.state_dict(), assign=True)
+    for each in (model, twin) if folder else ():
+        overspill.spill(each, ranks.config(folder))
+    wrapper, optimizers = DistributedDataParallel(model), overspill if folder else torch.optim
+    optimizer = optimizers.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        if step == 2:
+            seen = twin.weight.detach().clone()
+            flat = torch.nn.Parameter(parameters_to_vector(model.parameters()).detach())
+            vector_to_parameters(flat.data, model.parameters())
+            optimizer = optimizers.SGD([flat], lr=0.1)
+        wrapper(torch.ones(8) + ranks.rank()).pow(2).mean().backward()
+        if step >= 2:
+            flat.grad = parameters_to_vector(each.grad for each in model.parameters())
+        optimizer.step()
+        model.zero_grad()
+        if step == 0:
+            if ranks.rank() == 0:
+                model.bias.data.fill_(1)
+            dist.broadcast(model.bias.data, 0)
+    return [each.detach().clone() for each in (seen, flat, *model.parameters())]
+
+
+def compare_shared_memory(folder):
+    torch.testing.assert_close(*map(train_through_shared_memory, (folder, None)))
+
+
+def test_shared_memory_gives_ddps_numbers(tmp_path):
+    on_ranks(2, compare_shared_memory, tmp_path)

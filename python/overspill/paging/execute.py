@@ -15,6 +15,7 @@ from overspill.paging.addresses import end_old_loans
 from overspill.paging.storage import Storage, memory_of, takes_leases
 from overspill.paging.tensor import PagedTensor
 from overspill.paging.view import View
+from overspill.ranks.watch import run_to_its_end
 
 aten = torch.ops.aten
 Mode = _core.AccessMode
@@ -186,7 +187,7 @@ class _Call:
         steps = [functools.partial(self._op._op, *map_tensors(self._page_in, args), **real_kwargs)]
         self.written = [storage for storage, use in self._uses.items() if use.written]
         if self._op.namespace == "c10d" and any(each.runtime.stage for each in self.written):
-            steps[0] = functools.partial(_to_its_end, steps[0])  # a stage copies at the commit
+            steps[0] = functools.partial(run_to_its_end, steps[0])  # a stage copies at the commit
         steps += [functools.partial(self._leases[storage].commit) for storage in self.written]
         # No Python runs between these, so a Ctrl-C cannot part a write from its commit.
         result, *_ = map(functools.partial.__call__, steps)
@@ -208,14 +209,6 @@ class _Call:
             if torch._C._is_alias_of(tensor, real):  # type: ignore[attr-defined]
                 return PagedTensor.over(paged._paged_storage, View.of(tensor))
         return tensor
-
-
-def _to_its_end(collective: Callable[[], Any]) -> Any:
-    result = collective()
-    work = result[-1] if isinstance(result, tuple) else result
-    if isinstance(work, torch.ScriptObject) and (unboxed := torch.distributed.Work.unbox(work)):
-        unboxed.wait()
-    return result
 
 
 def declared_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -33,6 +33,7 @@ def sharing_new_parameters(add_param_group: Callable[..., None]) -> Callable[...
     @functools.wraps(add_param_group)
     def add_and_share(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         add_param_group(optimizer, *args, **kwargs)
+        _refuse_sharded(optimizer)
         _optimizers[id(optimizer)] = optimizer
         ranks = job.joined()
         if ranks is None or ranks.gradients is not None or not ranks.may_ask():
@@ -46,6 +47,8 @@ def sharing_new_parameters(add_param_group: Callable[..., None]) -> Callable[...
 
 def share_related(ranks: Exchange) -> None:
     """For ranks that have paged a model: its optimizer may be older than that."""
+    for optimizer in _optimizers.values():
+        _refuse_sharded(optimizer)
     related = [each for each in _optimizers.values() if _unshared(each) and _is_related(each)]
     share(ranks, related, has_run=False)
 
@@ -109,6 +112,20 @@ def require_equal(
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _refuse_sharded(optimizer: Optimizer) -> None:
+    """By name, since importing the class is slow."""
+    if (
+        any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+        and job.world_size() > 1
+        and any(isinstance(each, PagedTensor) for each in parameters_of(optimizer))
+    ):
+        raise _core.ConfigError(
+            "ZeroRedundancyOptimizer steps other weights on each rank, which a paged model cannot. "
+            "Use overspill.AdamW or another of Overspill's optimizers: each rank then keeps 1/N of "
+            "the state too."
+        )
 
 
 def _unshared(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 from overspill import _core
@@ -17,6 +19,15 @@ if TYPE_CHECKING:
 
 _TICKS_A_PULSE = 5
 _THEIRS = os.path.dirname(dist.__file__) + os.sep
+
+
+def run_to_its_end(collective: Callable[[], Any]) -> Any:
+    """A user's collective on paged tensors. The watch counts the wait as part of their call."""
+    result = collective()
+    work = result[-1] if isinstance(result, tuple) else result
+    if isinstance(work, torch.ScriptObject) and (unboxed := dist.Work.unbox(work)):
+        unboxed.wait()
+    return result
 
 
 class Watch:
@@ -51,6 +62,9 @@ class Watch:
     def _look_at_training_thread(self) -> str:
         """The function of torch.distributed that the user has called, and that has not returned."""
         frame = sys._current_frames().get(self._group.thread)
+        if frame is not None and frame.f_code is run_to_its_end.__code__:
+            while frame is not None and not frame.f_code.co_filename.startswith(_THEIRS):
+                frame = frame.f_back
         call = None
         while frame is not None and frame.f_code.co_filename.startswith(_THEIRS):
             if frame.f_code.co_name != "wrapper":

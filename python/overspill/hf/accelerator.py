@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import json
@@ -129,7 +130,10 @@ class Accelerator(SavingAccelerator):
         for optimizer in self._optimizers:
             covered = [id(p) in clipped for p in optimizer.parameters() if p.grad is not None]
             optimizer.is_clipped |= all(covered) if is_explicit else any(covered)
-        return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        with contextlib.ExitStack() as stack:  # loops also call it after a step, for the norm
+            for optimizer in self._optimizers:
+                stack.enter_context(optimizer.rescaling())
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
 
     def _take_edits_of_plugin(self) -> None:
         if self.deepspeed_config == self._plugin_keys:

@@ -3,6 +3,8 @@ into accelerate's files."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,10 @@ from typing import Any
 import torch
 from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 
-from overspill.checkpoint import loading, peers
+from overspill.checkpoint import loading, peers, saving
 from overspill.checkpoint.run import Run
-from overspill.engine.functions import save_checkpoint
 from overspill.hf import private_names, stored_run
+from overspill.hf.accelerator_progress import AcceleratorProgress
 from overspill.hf.attributes import replaced
 from overspill.hf.files import sync_files
 from overspill.hf.preparing import PagingAccelerator
@@ -33,10 +35,9 @@ class SavingAccelerator(PagingAccelerator):
         def save(_: Any, weights: list[Any], folder: str) -> None:
             weights.clear()
             for tag, run in runs.items():
-                first = tag == _FIRST_TAG
-                save_checkpoint(
-                    folder, run.model, run.optimizer, tag=tag, save_latest=first, **options
-                )
+                is_scaled = self.scaler is not None and run.progress and run.progress.has_gradients
+                with self.scaler.carried() if is_scaled else contextlib.nullcontext():
+                    _save(run, folder, tag, **options)
 
         # The count starts at 0 in each process, and load_state takes the highest number.
         project = self.project_configuration
@@ -61,13 +62,15 @@ class SavingAccelerator(PagingAccelerator):
         runs, optimizers, schedulers = self._runs(), list(self._optimizers), list(self._schedulers)
         strict = options.get("strict", options.get("load_module_strict", True))
         scaler = self.scaler
+        self.unscale_gradients()  # a pass that was cut short leaves them scaled
 
         def load(models: list[Any], folder: str) -> None:
             if scaler is not None and (file := Path(folder, "scaler.pt")).is_file():
                 scaler.load_state_dict(torch.load(file, weights_only=True))
             if not Path(folder, _FIRST_TAG).is_dir():  # it is all in accelerate's own files
                 return
-            for tag, run in runs.items():
+            # Loading a model clears its gradients, which another's optimizer may have brought.
+            for tag, run in sorted(runs.items(), key=lambda item: item[1].optimizer is not None):
                 trains = run.optimizer is not None and options.get("load_optimizer_states", True)
                 with stored_run.opened(Path(folder), tag, run, with_optimizer=trains) as opened:
                     loading.restore(
@@ -83,6 +86,9 @@ class SavingAccelerator(PagingAccelerator):
             self.register_load_state_pre_hook(load),
         ):
             super().load_state(input_dir, load_kwargs, **options)
+        for run in runs.values():
+            if isinstance(run.progress, AcceleratorProgress):
+                run.progress.restore_count()
 
     def _runs(self) -> dict[str, Run]:
         """Each model with the first optimizer that trains it, and then any other optimizer."""
@@ -92,15 +98,42 @@ class SavingAccelerator(PagingAccelerator):
             own = set(map(id, model.parameters()))
             trainers = [o for o in unpaired if not own.isdisjoint(map(id, o.parameters()))][:1]
             unpaired = [optimizer for optimizer in unpaired if optimizer not in trainers]
-            runs.append(Run(model, *trainers))
-        runs += [Run(torch.nn.Module(), optimizer) for optimizer in unpaired]
+            runs.append(self._run(model, *trainers))
+        runs += [self._run(torch.nn.Module(), optimizer) for optimizer in unpaired]
         return {_FIRST_TAG + (f"_{at}" if at else ""): run for at, run in enumerate(runs)}
+
+    def _run(self, model: torch.nn.Module, optimizer: Any = None) -> Run:
+        progress = None if optimizer is None else AcceleratorProgress(self, model, optimizer)
+        return Run(model, optimizer, progress=progress)
 
     def _numbered_states(self) -> dict[int, Path]:
         if not self.project_configuration.automatic_checkpoint_naming:
             return {}
         found = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
         return {int(n): path for path in found if (n := path.name.partition("_")[2]).isdecimal()}
+
+
+def _save(
+    run: Run,
+    folder: str,
+    tag: str,
+    *,
+    client_state: Any = None,
+    exclude_frozen_parameters: bool = False,
+    wait: bool = True,
+    keep_last: int | None = None,
+    **companions: Any,
+) -> None:
+    saving.save(
+        dataclasses.replace(run, **companions),
+        folder,
+        tag=tag,
+        client_state=client_state,
+        save_latest=tag == _FIRST_TAG,
+        exclude_frozen_parameters=exclude_frozen_parameters,
+        wait=wait,
+        keep_last=keep_last,
+    )
 
 
 def _restore_configs_schedule(schedulers: list[Any], run: Run, opened: stored_run.Opened) -> None:

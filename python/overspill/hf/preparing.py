@@ -32,6 +32,7 @@ class PagingAccelerator(accelerate.Accelerator):
     _has_deepspeed_config = False
     _evaluates_unwrapped = False  # as the stock Trainer does, past its DDP
     _trainers_micro_batches: int | None = None  # which a Trainer counts itself
+    _in_backward = False  # stays set if a signal or an error cuts the pass short
 
     def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -127,8 +128,10 @@ class PagingAccelerator(accelerate.Accelerator):
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         for optimizer in self._optimizers:
             optimizer.is_clipped = False
+        self._in_backward = True
         super().backward(loss, **kwargs)
         self.unscale_gradients()
+        self._in_backward = False
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         if self.scaler is not None:

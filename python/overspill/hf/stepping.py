@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +15,9 @@ from accelerate.optimizer import AcceleratedOptimizer
 from overspill import _core
 from overspill.hf.scale_rules import ScaleRule
 from overspill.optim.base import warn_of_skipped_step
+from overspill.paging import PagedTensor
+
+_serials = itertools.count()
 
 
 class LossScale:
@@ -42,7 +47,17 @@ class LossScale:
             parameters = {id(p): p for owner in owners() for p in owner.parameters()}
             with torch.no_grad():
                 for gradient in gradients_of(parameters.values()):
-                    gradient.mul_(factor)
+                    gradient.data.mul_(factor)  # no new version, as its true values stay
+
+    @contextlib.contextmanager
+    def carried(self) -> Iterator[None]:
+        """For reading the gradients out: unscaled in fp16, the small ones would be lost."""
+        before = self._carried
+        self.carry(self._rule.scale)
+        try:
+            yield
+        finally:
+            self.carry(before)
 
     def get_scale(self) -> float:
         return self._rule.scale
@@ -66,13 +81,40 @@ class PreparedOptimizer(AcceleratedOptimizer):
         self.clipping = 0.0  # for a step whose loop has not clipped; 0 is off
         self.is_clipped = False
         self.schedule: Any = None  # a config's, which no loop steps
+        self._spent: dict[int, Any] = {}  # by parameter, the stamp of a gradient that is done with
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def has_unspent_gradients(self) -> bool:
+        """By the gradients themselves, since a loop may call loss.backward(), and a pass may reach
+        only another optimizer's."""
+        return any(self._spent.get(key) != stamp for key, stamp in self._stamps().items())
+
+    @contextlib.contextmanager
+    def rescaling(self) -> Iterator[None]:
+        """Gradients that a step has taken stay spent, whatever the block does to them."""
+        is_spent = not self.has_unspent_gradients()
+        yield
+        if is_spent:
+            self._spent = self._stamps()
+
+    def _stamps(self) -> dict[int, Any]:
+        return {id(p): _stamp(p.grad) for p in self.parameters() if p.grad is not None}
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(set_to_none)
+        if self.gradient_state.sync_gradients:
+            self._spent = self._stamps()
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
             return None
+        loss = self._step(closure)
+        self._spent = self._stamps()
+        return loss
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         if closure is not None:
             if self.loss_scale is not None or (self.clipping and not self.is_clipped):
                 raise _core.Error(
@@ -102,6 +144,13 @@ class PreparedOptimizer(AcceleratedOptimizer):
         if self.schedule is not None:
             self.schedule.step()
         return loss
+
+
+def _stamp(gradient: torch.Tensor) -> tuple[int, ...]:
+    """Changes when a pass adds to it. On several ranks that shows only in its count of parts."""
+    serial = vars(gradient).setdefault("_serial", next(_serials))  # an id may be used again
+    parts = gradient._paged_storage.parts if isinstance(gradient, PagedTensor) else 0
+    return serial, gradient._version, parts
 
 
 def gradients_of(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:

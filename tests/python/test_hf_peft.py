@@ -2,6 +2,7 @@
 
 import peft
 import pytest
+import ranks_support
 import support
 import torch
 import transformers
@@ -78,6 +79,23 @@ def test_adapters_train_save_load_disable_and_merge(tmp_path, modules_to_save):
 def test_trl_logs_what_it_logs_without_overspill(tmp_path, kind, lora, changes):
     tiny("llama").save_pretrained(tmp_path / "base")
     trl_support.check_against_stock(tmp_path, kind, lora, **changes)
+
+
+def resume_with_a_moving_reference(folder):
+    options = {"deepspeed": on_disk(folder), "sync_ref_model": True, "ref_model_sync_steps": 1}
+    results = []
+    for checkpoint in (None, folder / "overspill.hf/checkpoint-2"):
+        saving = {} if checkpoint else {"save_strategy": "steps", "save_steps": 2}
+        trainer = trl_support.trainer(hf, "DPO", folder, str(folder / "base"), **options, **saving)
+        trainer.train(checkpoint)
+        results.append([support.weights(each) for each in (trainer.model, trainer.ref_model)])
+    support.assert_identical(*results)
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_a_reference_model_that_moves(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    ranks_support.on_ranks(2, resume_with_a_moving_reference, tmp_path)
 
 
 def test_a_reference_model_joins_the_budget_of_a_paged_one(tmp_path):

@@ -1,10 +1,12 @@
 """TRL's trainers on made-up text, with Overspill and without."""
 
 import random
+import shutil
 
 import datasets
 import hf_support
 import peft
+import pytest
 import support
 import trl
 
@@ -53,6 +55,13 @@ def check_against_stock(folder, kind, lora, **changes):
     parameters = [parameter for model in models for parameter in model.parameters()]
     assert {type(parameter) for parameter in parameters} == {PagedTensor}
     assert len({parameter._paged_storage.runtime.engine for parameter in parameters}) == 1
-    if not changes.get("sync_ref_model"):  # TRL does not save a reference model that moves
-        _, resumed = run(hf, folder / "overspill.hf/checkpoint-2", deepspeed=config)
-        support.assert_identical(resumed, log)
+    checkpoint = folder / "overspill.hf/checkpoint-2"
+    again, resumed = run(hf, checkpoint, deepspeed=config)
+    support.assert_identical(resumed, log)
+    assert (checkpoint / "ref_model").exists() == bool(changes.get("sync_ref_model"))
+    if changes.get("sync_ref_model"):
+        support.assert_identical(support.weights(again.ref_model), support.weights(ours.ref_model))
+        shutil.rmtree(checkpoint / "ref_model")
+        with pytest.warns(UserWarning, match="lacks the reference model"):
+            _, resumed = run(hf, checkpoint, deepspeed=config)
+        assert resumed.shape == log.shape and not resumed.equal(log)

@@ -43,6 +43,17 @@ def write_configs(model: Any, folder: Path) -> None:
         ) from error
 
 
+def write_processor(processor: Any, folder: Path) -> None:
+    """A tokenizer or the like. Raises OSError."""
+    with trying("write the tokenizer"):
+        try:
+            processor.save_pretrained(folder)
+        except OSError:
+            raise
+        except Exception as error:  # tokenizers reports a full disk as a bare Exception
+            raise OSError(first_line(error)) from error
+
+
 def try_checkpoint(folder: Path, ranks: Exchange | None, cure: str) -> None:
     """All ranks must call it. Raises ConfigError on all, which ends with `cure`. Leaves nothing."""
     is_shared = len(set(_exchange(ranks, str(folder.absolute())))) == 1

@@ -7,6 +7,7 @@ import datetime
 import inspect
 import logging
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ import transformers
 from accelerate.utils import DistributedType
 
 from overspill import _core
+from overspill.checkpoint import refusal
+from overspill.checkpoint.run import Run
 from overspill.config import Config, ConfigSource
 from overspill.device import choose_device
-from overspill.hf import filling, settings
+from overspill.hf import filling, settings, trainer_reference
 from overspill.hf.arguments import TrainingArgumentsMixin
 from overspill.hf.attributes import replaced
 from overspill.hf.preparing import PagingAccelerator
 from overspill.hf.trainer_checkpoints import CheckpointsMixin
-from overspill.hf.trainer_output import OutputCheck
+from overspill.hf.trainer_output import OutputCheck, make_output_dir
 from overspill.model.building import building
 from overspill.optim.algorithms import from_rule
 from overspill.optim.schedule import ConfigScheduler
@@ -43,6 +46,7 @@ class TrainerMixin(CheckpointsMixin):
         with contextlib.ExitStack() as stack:
             if arguments is not None:
                 config = _fit_arguments(arguments, config)
+                make_output_dir(arguments)
                 # TRL rebuilds plain arguments as a config of its own, which would want DeepSpeed.
                 stack.enter_context(replaced(arguments, deepspeed=None))
             self._written_config = settings.sharing_budget(config, given)
@@ -50,7 +54,7 @@ class TrainerMixin(CheckpointsMixin):
             stack.enter_context(building(self._written_config, dtype=None))
             super().__init__(*args, **kwargs)
         self.accelerator.page(self.model)
-        self.add_callback(OutputCheck())
+        self.add_callback(OutputCheck(trainer_reference.synced_by(self.callback_handler.callbacks)))
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Scripts read the constructor's signature, to learn which keywords this release takes."""
@@ -128,6 +132,30 @@ class TrainerMixin(CheckpointsMixin):
             self.lr_scheduler: Any = ConfigScheduler(optimizer, block, num_training_steps)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        """The files are whole and durable when it returns, on every rank that calls it."""
+        refusal.check(Run(self.model))
+        try:
+            super().save_model(output_dir, _internal_call)
+        except _core.CheckpointError as error:
+            if _internal_call:  # a checkpoint's, whose folder the script does not choose
+                raise
+            raise _core.CheckpointError(
+                f"{error} The model is unharmed, so save_model can be called again with another "
+                "folder."
+            ) from error
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if (reference := trainer_reference.synced_by(self.callback_handler.callbacks)) is not None:
+            trainer_reference.save(reference, Path(output_dir))
+        super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        reference = trainer_reference.synced_by(self.callback_handler.callbacks)
+        if checkpoint is not None and reference is not None:
+            trainer_reference.load(reference, Path(checkpoint))
+        super()._load_optimizer_and_scheduler(checkpoint)
 
 
 def _config_of(arguments: Any) -> Config | None:

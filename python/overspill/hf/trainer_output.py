@@ -2,24 +2,51 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from overspill import _core
 from overspill.checkpoint import peers, trial
 from overspill.checkpoint.run import Run
 from overspill.files import free_bytes, trial_folder
+from overspill.model import placement
+from overspill.optim.base import PagedOptimizer
 
 _CURE = (
     "Give output_dir a folder that you can write to, on a drive or a shared file system. For a "
     "bucket, copy the files there afterwards."
 )
+_ENTRY_BYTES = 1 << 10  # a tensor's lines in the headers, the manifest and the state
+_SMALL_FILES_BYTES = 1 << 17  # such as the random state, and the ends of blocks
+
+
+def make_output_dir(args: Any) -> None:
+    """Ahead of the Trainer, whose error names no cure. Every rank looks at what is in the way."""
+    folder = Path(args.output_dir)
+    found = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
+    if not os.path.isdir(found):
+        kind = "a file" if os.path.exists(found) else "a link that leads nowhere"
+        raise _core.ConfigError(
+            f"Cannot save in {folder}: {found} is {kind}. Remove it, or give output_dir a folder."
+        )
+    try:
+        if args.should_save:
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _core.ConfigError(f"Cannot save in {folder}: {error.strerror}. {_CURE}") from error
 
 
 class OutputCheck(transformers.TrainerCallback):
     """A callback, because `train()` changes the model's configs before it begins."""
+
+    def __init__(self, reference: torch.nn.Module | None) -> None:
+        """`reference` is a second model that the checkpoints hold."""
+        self._reference = reference
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         folder, run = Path(args.output_dir), Run(given["model"])
@@ -27,29 +54,69 @@ class OutputCheck(transformers.TrainerCallback):
         saves = args.save_strategy != "no" or args.enable_jit_checkpoint
         with peers.all_or_none(run.ranks):
             if args.should_save:
-                _try_model(folder, run.model if saves else None)
-            if args.should_save and saves:
-                _check_room(folder, run, copies=1 if args.save_only_model else 2)
+                parts = (run.model, given.get("processing_class")) if saves else (None, None)
+                small_bytes = _try_model(folder, *parts)
+                if saves and state.global_step < state.max_steps:
+                    whole = Run(run.model, given["optimizer"])
+                    _check_room(folder, small_bytes + _bytes_for(whole, self._reference, args))
         if saves and not args.save_only_model:
             trial.try_checkpoint(folder, run.ranks, _CURE)
 
 
-def _try_model(folder: Path, model: Any) -> None:
+def _try_model(folder: Path, model: Any, processor: Any) -> int:
+    """The bytes of its configs and its tokenizer."""
     try:
         with trial_folder(folder) as place:
             trial.write_weights(place)
             if isinstance(model, transformers.PreTrainedModel):
                 trial.write_configs(model, place)
+            if hasattr(processor, "save_pretrained"):
+                trial.write_processor(processor, place)
+            return sum(path.stat().st_size for path in place.rglob("*"))
     except OSError as error:
         raise _core.ConfigError(f"Cannot save in {folder}: {error.strerror}. {_CURE}") from error
 
 
-def _check_room(folder: Path, run: Run, copies: int) -> None:
-    """The least that any optimizer needs: the trained weights for transformers, and to resume."""
-    least_bytes = copies * sum(p.nbytes for p in run.parameters.values() if p.requires_grad)
-    if (free := free_bytes(folder)) < least_bytes:
+def _check_room(folder: Path, needed_bytes: int) -> None:
+    if (free := free_bytes(folder)) < needed_bytes:
         raise _core.ConfigError(
-            f"A checkpoint needs over {_core.format_size(least_bytes)} in {folder}, and "
+            f"A checkpoint needs about {_core.format_size(needed_bytes)} in {folder}, and "
             f"{_core.format_size(free)} is free. Free some space, or put output_dir on another "
             "drive."
         )
+
+
+def _bytes_for(run: Run, reference: torch.nn.Module | None, args: Any) -> int:
+    """A checkpoint of all ranks together, without the configs and the tokenizer."""
+    model: Any = run.model
+    weights = [x for name, x in run.contents.items() if run.names.get(id(x)) == name]
+    buffers = [x for x in weights if run.names[id(x)] not in run.parameters]
+    trained = [x for x in run.parameters.values() if x.requires_grad]
+    exported, kept = weights, weights
+    if transformers.trainer._is_peft_model(model):
+        adapters = set(model.peft_config)
+        exported = [
+            x
+            for name, x in run.parameters.items()
+            if x.requires_grad or adapters & {*name.split(".")}
+        ]
+        kept = [*trained, *buffers]
+    total = _bytes_of(exported) + _SMALL_FILES_BYTES
+    if args.save_only_model:
+        return total
+    total += _bytes_of(kept) + (args.world_size - 1) * _bytes_of(buffers)
+    if isinstance(run.optimizer, PagedOptimizer):
+        for group in run.groups:
+            moments = run.optimizer.stored_moments(group)
+            for weight in (each for each in group["params"] if each.requires_grad):
+                total += placement.state_bytes(weight.numel(), weight.dtype, moments)
+                total += (moments + 1) * args.world_size * _ENTRY_BYTES
+    total += args.world_size * (_SMALL_FILES_BYTES + len(kept) * _ENTRY_BYTES)
+    if reference is not None:
+        total += _bytes_of(reference.parameters()) + _SMALL_FILES_BYTES
+        total += args.world_size * _bytes_of(reference.buffers())
+    return total
+
+
+def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(each.numel() * each.itemsize + _ENTRY_BYTES for each in tensors)

@@ -1,0 +1,44 @@
+"""A reference model that TRL moves towards the trained one is a part of the run's state."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from overspill.checkpoint import loading
+from overspill.checkpoint.run import Run
+from overspill.engine.functions import save_checkpoint
+from overspill.hf import stored_run
+
+# A folder of its own, so that nothing falls back on it for the trained model.
+_FOLDER, _TAG = "ref_model", "weights"
+
+
+def synced_by(callbacks: list[Any]) -> torch.nn.Module | None:
+    """By name, since TRL need not be installed."""
+    for callback in callbacks:
+        if any(kind.__name__ == "SyncRefModelCallback" for kind in type(callback).__mro__):
+            return callback.ref_model
+    return None
+
+
+def save(reference: torch.nn.Module, checkpoint: Path) -> None:
+    """All ranks must call it."""
+    save_checkpoint(checkpoint / _FOLDER, reference, tag=_TAG)
+
+
+def load(reference: torch.nn.Module, checkpoint: Path) -> None:
+    """All ranks must call it."""
+    if not (checkpoint / _FOLDER / _TAG).is_dir():
+        warnings.warn(
+            f"{checkpoint} lacks the reference model that sync_ref_model moves, so that starts "
+            "afresh, and the run will differ from an unbroken one.",
+            stacklevel=3,
+        )
+        return
+    run = Run(reference)
+    with stored_run.opened(checkpoint / _FOLDER, _TAG, run, with_optimizer=False) as found:
+        loading.restore(run, found[0], {**found[1], "random": None}, with_optimizer=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,9 +29,6 @@ def agreeing(trainer: Any) -> Iterator[None]:
     """In this block, a flag that a callback raises on any rank is raised on all."""
     with contextlib.ExitStack() as stack:
         handler = trainer.callback_handler
-        for callback in handler.callbacks:
-            if isinstance(callback, JITCheckpointCallback) and callback.jit_manager is not None:
-                stack.enter_context(_JustInTime(callback).installed())
         if job.world_size() > 1:
             flags = _Flags(trainer)
             events = {x: functools.partial(flags.after_event, getattr(handler, x)) for x in _EVENTS}
@@ -40,10 +38,13 @@ def agreeing(trainer: Any) -> Iterator[None]:
             }
             stack.enter_context(replaced(handler, **events))
             stack.enter_context(replaced(trainer, **actions))
+        for callback in handler.callbacks:
+            if isinstance(callback, JITCheckpointCallback) and callback.jit_manager is not None:
+                stack.enter_context(_JustInTime(callback).installed(handler))
         yield
 
 
-def _on_any_rank(meeting: str, flags: list[bool]) -> list[bool]:
+def on_any_rank(meeting: str, flags: list[bool]) -> list[bool]:
     ranks = job.joined()
     if ranks is None or ranks.group.meet(meeting, flags):
         return flags
@@ -75,7 +76,7 @@ class _Flags:
 
     def _agree(self, control: Any, done: str | None = None) -> None:
         own = [name != done and bool(getattr(control, name)) for name in _FLAGS]
-        raised = _on_any_rank("the Trainer's choice to save or stop", own)
+        raised = on_any_rank("the Trainer's choice to save or stop", own)
         self._agreed = dict(zip(_FLAGS, raised, strict=True))
         for name, value in self._agreed.items():
             setattr(control, name, value)
@@ -93,7 +94,8 @@ class _JustInTime:
     """Lets `enable_jit_checkpoint` save once, on all ranks, and only between two steps.
 
     Before the update, the forward pass has moved the random state and the buffers on, so the
-    checkpoint would not resume exactly. The step is all but over by then.
+    checkpoint would not resume exactly. The step is all but over by then. The save comes after all
+    callbacks that end a step or an epoch, and before all that begin a step.
     """
 
     def __init__(self, callback: Any) -> None:
@@ -102,26 +104,42 @@ class _JustInTime:
         self._has_stepped = False  # in this epoch
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        names = ("on_step_begin", "on_step_end", "on_epoch_end")
-        events = {x: functools.partial(self._on, x, getattr(self._callback, x)) for x in names}
+    def installed(self, handler: Any) -> Iterator[None]:
+        events = {
+            x: functools.partial(self._on, x, getattr(handler, x), getattr(self._callback, x))
+            for x in ("on_step_begin", "on_step_end", "on_epoch_end")
+        }
+        idle = dict.fromkeys((*events, "on_pre_optimizer_step"), lambda *_, **__: None)
         # Each rank would write and delete the same file, which marks the save as under way.
         saving = {"execute_jit_checkpoint": self._save_part} if job.rank() > 0 else {}
         with (
-            replaced(self._callback, on_pre_optimizer_step=lambda *_, **__: None, **events),
+            replaced(self._callback, **idle),
+            replaced(handler, **events),
             replaced(self._manager, **saving),
         ):
             yield
 
-    def _on(self, name: str, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        if name != "on_step_begin":
-            self._has_stepped = name == "on_step_end"
-        elif not self._has_stepped:  # the loader has drawn its seed, and would again on resuming
-            return
+    def _on(
+        self, name: str, event: Any, save: Any, /, args: Any, state: Any, control: Any, **more: Any
+    ) -> Any:
+        if name == "on_step_begin":
+            # At an epoch's first step the loader has drawn its seed, and would again on resuming.
+            if self._has_stepped and self._is_time():
+                save(args, state, control)
+            return event(args, state, control, **more)
+        control = self._manager.trainer.control = event(args, state, control, **more)
+        self._has_stepped = name == "on_step_end"
+        if self._is_time():
+            save(args, state, copy.copy(control))  # the checkpoint notes what the flags ask for
+            control.should_save, control.should_training_stop = False, True
+        return control
+
+    def _is_time(self) -> bool:
         requested = [bool(self._manager.is_checkpoint_requested)]
-        if not self._has_saved and _on_any_rank("the choice to save on a signal", requested)[0]:
-            self._has_saved = self._manager.is_checkpoint_requested = True
-            event(*args, **kwargs)
+        if self._has_saved or not on_any_rank("the choice to save on a signal", requested)[0]:
+            return False
+        self._has_saved = self._manager.is_checkpoint_requested = True
+        return True
 
     def _save_part(self) -> None:
         self._manager.is_checkpoint_requested = False

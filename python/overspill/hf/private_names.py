@@ -28,12 +28,18 @@ TRAINER_METHODS = (
     "_save_optimizer_and_scheduler",
     "_save_rng_state",
 )
+_LOOP_METHODS = (
+    "_init_training_state",
+    "_load_rng_state",
+    "_maybe_log_save_evaluate",
+    "_run_epoch",
+)
 # For our trainer and our accelerator, by module or `module:class`. DEFINED names are attributes of
 # that owner, and USED names occur in its code.
 _Table = dict[str, dict[str, tuple[str, ...]]]
 DEFINED: _Table = {
     "trainer": {
-        "transformers:Trainer": TRAINER_METHODS,
+        "transformers:Trainer": (*TRAINER_METHODS, *_LOOP_METHODS),
         "transformers:TrainingArguments": ("_setup_devices",),
         "transformers:PreTrainedModel": ("_keys_to_ignore_on_save",),
         "transformers.trainer": ("_is_peft_model",),
@@ -41,7 +47,12 @@ DEFINED: _Table = {
 }
 USED: _Table = {
     "trainer": {
-        "transformers:Trainer": ("_created_lr_scheduler",),
+        "transformers:Trainer": (
+            "_created_lr_scheduler",
+            "_tr_loss",
+            "_train_batch_size",
+            *_LOOP_METHODS,
+        ),
         "transformers:TrainingArguments": ("_n_gpu",),
     },
     "accelerator": {

@@ -23,7 +23,7 @@ from overspill.checkpoint.run import Run
 from overspill.engine.functions import save_checkpoint
 from overspill.hf import files, private_names, stored_run
 from overspill.hf.attributes import replaced
-from overspill.hf.trainer_data import DataProgress
+from overspill.hf.trainer_loop import LoopProgress
 from overspill.messages import first_line
 
 private_names.check("trainer", "accelerator")
@@ -61,6 +61,9 @@ class Source:
             found = stack.enter_context(stored_run.opened(folder, tag, Run(model)))
         return cls(folder, found, stack)
 
+    def progress(self) -> dict[str, Any] | None:
+        return self.found[1]["client_state"].get(_DATA) if self.found else None
+
     def close(self) -> None:
         self.found, self.loaded, self.is_used_up = None, [], True
         self.open_files.close()
@@ -68,7 +71,7 @@ class Source:
 
 class PagedTrainer(transformers.Trainer):
     _source: Source | None = None  # that `train` resumes from
-    _data_progress: DataProgress | None = None  # during `train`
+    _progress: LoopProgress | None = None  # during `train`
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         calls = private_names.Calls()
@@ -137,10 +140,18 @@ class PagedTrainer(transformers.Trainer):
         run = Run(self.model, self.optimizer, self.lr_scheduler if has_schedule else None)
         _restore(run, source.folder, found, loaded=source.loaded)
         stored_run.restore_loss_scale(self.accelerator.scaler, found)
-        if self._data_progress is not None:
-            self._data_progress.saved = found[1]["client_state"].get(_DATA)
         if not has_schedule:
             _load_stock_state(self.lr_scheduler, source.folder / "scheduler.pt")
+
+    def _undo_changes_since(self, folder: Path) -> None:
+        """To the weights and the optimizer's state. The random state goes back as well."""
+        with (
+            warnings.catch_warnings(),
+            contextlib.closing(Source.open(folder, self.model)) as source,
+        ):
+            warnings.simplefilter("ignore")  # the first load has given them
+            assert source.found is not None, "the run has resumed from it"
+            _restore(Run(self.model, self.optimizer), folder, source.found, with_schedule=False)
 
     def _load_best_model(self) -> None:
         folder, run = Path(self.state.best_model_checkpoint), Run(self.model)
@@ -185,7 +196,7 @@ class PagedTrainer(transformers.Trainer):
             self.optimizer,
             self.lr_scheduler,
             tag=f"global_step{self.state.global_step}",
-            client_state={_DATA: self._data_progress and self._data_progress.state_dict()},
+            client_state={_DATA: self._progress and self._progress.state_to_save(output_dir)},
             exclude_frozen_parameters=transformers.trainer._is_peft_model(self.model),
         )
 

@@ -25,13 +25,14 @@ from overspill.files import sync
 from overspill.hf import agreement, files, private_names, trainer_base
 from overspill.hf.attributes import replaced
 from overspill.hf.trainer_base import MARKER, NoCheckpoint, Source
-from overspill.hf.trainer_data import DataProgress
 from overspill.hf.trainer_hosts import choosing_writers
+from overspill.hf.trainer_loop import LoopProgress
 from overspill.messages import first_line
 from overspill.ranks import job
 
 _RUN_STATE = re.compile(
-    r"global_step\d+|latest|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
+    r"global_step\d+|ref_model|latest|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
+    r"|after_save_\d+\.bin"
     r"|(model|pytorch_model|adapter_model)\.(safetensors|bin)(\.index\.json)?"
 )
 
@@ -53,12 +54,15 @@ class CheckpointsMixin(_Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            source, data = self._open_source(resume_from_checkpoint), DataProgress(self)
+            source = self._open_source(resume_from_checkpoint)
             if source is not None:
                 stack.callback(source.close)
             self._own_checkpoint = source.folder.resolve() if source else None
-            stack.enter_context(replaced(self, _source=source, _data_progress=data))
-            stack.enter_context(data.installed())
+            progress = LoopProgress(
+                self, self._own_checkpoint, source.progress() if source else None
+            )
+            stack.enter_context(replaced(self, _source=source, _progress=progress))
+            stack.enter_context(progress.installed())
             stack.enter_context(choosing_writers(self, Path(self.args.output_dir), job.joined()))
             calls = private_names.Calls()
             stack.enter_context(calls.noted(self))
@@ -147,6 +151,7 @@ class _OverridesCheck(transformers.TrainerCallback):
     def __init__(self, trainer: Any, calls: private_names.Calls, source: Source | None) -> None:
         self._handler, self._calls, self._source = trainer.callback_handler, calls, source
         self._kind = type(trainer).__name__
+        self._resumed_step: int | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -156,9 +161,10 @@ class _OverridesCheck(transformers.TrainerCallback):
         finally:
             self._handler.pop_callback(self)
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if (source := self._source) is None:
             return
+        self._resumed_step = state.global_step
         self._calls.require("_load_from_checkpoint", "on resuming")
         self._calls.require("_load_optimizer_and_scheduler", "on resuming")
         if source.found is not None:
@@ -168,8 +174,9 @@ class _OverridesCheck(transformers.TrainerCallback):
                 "start the optimizer afresh, resume from a copy that has no global_step folder."
             )
 
-    def on_save(self, *_: Any, **__: Any) -> None:
-        self._calls.require("_save_checkpoint", "to save")
+    def on_save(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step != self._resumed_step:  # whose `on_save` may be called again
+            self._calls.require("_save_checkpoint", "to save")
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,67 +19,113 @@ from overspill.data.own_state import OwnState
 from overspill.hf.attributes import replaced
 
 
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
 class DataProgress:
     """Follows one call of `train`. A *moment* is the state of all that a batch may draw from."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.saved: dict[str, Any] | None = None  # from the checkpoint, until it is replayed
+        self._saved: dict[str, Any] | None = None  # from the checkpoint, until it is replayed
+        self._loader: Any = None
+        self._epoch = 0
         self._own: OwnState | None = None
         self._epoch_start: dict[str, Any] | None = None
         self._last_fetch: dict[str, Any] | None = None  # the moment before it
+        self._next_fetch: dict[str, Any] | None = None  # the moment for the first, on resuming
         self._batches = 0  # that this epoch has given
+        self._is_exhausted = False  # whether those were all
         self._step_start: dict[str, Any] | None = None  # what was to be saved before its batches
         self._replayed: Iterator[Any] | None = None  # stands in for the Trainer's iterator
+        self._replayed_loader: Any = None
         self._random_to_keep: dict[str, Any] | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         trainer, handler = self._trainer, self._trainer.callback_handler
         events = {
-            "on_train_begin": functools.partial(self._on_train_begin, handler.on_train_begin),
-            "on_epoch_begin": functools.partial(self._on_epoch_begin, handler.on_epoch_begin),
-            "on_step_begin": functools.partial(self._on_step_begin, handler.on_step_begin),
+            name: functools.partial(self._after_fetch, getattr(handler, name))
+            for name in ("on_step_begin", "on_epoch_end")
         }
         fetch = functools.partial(self._fetch, trainer.get_batch_samples)
         with replaced(handler, **events), replaced(trainer, get_batch_samples=fetch):
             yield
 
     def state_dict(self) -> dict[str, Any] | None:
-        if self.saved is not None or self._own is None:
-            return self.saved
+        if self._saved is not None or self._own is None:
+            return self._saved
         # A step that has its batches but has not ended is taken again from its start.
+        start = self._step_start if self.is_in_a_step else None
+        state = start or self._progress(self.moment())
+        return {**state, "epoch_start": self._epoch_start, "layout": self.layout(self._loader)}
+
+    @property
+    def is_in_a_step(self) -> bool:
         start = self._step_start
-        is_under_way = start is not None and start["step"] == self._trainer.state.global_step
-        state = start if start and is_under_way else self._progress(self._moment(with_values=True))
-        return {**state, "epoch_start": self._epoch_start, "layout": self._layout()}
+        return start is not None and start["step"] == self._trainer.state.global_step
 
-    def _on_train_begin(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        control = event(*args, **kwargs)
-        self._step_start = None
-        self._own = None if self._loader is None else OwnState.of_loader(self._loader)
-        saved, self.saved = self.saved, None
-        if self._own and saved and saved["layout"] == self._layout():
-            epoch, done = self._place()
-            if saved["batches"] == done > 0 and not self._skips_by_itself():
-                self.saved = saved
-            if epoch > 0 and getattr(self._base_loader, "persistent_workers", False):
-                with random_state.preserved():  # only the first epoch draws a seed for them
-                    iter(self._base_loader)
-            if not self._has_workers:
-                first = saved["epoch_start" if self.saved else "now"]["own"]
-                # Accelerate's loader would wait for the other ranks, which may not need this.
-                self._own.prime(first, lambda: next(iter(self._base_loader), None))
-            self._own.restore(saved["now"]["own"])
-        return control
+    @property
+    def is_exhausted(self) -> bool:
+        return self._is_exhausted
 
-    def _on_epoch_begin(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        control = event(*args, **kwargs)
-        self._replayed, self._last_fetch, self._step_start, self._batches = None, None, None, 0
-        self._epoch_start = self._moment(with_values=True) if self._own else None
-        return control
+    def layout(self, loader: Any) -> tuple[Any, ...]:
+        """A saved state is of use only where this is the same."""
+        args, batch_size = self._trainer.args, self._trainer._train_batch_size
+        sizes = (args.world_size, args.gradient_accumulation_steps, batch_size, length_of(loader))
+        return *sizes, args.ignore_data_skip
 
-    def _on_step_begin(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def begin(self, loader: Any, saved: dict[str, Any] | None, epoch: int, done: int) -> None:
+        """The next batch follows `done` others in that epoch. `saved` must have this layout."""
+        self._loader, self._epoch = loader, epoch
+        self._saved = self._step_start = self._random_to_keep = None
+        self._own = None if loader is None else OwnState.of_loader(loader)
+        if self._own is None or saved is None:
+            return
+        if saved["batches"] == done > 0 and not self._skips_by_itself():
+            self._saved = saved
+        if epoch > 0 and getattr(self._base_loader, "persistent_workers", False):
+            with random_state.preserved():  # only the first epoch draws a seed for them
+                iter(self._base_loader)
+        if not self._has_workers:
+            first = saved["epoch_start" if self._saved else "now"]["own"]
+            # Accelerate's loader would wait for the other ranks, which may not need this.
+            self._own.prime(first, lambda: next(iter(self._base_loader), None))
+        self._own.restore(saved["now"]["own"])
+
+    def begin_epoch(self) -> None:
+        self._next_fetch = None
+        self._replayed = self._replayed_loader = self._last_fetch = self._step_start = None
+        self._batches, self._is_exhausted = 0, False
+        self._epoch_start = self.moment() if self._own else None
+
+    def end_epoch(self) -> None:
+        self._saved = self._step_start = self._random_to_keep = None
+
+    @contextlib.contextmanager
+    def back_at(self, saved: dict[str, Any], now: dict[str, Any]) -> Iterator[None]:
+        """The block runs from that moment, and the next step from where the block leaves off."""
+        replays, self._saved = self._saved is not None, None
+        self._epoch_start, self._last_fetch = saved["epoch_start"], saved["last_fetch"]
+        self._batches = saved["batches"]
+        if replays:
+            self._replay(saved)
+        self._go_to(now)
+        yield
+        if replays:
+            self._next_fetch = self.moment()
+        elif self._batches:
+            self._random_to_keep = random_state.capture()
+
+    def moment(self, *, with_values: bool = True) -> dict[str, Any]:
+        assert self._own is not None
+        return {"random": random_state.capture(), "own": self._own.capture(with_values=with_values)}
+
+    def _after_fetch(self, event: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._random_to_keep is not None:  # the Trainer has just gone back to the saved one
             random_state.restore(self._random_to_keep)
             self._random_to_keep = None
@@ -89,29 +134,37 @@ class DataProgress:
     def _fetch(self, fetch: Any, /, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         if self._own is None:
             return fetch(epoch_iterator, *args, **kwargs)
-        saved, self.saved = self.saved, None
+        saved, self._saved = self._saved, None
+        start, self._next_fetch = self._next_fetch, None
         if saved is not None:
             self._replay(saved)
-        self._step_start = self._progress(self._moment())
+        elif start is not None:  # the Trainer has since made an iterator of its own
+            self._go_to(start, undo=self._own.capture())
         batches = epoch_iterator if self._replayed is None else self._replayed
+        if self._is_exhausted:  # the Trainer asks a stream once for each of `max_steps`
+            return fetch(batches, *args, **kwargs)
+        self._step_start = self._progress(self.moment(with_values=False))
         fetched = fetch(self._noted(batches), *args, **kwargs)
-        if saved is not None:
+        if saved is not None or start is not None:
             self._random_to_keep = random_state.capture()
         return fetched
 
     def _noted(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
-            moment = self._moment()
+            moment = self.moment(with_values=False)
             try:
                 batch = next(batches)
             except StopIteration:
+                self._is_exhausted = True
                 return
             self._last_fetch, self._batches = moment, self._batches + 1
+            loader = self._loader if self._replayed is None else self._replayed_loader
+            self._is_exhausted = getattr(loader, "end_of_dataloader", False)
             yield batch
 
     def _replay(self, saved: dict[str, Any]) -> None:
         """Accelerate's loaders collate one batch ahead, so the last fetch is made again."""
-        epoch, done = self._place()
+        epoch, done = self._epoch, saved["batches"]
         # A worker's random state depends on all that it has loaded, so workers skip nothing.
         skipped = 0 if self._has_workers else max(done - 2, 0)
         loader = skip_first_batches(self._loader, skipped) if skipped else self._loader
@@ -120,7 +173,7 @@ class DataProgress:
         for each in (loader, sharded):
             if each is not None and hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
-        self._replayed = iter(loader)
+        self._replayed_loader, self._replayed = loader, iter(loader)
         for _ in range(max(done - 1 - skipped, 1)):
             next(self._replayed, None)
         if done > 1:
@@ -129,10 +182,6 @@ class DataProgress:
         self._go_to(saved["now"])
         self._epoch_start, self._last_fetch = saved["epoch_start"], saved["last_fetch"]
         self._batches = done
-
-    @property
-    def _loader(self) -> Any:
-        return self._trainer.callback_handler.train_dataloader
 
     @property
     def _base_loader(self) -> Any:
@@ -148,31 +197,9 @@ class DataProgress:
         method = getattr(self._trainer, name, None)
         return getattr(method, "__func__", method) is not getattr(transformers.Trainer, name, None)
 
-    def _length(self) -> int | None:
-        try:
-            return len(self._loader)
-        except TypeError:
-            return None
-
-    def _layout(self) -> tuple[Any, ...]:
-        args, batch_size = self._trainer.args, self._trainer.state.train_batch_size
-        sizes = (args.world_size, args.gradient_accumulation_steps, batch_size, self._length())
-        return *sizes, args.ignore_data_skip
-
-    def _place(self) -> tuple[int, int]:
-        """The epoch, and the batches of it that the Trainer takes to be done."""
-        args, step = self._trainer.args, self._trainer.state.global_step
-        accumulation, length = args.gradient_accumulation_steps, self._length()
-        epoch, steps = divmod(step, math.ceil(length / accumulation)) if length else (0, step)
-        return epoch, 0 if args.ignore_data_skip else steps * accumulation
-
     def _progress(self, now: dict[str, Any]) -> dict[str, Any]:
         step = self._trainer.state.global_step
         return {"step": step, "batches": self._batches, "last_fetch": self._last_fetch, "now": now}
-
-    def _moment(self, *, with_values: bool = False) -> dict[str, Any]:
-        assert self._own is not None
-        return {"random": random_state.capture(), "own": self._own.capture(with_values=with_values)}
 
     def _go_to(self, moment: dict[str, Any], undo: dict[str, Any] | None = None) -> None:
         assert self._own is not None

@@ -1,0 +1,64 @@
+"""The file in a Trainer's checkpoint that says what `on_save` has left of one rank's random state.
+
+It is written after the checkpoint is whole, so it may be missing or cut short. It has a SHA-256
+digest, and then what `torch.save` makes of the state.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from overspill import _core
+from overspill.files import sync
+from overspill.ranks import job
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_ARRAYS: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.empty(0).__reduce__()[0],
+    np.float64(0).__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
+]
+
+
+def _file(folder: Path) -> Path:
+    return folder / f"after_save_{job.rank()}.bin"
+
+
+def write(folder: Path, state: dict[str, Any]) -> None:
+    if not folder.is_dir():  # a callback has moved it away
+        return
+    data = io.BytesIO()
+    torch.save(state, data)
+    try:
+        _file(folder).write_bytes(hashlib.sha256(data.getvalue()).digest() + data.getvalue())
+        sync(_file(folder))
+        sync(folder)
+    except OSError as error:
+        raise _core.CheckpointError(
+            f"Cannot save in {folder}: {error.strerror}. Check the folder and its free space."
+        ) from error
+
+
+def remove(folder: Path) -> None:
+    _file(folder).unlink(missing_ok=True)
+
+
+def read(folder: Path) -> dict[str, Any] | None:
+    """None unless it is whole."""
+    try:
+        data = _file(folder).read_bytes()
+        if hashlib.sha256(data[_DIGEST_BYTES:]).digest() != data[:_DIGEST_BYTES]:
+            return None
+        with torch.serialization.safe_globals(_ARRAYS):
+            return torch.load(io.BytesIO(data[_DIGEST_BYTES:]), weights_only=True)
+    except (FileNotFoundError, pickle.UnpicklingError):
+        return None

@@ -256,6 +256,7 @@ def test_every_private_name_in_use_is_checked():
         for file in Path(hf.__file__).parent.glob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
         for field in ("attr", "name")
+        if field == "attr" or getattr(node, "col_offset", 0)  # a module's function overrides none
     }
     tables = (*private_names.DEFINED.values(), *private_names.USED.values())
     checked = {name for table in tables for names in table.values() for name in names}

@@ -13,6 +13,7 @@ from support import assert_identical, weights
 from test_hf_resume import ROWS, Masking, Model, make
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
+import overspill
 from overspill.hf import trainer_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:The optimizer takes the settings")
@@ -62,6 +63,14 @@ class Cutting(Meddling):
         control.should_epoch_stop |= state.global_step == 3
 
 
+class CuttingInAStep(transformers.TrainerCallback):
+    has_cut = False
+
+    def on_substep_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 1 and not self.has_cut
+        self.has_cut |= control.should_epoch_stop
+
+
 def trainer(folder, data=lambda: ROWS, callbacks=(Meddling,), seed=0, **changes):
     keywords = {"train_dataset": data(), "data_collator": Masking(), "callbacks": list(callbacks)}
     return make(folder, None, seed, keywords, **(STEPS | changes))
@@ -91,7 +100,7 @@ def assert_resumes(folder, stops, **keywords):
         ({"max_steps": -1, "num_train_epochs": 2}, (6,)),
         ({"save_strategy": "epoch"}, (3, 7)),
         ({"data": Passes}, (3, 4, 5, 6, 7)),
-        ({"data": Passes, "save_strategy": "epoch"}, (6,)),
+        ({"data": Passes, "save_strategy": "epoch", "gradient_accumulation_steps": 1}, (5,)),
         ({"data": shuffled_stream}, (3, 4)),
         ({"callbacks": [Cutting]}, (2, 3, 4)),
         ({"ignore_data_skip": True}, (3,)),
@@ -169,6 +178,15 @@ def test_a_run_that_was_stopped_within_an_epoch_goes_on_there(tmp_path):
     expected = run([])
     run([Stopping])
     assert_identical(run([], tmp_path / "checkpoint-4"), expected)
+
+
+def test_a_checkpoint_that_lacks_an_unfinished_steps_gradients_is_refused(tmp_path):
+    trainer(tmp_path, callbacks=[CuttingInAStep], save_strategy="epoch").train()
+    with pytest.raises(overspill.CheckpointError, match="Set ignore_data_skip=True"):
+        trainer(tmp_path).train(tmp_path / "checkpoint-1")
+    for stop, skips in ((1, True), (4, False)):
+        resumed = trainer(tmp_path, save_strategy="no", ignore_data_skip=skips)
+        assert resumed.train(tmp_path / f"checkpoint-{stop}").global_step == 7
 
 
 def test_a_checkpoint_with_no_place_goes_by_its_count_of_steps(tmp_path, monkeypatch):

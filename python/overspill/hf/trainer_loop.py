@@ -16,6 +16,7 @@ from typing import Any
 
 import transformers
 
+from overspill import _core
 from overspill.hf import after_save, agreement
 from overspill.hf.attributes import replaced
 from overspill.hf.trainer_data import DataProgress, length_of
@@ -39,6 +40,7 @@ class LoopProgress:
         self._first_step = 0  # the count of steps when this epoch began
         self._is_over = False  # whether the epoch has no step left
         self._has_ended = False  # whether `on_epoch_end` has been called for it
+        self._leaves_gradients = False  # it ended within a step, so the next epoch gets them
         self._before_stop: dict[str, Any] | None = None  # the data's state, if stopped in it
         self._is_acting = False  # on the flags to log, evaluate and save
         self._awaits_on_save: Path | None = None
@@ -87,6 +89,7 @@ class LoopProgress:
             "sizes": self._sizes(),
             "is_over": self._is_over or (is_between_steps and self._has_no_step_left()),
             "has_ended": self._has_ended,
+            "lacks_gradients": self._leaves_gradients and self._is_over,
             "awaits_on_save": awaits_on_save,
             "should_evaluate": are_flags_due and bool(control.should_evaluate),
             "should_save": are_flags_due and bool(control.should_save),
@@ -99,13 +102,20 @@ class LoopProgress:
         self._loader = dataloader
         return call(args, dataloader, *more, **named)
 
-    def _choose_start(self, call: _Call, /, *args: Any, **kwargs: Any) -> Any:
-        start = call(*args, **kwargs)
+    def _choose_start(self, call: _Call, /, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        start = call(max_steps, *args, **kwargs)
         self._resumed, place = None, self._saved and self._saved.get("place")
         if not place or place["sizes"] != self._sizes():
             return start
         if self._trainer.args.ignore_data_skip and not self._is_finished(place):
             return start
+        state, is_exact = self._trainer.state, not self._trainer.args.ignore_data_skip
+        if place["lacks_gradients"] and is_exact and state.global_step < max_steps:
+            raise _core.CheckpointError(
+                f"{self._folder} was saved at the end of an epoch that stopped between two "
+                "micro-batches, and lacks their gradients. Set ignore_data_skip=True to go on "
+                "without them. To avoid this, save by steps."
+            )
         self._resumed = place
         return place["epoch"], place["steps"] * self._trainer.args.gradient_accumulation_steps
 
@@ -154,7 +164,7 @@ class LoopProgress:
         given = kwargs | dict(zip(list(stock.parameters)[1:], args, strict=False))
         is_first = given["epoch"] == given["epochs_trained"]
         skipped = given["steps_trained_in_current_epoch"] if is_first else 0
-        self._before_stop = None
+        self._before_stop, self._leaves_gradients = None, False
         self._epoch, self._is_over, self._has_ended = given["epoch"], False, False
         self._first_step = (
             trainer.state.global_step - skipped // trainer.args.gradient_accumulation_steps
@@ -209,6 +219,8 @@ class LoopProgress:
         if not self._is_over:  # a run that goes on has no end of an epoch here
             self._before_stop = self._data.state_dict()
         self._has_ended = True
+        is_stepped = self._trainer.accelerator.sync_gradients
+        self._leaves_gradients = self._data.is_in_a_step and not is_stepped
         self._data.end_epoch()
         return event(*args, **kwargs)
 

@@ -307,9 +307,15 @@ def test_what_cannot_work_says_so(pair):
     assert_same_weights(*pair)
 
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script"
+)
+
+
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(64))]
+    "convert", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, torch.ones(64))]
 )
 def test_torchscript_never_saves_zeros(pair, convert):
     plain, paged = pair
@@ -318,6 +324,7 @@ def test_torchscript_never_saves_zeros(pair, convert):
         torch.jit.save(convert(paged), io.BytesIO())
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_torchscript_module_trains_or_says_why_not(tmp_path):
     plain, paged, unspilled = (torch.jit.script(mlp()) for _ in range(3))

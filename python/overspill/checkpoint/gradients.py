@@ -13,7 +13,13 @@ from overspill.checkpoint.tensors import Collector, Reader
 from overspill.model import sharing
 from overspill.optim import masters
 from overspill.paging import PagedTensor, View, page_gradient
-from overspill.paging.accumulation import CARRIED_DTYPES, PLAIN_PARTS, add_with_carry, carry_of
+from overspill.paging.accumulation import (
+    CARRIED_DTYPES,
+    PLAIN_PARTS,
+    add_with_carry,
+    carry_of,
+    with_carry,
+)
 from overspill.paging.dispatch import whole_gradient
 from overspill.ranks import settling
 from overspill.ranks.exchange import Exchange
@@ -45,6 +51,21 @@ def collect(run: Run, collector: Collector, uneven: list[str], rank: int) -> Par
             storage = whole_gradient(gradient)
             parts[name] = 1 if storage is None else storage.parts
     return parts
+
+
+def micro_batches_done(
+    reader: Reader, micro_steps: int, before: int, accumulation: int, *, keeps_gradients: bool
+) -> int:
+    """Of the batch that was saved under the accumulation `before`. With other ranks or
+    micro-batches, the same part of it is done."""
+    done, rest = divmod(micro_steps % before * accumulation, before)
+    if keeps_gradients and rest:
+        raise _core.CheckpointError(
+            f"{reader.path} was saved in the middle of a batch, at a point that "
+            f"{accumulation} accumulation step(s) do not have. Resume with {before}, and "
+            "change them once that batch has ended."
+        )
+    return done
 
 
 class Restorer:
@@ -85,7 +106,7 @@ class Restorer:
                 span = (begin, begin + part.numel())
                 values = reader.elements(key, *span)
                 if carry_key in reader.infos:
-                    values = _joined(values, reader.elements(carry_key, *span))
+                    values = with_carry(values, reader.elements(carry_key, *span))
                 part.copy_(values.to(torch.promote_types(values.dtype, torch.float64)) * factor)
         if not isinstance(parameter, PagedTensor):
             parameter.grad = gradient.to(parameter.device)
@@ -147,9 +168,3 @@ def _sum_and_carry(gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor |
         return PagedTensor.over(copy.fill(copy.whole, values), view)
 
     return paged(total), paged(carry)
-
-
-def _joined(total: torch.Tensor, carry: torch.Tensor) -> torch.Tensor:
-    wide = total.float()
-    joined = (wide.view(torch.int32) + carry).view(torch.float32)
-    return joined.where(wide.isfinite() & (wide != 0), wide)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from overspill import _core
+from overspill.checkpoint.gradients import micro_batches_done
 from overspill.checkpoint.tensors import Reader
 
 if TYPE_CHECKING:
@@ -63,15 +63,10 @@ class EngineProgress:
         before = saved.get("accumulation_steps") or accumulation
         alike = saved.get("accumulation_steps") == accumulation
         unfinished = bool(saved.get("has_gradients"))
-        # With other ranks or micro-batches, the same part of the batch is done.
-        done, rest = divmod(planned["micro_steps"] % before * accumulation, before)
         keeps = planned["has_gradients"] = unfinished and with_optimizer
-        if keeps and rest:
-            raise _core.CheckpointError(
-                f"{reader.path} was saved in the middle of a batch, at a point that "
-                f"{accumulation} accumulation step(s) do not have. Resume with {before}, and "
-                "change them once that batch has ended."
-            )
+        done = micro_batches_done(
+            reader, planned["micro_steps"], before, accumulation, keeps_gradients=keeps
+        )
         planned["gradient_factor"] = scale / saved["gradient_scale"] if keeps else 1
         if not alike or unfinished != keeps:
             planned["micro_steps"] = planned["global_steps"] * accumulation + done * keeps

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from overspill import _core
+from overspill.checkpoint.gradients import micro_batches_done
 from overspill.checkpoint.optimizer_state import steps_of
 from overspill.checkpoint.tensors import Reader
 from overspill.hf.preparing import PagingAccelerator
@@ -71,14 +71,9 @@ class AcceleratorProgress:
             return planned
         accumulation = self._accelerator.gradient_accumulation_steps
         before = int(saved["accumulation_steps"])
-        # With other ranks or micro-batches, the same part of the batch is done.
-        done, rest = divmod(int(saved["micro_steps"]) % before * accumulation, before)
-        if keeps and rest:
-            raise _core.CheckpointError(
-                f"{reader.path} was saved in the middle of a batch, at a point that "
-                f"{accumulation} accumulation step(s) do not have. Resume with {before}, and "
-                "change them once that batch has ended."
-            )
+        done = micro_batches_done(
+            reader, int(saved["micro_steps"]), before, accumulation, keeps_gradients=keeps
+        )
         if own and with_optimizer and before == accumulation:
             return {**planned, "step": int(own["step"]), "syncs": bool(own["sync_gradients"])}
         done *= with_optimizer

@@ -63,12 +63,17 @@ def add_with_carry(
         return
     slices = (each.split(_SLICE_ELEMENTS) for each in (total, carry, part))
     for high, low, addend in zip(*slices, strict=True):
-        old = high.float()
-        joined = (old.view(torch.int32) + low).view(torch.float32)
-        exact = joined.where(old.isfinite() & (old != 0), old).mul_(factor).add_(addend)
+        exact = with_carry(high, low).mul_(factor).add_(addend)
         high.copy_(exact)
         rest = exact.view(torch.int32).sub_(high.float().view(torch.int32))
         low.copy_(rest.clamp_(-(1 << 15), (1 << 15) - 1))
+
+
+def with_carry(total: torch.Tensor, carry: torch.Tensor) -> torch.Tensor:
+    """The fp32 sum that the two stand for, as a new tensor."""
+    wide = total.float()
+    joined = (wide.view(torch.int32) + carry).view(torch.float32)
+    return joined.where(wide.isfinite() & (wide != 0), wide)
 
 
 def carry_of(gradient: torch.Tensor, *, create: bool = False) -> PagedTensor | None:

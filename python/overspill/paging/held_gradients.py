@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from overspill.paging import links
+from overspill.paging.shared_gradients import is_in_backward
 from overspill.paging.tensor import PLAIN_GRAD, PagedTensor, is_pageable_gradient, page_gradient
 from overspill.ranks import job
 from overspill.signals import uninterrupted
@@ -60,7 +61,7 @@ def page_dropped() -> None:
 def keeping_aliases(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run_backward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch._C._current_graph_task_id() != -1:  # a pass inside a pass
+        if is_in_backward():  # a pass inside a pass
             return run_backward(*args, **kwargs)
         links.end_unheld()
         page_dropped()

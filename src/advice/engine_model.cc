@@ -45,9 +45,10 @@ struct Parameter {
 class EngineModel {
  public:
   EngineModel(const PlannedJob& job, const Layout& layout) {
-    residency_.resize({layout.window_bytes, layout.resident_bytes});
+    residency_.resize(layout.areas());
     for (const PlannedWeight& weight : job.weights) {
       Parameter& added = parameters_.emplace_back(stored_shard(job, weight), parameters_.size());
+      if (added.gradient.room_bytes > 0) residency_.mark_trained(added.weight);
       residency_.make_resident(added.weight);
       for (Tenant* each : {&added.weight, &added.gradient, &added.carry}) residency_.add(*each);
     }

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <fstream>
+#include <functional>
 #include <limits>
 
 namespace overspill {
@@ -24,12 +26,16 @@ void trim() {
 }
 
 // NOLINTBEGIN(concurrency-mt-unsafe): mallopt takes malloc's lock, and nothing here sets variables
+bool is_tuned_by_user() {
+  return std::ranges::any_of(
+      std::array{"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"},
+      [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
 // Returns false, and does nothing, if the user has tuned malloc.
 bool set_trim_threshold([[maybe_unused]] int bytes) {
 #ifdef __GLIBC__
-  for (const char* name : {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}) {
-    if (std::getenv(name) != nullptr) return false;
-  }
+  if (is_tuned_by_user()) return false;
   // Setting either threshold stops glibc from adapting both, so use the highest that glibc picks.
   mallopt(M_MMAP_THRESHOLD, kMmapBytes);
   mallopt(M_TRIM_THRESHOLD, bytes);
@@ -59,13 +65,21 @@ uint64_t allocated_bytes() {
 #endif
 }
 
+void share_heaps() {
+#ifdef __GLIBC__
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): see above
+  if (!is_tuned_by_user() && std::getenv("MALLOC_ARENA_MAX") == nullptr) mallopt(M_ARENA_MAX, 1);
+#endif
+}
+
 // glibc shrinks a heap when a large block is freed there, if the threshold allows it.
 void shrink_thread_heap() {
-  if (live_trimmers == 0 || !set_trim_threshold(0)) return;
   constexpr size_t kLargeBytes = 64 << 10;
   void* volatile block = ::operator new(kLargeBytes);
+  const bool is_main_heap = std::less<void*>()(block, sbrk(0));
+  const bool shrinks = !is_main_heap && live_trimmers > 0 && set_trim_threshold(0);
   ::operator delete(block);
-  set_trim_threshold(kNever);
+  if (shrinks) set_trim_threshold(kNever);
 }
 
 HeapTrimmer::HeapTrimmer() {

@@ -22,8 +22,12 @@ ResidentMemory resident_memory();
 // What malloc has handed out and not got back. Zero under another allocator than glibc's.
 uint64_t allocated_bytes();
 
-// Gives back the free end of the calling thread's own heap, which trimming does not reach. For a
-// thread that is about to wait while others need the memory.
+// Threads that start from now on share the heaps that exist, so that what one frees another can
+// use without faulting it in again. glibc ignores this once the process has had nine heaps.
+void share_heaps();
+
+// Gives back the free end of the calling thread's heap, unless that is the main heap: trimming
+// reaches no other. For a thread that is about to wait while others need the memory.
 void shrink_thread_heap();
 
 // Decides when malloc gives memory back to the system. Thread-safe.

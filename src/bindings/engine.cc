@@ -182,6 +182,7 @@ void bind_engine(nb::module_& module) {
       .def_rw("threads", &IoTuning::threads);
 
   module.def("allocated_bytes", &allocated_bytes);
+  module.def("share_heaps", &share_heaps);
   module.def("shrink_thread_heap", &shrink_thread_heap);
   nb::class_<Capacity>(module, "Capacity")
       .def_ro("window_bytes", &Capacity::window_bytes)

@@ -137,8 +137,13 @@ TensorRef Engine::create_state(const Format& format, uint64_t count) {
 }
 
 TensorRef Engine::create_gradient(const TensorRef& weight, DType type, uint64_t count) {
+  Node& owner = *node_of(weight);
+  {
+    const Lock lock = core_->enter();
+    core_->frames.mark_trained(owner);
+  }
   return create_tensor(core_, plain_format(type), count, Role::kGradient,
-                       node_of(weight)->key | kGradientKeyBit);
+                       owner.key | kGradientKeyBit);
 }
 
 std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> accesses,

@@ -14,6 +14,7 @@ constexpr uint64_t kSmallOperandBytes = 4 * kMiB;  // biases and the like, besid
 constexpr uint64_t kLibraryBytes = 24 * kMiB;  // code and buffers that PyTorch touches in a step
 constexpr uint64_t kLeastHeapSlackBytes = 2 * kMiB;
 constexpr uint64_t kMostHeapSlackBytes = 64 * kMiB;
+constexpr uint64_t kWeightsPerAdapters = 8;  // in bytes, at the least
 constexpr uint64_t kReadAheadBytes = 128 * kMiB;
 
 uint64_t largest_frame(Demand demand) {
@@ -32,6 +33,17 @@ uint64_t minimum_window(Demand demand) {
 // Residents leave gaps, and a tied weight's gradient has two partial sums beside the total.
 uint64_t with_margin(uint64_t total_bytes, uint64_t largest_tensor_bytes) {
   return total_bytes + 3 * round_up(largest_tensor_bytes, kIoAlignment);
+}
+
+// Resident, a frozen weight saves as many bytes as an adapter does, but only the adapter saves
+// writes. The adapters' own weights are taken to be as large as their gradients.
+uint64_t adapter_bytes_of(Footprint footprint) {
+  const auto beside_weights = [&](uint64_t bytes) {
+    return bytes - std::min(bytes, footprint.weight_bytes);
+  };
+  const uint64_t training_bytes = beside_weights(footprint.total_bytes);
+  if (training_bytes > footprint.weight_bytes / kWeightsPerAdapters) return 0;
+  return training_bytes + beside_weights(footprint.paged_bytes);
 }
 
 [[noreturn]] void refuse(uint64_t budget_bytes, Demand demand) {
@@ -100,6 +112,8 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
   const uint64_t wished = std::max(footprint.wished_window_bytes, layout.window_bytes);
   layout.window_bytes += take(spare, wished - layout.window_bytes, kIoAlignment);
   layout.resident_bytes = round_down(kept_bytes + spare, kIoAlignment);
+  if (kept_bytes == 0)
+    layout.adapter_bytes = std::min(layout.resident_bytes, adapter_bytes_of(footprint));
   return layout;
 }
 

@@ -6,6 +6,7 @@
 
 #include "overspill/io_tuning.h"
 #include "overspill/size.h"
+#include "store/residency.h"
 
 namespace overspill {
 
@@ -36,11 +37,13 @@ struct Footprint {
 // autograd allocates.
 struct Layout {
   uint64_t resident_bytes = 0;    // tensors that stay
+  uint64_t adapter_bytes = 0;     // of those, for a few trained weights, their gradients and state
   uint64_t window_bytes = 0;      // tensors that pass through
   uint64_t staging_bytes = 0;     // chunks of optimizer state, while they are updated
   uint64_t heap_slack_bytes = 0;  // of the free part, what malloc may keep after a free
   uint64_t cache_bytes = 0;       // of the free part, what a device cache may take
 
+  [[nodiscard]] Areas areas() const { return {window_bytes, resident_bytes, adapter_bytes}; }
   bool operator==(const Layout&) const = default;
 };
 

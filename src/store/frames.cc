@@ -7,8 +7,6 @@ namespace {
 
 Extent& extent_of(Tenant* tenant) { return static_cast<Extent&>(*tenant); }
 
-Areas areas_of(const Layout& layout) { return {layout.window_bytes, layout.resident_bytes}; }
-
 }  // namespace
 
 // Staging buffers lie past the budget in the address space, so a new layout never moves them.
@@ -28,6 +26,12 @@ bool Frames::make_resident(Extent& extent) {
 bool Frames::make_resident_on_use(Extent& extent) {
   residency_.make_resident_on_use(extent);
   return give_frame(extent);
+}
+
+// A small tensor can linger in the window for good, and only an absent one becomes resident.
+void Frames::mark_trained(Extent& weight) {
+  const bool is_new = residency_.mark_trained(weight);
+  if (is_new && layout_.adapter_bytes > 0 && !weight.resident() && weight.idle()) evict(weight);
 }
 
 // A policy may count a dirty frame as cheap. That frame's write-back is queued already, and the
@@ -71,12 +75,12 @@ Layout Frames::layout_for(Demand demand, Footprint footprint) const {
 }
 
 std::vector<Tenant*> Frames::displaced_by(const Layout& layout) const {
-  return residency_.displaced_by(areas_of(layout));
+  return residency_.displaced_by(layout.areas());
 }
 
 void Frames::resize(const Layout& layout) {
   layout_ = layout;
-  residency_.resize(areas_of(layout));
+  residency_.resize(layout.areas());
   arena_.release(layout.resident_bytes + layout.window_bytes, budget_bytes_);
   staging_.clear();
   for (size_t index = staging_taken_.size(); index-- > 0;) {

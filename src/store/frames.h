@@ -29,6 +29,7 @@ class Frames {
   // optimizer state in the order in which they gain from resident memory.
   bool make_resident(Extent& extent);
   bool make_resident_on_use(Extent& extent);
+  void mark_trained(Extent& weight);
   bool admit_guess(Extent& extent);  // evicts only idle extents
   void place(Extent& extent, uint64_t offset_bytes);
   void evict(Extent& extent);  // the extent is idle, or about to die

@@ -12,10 +12,16 @@ constexpr uint64_t kStepKey = 0;
 
 std::vector<Tenant*> Residency::displaced_by(Areas areas) const {
   std::vector<Tenant*> displaced;
+  uint64_t frozen_room_bytes = areas.resident_bytes - areas.adapter_bytes;
   for (const auto& [offset, tenant] : by_offset_) {
     const uint64_t begin = tenant->resident() ? 0 : areas.resident_bytes;
     const uint64_t end = areas.resident_bytes + (tenant->resident() ? 0 : areas.window_bytes);
-    if (offset < begin || offset + tenant->room_bytes > end) displaced.push_back(tenant);
+    const uint64_t frozen_bytes = tenant->resident() && tenant->frozen_ ? tenant->room_bytes : 0;
+    if (offset < begin || offset + tenant->room_bytes > end || frozen_bytes > frozen_room_bytes) {
+      displaced.push_back(tenant);
+    } else {
+      frozen_room_bytes -= frozen_bytes;
+    }
   }
   return displaced;
 }
@@ -26,12 +32,21 @@ void Residency::resize(Areas areas) {
 }
 
 bool Residency::make_resident(Tenant& tenant) {
-  if (tenant.room_bytes == 0) return false;
+  const uint64_t frozen_bytes = frozen_bytes_ + (tenant.frozen_ ? tenant.room_bytes : 0);
+  if (tenant.room_bytes == 0 || frozen_bytes + areas_.adapter_bytes > areas_.resident_bytes) {
+    return false;
+  }
   const auto offset = resident_space_.allocate(tenant.room_bytes);
   if (!offset) return false;
   place(tenant, *offset);
   tenant.placement_ = Tenant::Placement::kResident;
+  frozen_bytes_ = frozen_bytes;
   return true;
+}
+
+bool Residency::mark_trained(Tenant& weight) {
+  if (weight.frozen_ && weight.resident()) frozen_bytes_ -= weight.room_bytes;
+  return std::exchange(weight.frozen_, false);
 }
 
 bool Residency::make_resident_on_use(Tenant& tenant) {
@@ -77,6 +92,7 @@ void Residency::evict(Tenant& tenant) {
   if (!tenant.placed()) return;
   by_offset_.erase(tenant.offset_bytes_);
   if (tenant.resident()) resident_space_.release(tenant.offset_bytes_, tenant.room_bytes);
+  if (tenant.resident() && tenant.frozen_) frozen_bytes_ -= tenant.room_bytes;
   tenant.placement_ = Tenant::Placement::kAbsent;
   placed_bytes_ -= tenant.room_bytes;
 }
@@ -85,6 +101,7 @@ void Residency::hand_over(Tenant& from, Tenant& to) {
   if (!from.placed()) return;
   by_offset_[from.offset_bytes_] = &to;
   to.offset_bytes_ = from.offset_bytes_;
+  to.frozen_ = from.frozen_;
   to.placement_ = std::exchange(from.placement_, Tenant::Placement::kAbsent);
 }
 

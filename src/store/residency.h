@@ -60,6 +60,7 @@ inline constexpr Policy kDevicePolicy{.dirty_cost = 4,
 struct Areas {
   uint64_t window_bytes = 0;    // for tensors that pass through
   uint64_t resident_bytes = 0;  // for tensors that stay
+  uint64_t adapter_bytes = 0;   // of the resident area, what frozen weights must leave free
 };
 
 enum class Need : uint8_t {
@@ -83,6 +84,8 @@ class Residency {
 
   // Placement. Each takes a tenant that is not placed, and returns true on success.
   bool make_resident(Tenant& tenant);
+  // Weights count as frozen until this call, which returns whether it was the first.
+  bool mark_trained(Tenant& weight);
   // A weight that is used gets resident room that has come free since the weight was made.
   bool make_resident_on_use(Tenant& tenant);
   // Makes the tenant resident, or else clears a vacancy through `evict(occupant)` and fills it.
@@ -153,6 +156,7 @@ class Residency {
   RangeAllocator resident_space_;
   std::map<uint64_t, Tenant*> by_offset_;
   uint64_t placed_bytes_ = 0;
+  uint64_t frozen_bytes_ = 0;  // of the residents
 
   std::unordered_map<uint64_t, Tenant*> by_key_;
   UseOrder order_;

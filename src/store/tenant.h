@@ -21,7 +21,10 @@ enum class Contents : uint8_t {
 class Tenant {
  public:
   Tenant(uint64_t room, Role tensor_role, uint64_t order_key)
-      : room_bytes(room), role(tensor_role), key(order_key) {}
+      : room_bytes(room),
+        role(tensor_role),
+        key(order_key),
+        frozen_(tensor_role == Role::kWeight) {}
   Tenant(const Tenant&) = delete;
   Tenant& operator=(const Tenant&) = delete;
   virtual ~Tenant() = default;
@@ -45,6 +48,7 @@ class Tenant {
   enum class Placement : uint8_t { kAbsent, kWindow, kResident };
 
   Placement placement_ = Placement::kAbsent;
+  bool frozen_;  // a weight that has had no gradient
   bool held_ = false;
   uint64_t offset_bytes_ = 0;
   uint64_t used_at_ = 0;    // on Residency's count of ticks

@@ -169,6 +169,57 @@ def test_waiting_micro_batches_keep_no_activations_in_memory(tmp_path):
     assert max(most[4:]) <= 3
 
 
+class Gated(torch.nn.Module):
+    def __init__(self, meddle):
+        super().__init__()
+        self.gate, self.up, self.down = (torch.nn.Linear(256, 256) for _ in range(3))
+        self.meddle = meddle
+
+    def forward(self, inputs):
+        scale = inputs.pow(2).mean(-1, keepdim=True).rsqrt()
+        normal = inputs * scale
+        gate = torch.nn.functional.silu(self.gate(normal))
+        product = gate * self.up(normal)
+        self.meddle(product)
+        return inputs + self.down(product)
+
+
+def gated_steps(model, accumulate):
+    def batches(step):
+        return list(torch.randn(4, 2, 32, 256, generator=torch.Generator().manual_seed(step)))
+
+    return run(model, accumulate, lambda m: lambda x: m(x).pow(2).mean(), batches)[0]
+
+
+def test_products_are_computed_again_and_not_spilled(tmp_path):
+    """A write that leaves no trace in the graph must still reach the backward pass."""
+    moved = []
+    for meddle in (lambda _: None, lambda x: x.data.mul_(2), lambda x: x.detach().numpy().fill(1)):
+        model = torch.nn.Sequential(*(Gated(meddle) for _ in range(12)))
+        paged = paged_copy(model, tmp_path, accumulation="interleaved", spare=8 << 20)
+        found = []
+        moved.append(
+            traffic(paged, lambda p=paged, f=found: f.extend(gated_steps(p, overspill.accumulate)))
+        )
+        torch.testing.assert_close(found, gated_steps(model, plain_loop))
+    products_bytes = 3 * 12 * 4 * 64 * 256 * 4
+    assert moved[0] < min(moved[1:]) - products_bytes // 2
+
+
+def test_adapters_are_not_rewritten_at_each_step(tmp_path):
+    model = with_lora(llama(hidden_size=512, intermediate_size=2048, num_hidden_layers=8))
+    model = paged_copy(model, tmp_path, spare=96 << 20)
+    optimizer = overspill.AdamW([each for each in model.parameters() if each.requires_grad])
+    figures = []
+    for step in range(5):
+        plain_loop(text_loss(model), text_batches(step, 1))
+        optimizer.step()
+        optimizer.zero_grad()
+        figures.append(overspill.stats(model))
+    assert figures[-1]["bytes_read"] > figures[2]["bytes_read"]
+    assert figures[-1]["bytes_written"] == figures[2]["bytes_written"]
+
+
 def test_what_cannot_be_spilled_narrows_the_cohort(tmp_path):
     model = paged_copy(mlp(256, 4), tmp_path)
 

@@ -108,3 +108,48 @@ def test_trls_trainers_interleave(kind, lora, tmp_path):
     (_, expected), (ours, log) = run(trl), run(hf, deepspeed=hf_support.on_disk(tmp_path))
     assert_same_log(log, expected, rtol=1e-4)
     assert order_of(ours) == "interleaved"
+
+
+def reward(completions, **_):
+    return [float(sum(map(ord, each)) % 7) for each in completions]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "order"),
+    [
+        ("GRPO", {"beta": 0.1}, "interleaved"),
+        ("GRPO", {"num_iterations": 2}, "interleaved"),
+        ("GRPO", {"steps_per_generation": 2}, "generates between"),
+        ("RLOO", {}, "interleaved"),
+    ],
+)
+def test_trainers_that_generate_interleave(kind, options, order, tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    prompts = trl_support.inputs("DPO")["train_dataset"].select_columns("prompt")
+    config, trainer = getattr(trl, f"{kind}Config"), getattr(trl, f"{kind}Trainer")
+
+    def run(config, trainer, **own):
+        hf_support.reset_accelerate()
+        own |= {"num_generations": 2, "max_completion_length": 4, "bf16": False, **options}
+        args = config(**hf_support.options(tmp_path / config.__name__, **SMALL_BATCHES, **own))
+        made = trainer(
+            str(tmp_path / "base"),
+            reward_funcs=reward,
+            args=args,
+            train_dataset=prompts,
+            processing_class=hf_support.tokenizer(),
+        )
+        return made, trained(made, keys=(*hf_support.LOGGED, "entropy"))
+
+    stock, expected = run(config, trainer, use_cpu=True)
+    ours, log = run(
+        type("Config", (hf.TrainingArgumentsMixin, config), {}),
+        type("Trainer", (hf.TrainerMixin, trainer), {}),
+        deepspeed=hf_support.on_disk(tmp_path),
+    )
+    assert_same_log(log, expected, rtol=1e-3)
+    assert_close_weights(ours.model, stock.model)
+    assert [set(each) for each in ours.state.log_history] == [
+        set(each) for each in stock.state.log_history
+    ]
+    assert order in order_of(ours)

@@ -224,6 +224,8 @@ class Runtime:
 
     def _start_engine(self) -> _native.Engine:
         _warn_if_unavailable(self.budget_bytes)
+        if self.device.is_host:  # interleaved micro-batches allocate on threads of their own
+            _native.share_heaps()
         engine = _native.Engine(
             self.budget_bytes,
             self.settings.folders(),

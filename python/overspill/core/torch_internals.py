@@ -12,7 +12,7 @@ import functools
 import re
 import weakref
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -65,6 +65,7 @@ has_storage: Callable[[torch.Tensor], bool] = _find("_C._has_storage")
 is_zero_tensor: Callable[[torch.Tensor], bool] = _find("Tensor._is_zerotensor")
 are_aliases: Callable[[torch.Tensor, torch.Tensor], bool] = _find("_C._is_alias_of")
 version_of: Callable[[torch.Tensor], int] = attrgetter(_attribute("Tensor", "_version"))
+base_of = attrgetter(_attribute("Tensor", "_base"))  # None unless the tensor is a view
 # torch.from_dlpack ends in this call, after tests in Python.
 tensor_from_capsule: Callable[[Any], torch.Tensor] = _find("_C._from_dlpack")
 rebuild_parameter = _find("_utils._rebuild_parameter_with_state")
@@ -148,6 +149,7 @@ def blas_buffer_freer() -> Callable[[], object]:
 
 backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")  # -1 outside a pass
 next_node_number: Callable[[], int] = _find("autograd._get_sequence_nr")
+number_of_node = methodcaller(_attribute("autograd.graph.Node", "_sequence_nr"))
 _top_saved_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _allows_saved_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled")
 _function_mode_count = _find("_C._len_torch_function_stack")

@@ -7,6 +7,7 @@ those calls runs them all, and the others hand out the results.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from overspill.base.attributes import replaced, wrapped
 from overspill.core.interleaving.sequence import Task
 from overspill.core.interleaving.step import run_step
 from overspill.core.model.placement import runtime_of
-from overspill.hf import agreement
+from overspill.hf import agreement, generating
 
 # All that TRL's overrides of `training_step` name, where they only pass the call on.
 _PASSING_ON = {"super", "training_step", "maybe_activation_offload_context"}
@@ -38,6 +39,7 @@ class Steps:
         self._trainer = trainer
         self._accumulation = trainer.args.gradient_accumulation_steps
         self._is_replaced = "training_step" in vars(trainer)
+        self._generates = any(map(generating.only_counts, type(trainer).__mro__))
         self._batches: list[Any] = []
         self._results: deque[Any] = deque()
 
@@ -55,10 +57,15 @@ class Steps:
         self, step: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **more: Any
     ) -> Any:
         batches, self._batches = self._batches, []
-        if len(batches) > 1 and inputs is batches[0] and self._may_run_together():
-            self._results = deque(
-                self._run(lambda batch: step(model, batch, *args, **more), batches)
-            )
+        if len(batches) > 1 and inputs is batches[0] and self._may_run_together(len(batches)):
+            trainer, run = self._trainer, step
+            trainer.model.train()  # inside `training_step`, that would look like a side effect
+            with contextlib.ExitStack() as stack:
+                if self._generates:
+                    batches = stack.enter_context(generating.prepared(trainer, batches))
+                    run = functools.partial(transformers.Trainer.training_step, trainer)
+                results = self._run(lambda batch: run(model, batch, *args, **more), batches)
+            self._results = deque(results)
         return self._results.popleft() if self._results else step(model, inputs, *args, **more)
 
     def _run(self, run: Callable[[Any], Any], batches: list[Any]) -> list[Any]:
@@ -66,7 +73,6 @@ class Steps:
         set_syncing = accelerator.gradient_state._set_sync_gradients
         roots = {"model": trainer.model, "trainer": trainer}
         task = Task(run, roots, lambda index: set_syncing(index + 1 == len(batches)), _HARMLESS)
-        trainer.model.train()  # inside `training_step`, the change would look like a side effect
         accelerator._in_backward = True
         with replaced(accelerator, _has_more_passes=True):
             results = run_step(task, batches)
@@ -74,15 +80,15 @@ class Steps:
         set_syncing(False)
         return results
 
-    def _may_run_together(self) -> bool:
-        reason = self._obstacle()
+    def _may_run_together(self, count: int) -> bool:
+        reason = self._obstacle(count)
         if agreement.on_any_rank("the start of a step", [reason is not None])[0]:
             if (runtime := runtime_of(self._trainer.model.parameters())) is not None:
                 runtime.note_order("sequential", reason or "another rank needs that order", 1)
             return False
         return True
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, count: int) -> str | None:
         """Code that runs between two micro-batches must find the second not yet begun."""
         trainer = self._trainer
         if self._is_replaced:
@@ -90,8 +96,10 @@ class Steps:
         for kind in type(trainer).__mro__[: type(trainer).__mro__.index(transformers.Trainer)]:
             code = getattr(vars(kind).get("training_step"), "__code__", None)
             passes_on = code is not None and set(code.co_names) <= _PASSING_ON
-            if "training_step" in vars(kind) and not passes_on:
+            if "training_step" in vars(kind) and not (passes_on or generating.only_counts(kind)):
                 return f"{kind.__name__} overrides training_step"
+        if self._generates and generating.generates_in_mid_step(trainer, count):
+            return "the trainer generates between two micro-batches of a step"
         for callback in trainer.callback_handler.callbacks:
             method = getattr(callback.on_substep_end, "__func__", None)
             if method is not transformers.TrainerCallback.on_substep_end:

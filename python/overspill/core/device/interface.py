@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -55,8 +54,7 @@ class Device(ABC):
     def free_thread_buffers(self) -> None:
         """For a thread that is about to wait while another one computes."""
         torch_internals.blas_buffer_freer()()
-        if threading.current_thread() is not threading.main_thread():
-            _native.shrink_thread_heap()
+        _native.shrink_thread_heap()
 
     def check_usable(self) -> None:  # noqa: B027
         """Raises unless work that is queued now will run now, and once."""

@@ -91,6 +91,7 @@ class Order:
             begin_round,
         )
         self._limit_bytes = 0  # for all that the waiting micro-batches hold
+        self._expected_bytes = 0  # of that
         self._cohort: list[MicroBatch] = []
         self._round: deque[MicroBatch] = deque()
 
@@ -120,10 +121,16 @@ class Order:
         count, widest = len(self._micro_batches), max(1, limit_bytes // max(1, waiting_bytes))
         self.width = math.ceil(count / math.ceil(count / widest))
         self._limit_bytes, self._cohort = limit_bytes, []
+        self._expected_bytes = self.width * waiting_bytes
 
     def narrow(self) -> None:
         self.width, self._cohort = 1, []
         self._round.clear()
+
+    def is_round_roomy(self) -> bool:
+        """Whether the round has more turns, in which the waiting can hardly outgrow the limit."""
+        held_bytes = sum(each.held_bytes for each in self._cohort)
+        return bool(self._round) and 2 * max(held_bytes, self._expected_bytes) <= self._limit_bytes
 
     def has_company(self) -> bool:
         return len(self._cohort or self._micro_batches[: self.width]) > 1

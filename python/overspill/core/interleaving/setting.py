@@ -48,8 +48,10 @@ class Setting:
             runtime.widen_window(units.wished_window_bytes(self.reach.models))
 
     def lend_to_heap(self, size_bytes: int) -> None:
-        """Each thread has a heap of its own. Memory that a heap keeps need not be faulted in."""
+        """In place of spilled activations. Memory that the heap keeps need not be faulted in."""
         for runtime in self._runtimes if self.runtime.device.is_host else ():
+            if size_bytes:  # or the loan would come on top of what a lone micro-batch has left
+                runtime.engine.trim_heap()
             runtime.engine.set_extra_heap_slack(size_bytes)
 
     def cut_units(self) -> int:

@@ -16,6 +16,7 @@ from overspill.core.interleaving.sequence import Sequence, Task
 from overspill.core.interleaving.setting import Setting, runtimes_in
 from overspill.core.interleaving.turns import Habit, Turns
 from overspill.core.model import torch_patches
+from overspill.core.paging.direct_gradients import Scratch
 from overspill.core.ranks.job import current_job
 from overspill.core.store import Runtime
 
@@ -114,6 +115,7 @@ def _run_group(task: Task, batches: Iterable[Any]) -> list[Any]:
         return step.run()
     finally:
         job.step = None
+        step.sums.scratch = Scratch()  # `step` lives on in a cycle, until the collector runs
         _note(task, runtimes, *step.outcome())
 
 

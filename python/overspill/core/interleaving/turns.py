@@ -20,6 +20,7 @@ from overspill.base.signals import uninterrupted
 from overspill.core.interleaving.checks import Checks
 from overspill.core.interleaving.contents import Contents
 from overspill.core.interleaving.draws import Draws, Pace
+from overspill.core.interleaving.gauge import Gauge
 from overspill.core.interleaving.order import NO_UNIT, Branches, MicroBatch, Order, Phase
 from overspill.core.interleaving.sequence import Sequence, Task
 from overspill.core.interleaving.setting import Setting
@@ -77,8 +78,7 @@ class Turns(Sequence):
         self._items: dict[int, dict[Any, Any]] = {}  # of the batches, which functions pop from
         self._is_checking, self._averages_once, self._has_drawn_late = True, False, False
         self._exit_stack = contextlib.ExitStack()
-        self._saved_bytes = self._peak_bytes = 0
-        self._allocated_bytes: int | None = None  # when this turn began, if that was measured
+        self._saved_bytes, self._gauge = 0, Gauge(self._runtime)
 
     def run(self) -> list[Any]:
         with self._exit_stack:
@@ -132,7 +132,7 @@ class Turns(Sequence):
         if own.is_cancelled:
             raise _Cancelled
         if own.index == 0 and own.phase is Phase.FORWARD:
-            self._saved_bytes = own.packer.saved_bytes  # what comes later is never spilled
+            self._saved_bytes = own.packer.spilled_bytes  # what comes later is never spilled
         for storage in storages:
             source = getattr(storage.origin, "source", storage)
             if (unit := self._setting.unit_of.get(source)) is not None:
@@ -233,7 +233,8 @@ class Turns(Sequence):
 
     def _leave(self, own: MicroBatch) -> int:
         """Ends the micro-batch, and returns the thread to run next."""
-        own.phase, own.packer, self._allocated_bytes = Phase.ENDED, None, None
+        own.phase, own.packer = Phase.ENDED, None
+        self._gauge.skip()
         self._checks.skip()
         return self._successor(own)
 
@@ -259,7 +260,7 @@ class Turns(Sequence):
             if self._order.has_company():
                 own.packer.store_waiting()
             self._runtime.device.free_thread_buffers()
-            self._measure(own)
+            self._gauge.end_turn(own, may_wait=self._order.is_round_roomy())
             own.place = self._draws.streams.place()
             self._check_backward_draws(own)
             with uninterrupted:
@@ -278,17 +279,7 @@ class Turns(Sequence):
             self._draws.streams.go_to(own.place)
         if own.phase is Phase.FORWARD and self._is_checking:
             self._checks.before_turn()
-        if self._allocated_bytes is None:
-            self._allocated_bytes = self._runtime.allocated_bytes()
-
-    def _measure(self, own: MicroBatch) -> None:
-        before, self._allocated_bytes = self._allocated_bytes, self._runtime.allocated_bytes()
-        own.growth_bytes = self._allocated_bytes - (before or 0)
-        own.held_bytes += own.growth_bytes
-        if own.phase is not Phase.BETWEEN:
-            unspillable_bytes = own.held_bytes - own.packer.waiting_bytes
-            own.most_held_bytes = max(own.most_held_bytes, unspillable_bytes)
-            self._peak_bytes = max(self._peak_bytes, unspillable_bytes + own.packer.saved_bytes)
+        self._gauge.begin_turn()
 
     def _end_turns(self) -> None:
         if self._takes_turns:
@@ -370,7 +361,8 @@ class Turns(Sequence):
             reason = reason or habit.surprises[-1]
         habit.was_interleaved = reason is None
         if reason is None and is_alone:
-            habit.peak_bytes = self._peak_bytes
+            habit.peak_bytes = self._gauge.peak_bytes
+            first.packer.store_waiting()
             self._setting.widen_windows()
             self._add_followers(self._checks.flags, first.most_held_bytes)
         elif is_alone:
@@ -399,11 +391,11 @@ class Turns(Sequence):
         )
         self._order.widen(peak_bytes + max(slack_bytes, least_bytes), waiting_bytes)
         spilled_bytes = peak_bytes - self._order.width * waiting_bytes
-        self._setting.lend_to_heap(max(0, spilled_bytes * 3 // 4 - _THREADS_BYTES))
+        self._setting.lend_to_heap(max(0, spilled_bytes - _THREADS_BYTES))
 
     def _remember(self, done: list[MicroBatch]) -> None:
         habit = self._habit
         habit.branches.learn([each for each in done if each.last_unit != NO_UNIT])
-        habit.flags, habit.peak_bytes = self._checks.flags, self._peak_bytes
+        habit.flags, habit.peak_bytes = self._checks.flags, self._gauge.peak_bytes
         habit.waiting_bytes = max((each.most_held_bytes for each in done[1:]), default=0)
         habit.was_interleaved &= self._order.width > 1 and len(habit.surprises) < _MOST_SURPRISES

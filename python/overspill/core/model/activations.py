@@ -7,14 +7,15 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.cache.stash import DeviceStash
+from overspill.core.model.recipes import Recipes, remake
+from overspill.core.model.saved import Place, Saved, Stored
 from overspill.core.paging import View
 from overspill.core.store import Runtime
 from overspill.core.torch_internals import version_of
@@ -67,7 +68,7 @@ def spilling(call: Callable[..., Any]) -> Callable[..., Any]:
             return call(module, *args, **kwargs)
         packer = Packer(_runtimes[module])
         try:
-            with torch.autograd.graph.saved_tensors_hooks(packer.pack, _Saved.unpack):
+            with torch.autograd.graph.saved_tensors_hooks(packer.pack, Saved.unpack):
                 result = call(module, *args, **kwargs)
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
@@ -92,66 +93,6 @@ def _may_spill() -> bool:
     )
 
 
-class _Stored:
-    """A run of bytes in the store, which several saved tensors may view."""
-
-    def __init__(
-        self, runtime: Runtime, memory: torch.UntypedStorage, begin: int, end: int, rank: int
-    ) -> None:
-        self.begin, self.end = begin, end
-        self._device = memory.device
-        values, cache = _bytes(memory, begin, end), runtime.cache
-        self._spilled: _native.Stash | DeviceStash = (
-            DeviceStash(cache, values, rank)
-            if cache and values.is_cuda
-            else _native.Stash(runtime.engine, values, rank)
-        )
-        self._copy: weakref.ref[torch.UntypedStorage] | None = None
-
-    def covers(self, memory: torch.UntypedStorage, begin: int, end: int) -> bool:
-        """Compares bytes, not versions: an LSTM's gates share a storage but not a version."""
-        within = self.begin <= begin and end <= self.end <= memory.nbytes()
-        return within and self._spilled.holds(_bytes(memory, self.begin, self.end))
-
-    def read(self) -> torch.UntypedStorage:
-        memory = self._copy() if self._copy else None
-        if memory is None:
-            memory = torch.UntypedStorage(self.end - self.begin, device=self._device)
-            self._spilled.read(_bytes(memory, 0, memory.nbytes()))
-            self._copy = weakref.ref(memory)
-        return memory
-
-
-def _bytes(memory: torch.UntypedStorage, begin: int, end: int) -> torch.Tensor:
-    return View.flat(torch.uint8, end - begin, begin).over(memory)
-
-
-class _Place(NamedTuple):
-    stored: _Stored
-    view: View
-
-
-class _Saved:
-    """A saved tensor: first in RAM, and then perhaps in the store."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        # An output that held its own node would never be freed. Both share one version counter.
-        self.value: torch.Tensor | _Place = tensor if tensor.is_leaf else tensor.detach()
-        self.version = version_of(tensor)
-
-    def unpack(self) -> torch.Tensor:
-        value = self.value
-        if isinstance(value, _Place):
-            return value.view.over(value.stored.read())
-        if version_of(value) != self.version:  # PyTorch leaves this check to the hooks
-            raise RuntimeError(
-                "A tensor needed for gradient computation has been modified by an inplace "
-                f"operation: one of shape {tuple(value.shape)} is at version "
-                f"{version_of(value)}, and was saved at version {self.version}."
-            )
-        return value
-
-
 class Packer:
     """Stores each saved tensor once its operator has ended. With `defers`, the tensors stay in
     memory until `store_waiting`."""
@@ -159,18 +100,20 @@ class Packer:
     def __init__(self, runtime: Runtime, *, defers: bool = False) -> None:
         self.rank = 0  # of the stashes for what is saved from now on; see stash.h
         self.saved_bytes = self.waiting_bytes = 0
+        self.spilled_bytes = 0  # of the saved, if all were stored and every recipe worked
         self._runtime, self._defers = runtime, defers
         self._hooks: Any = None
         self._counted = weakref.WeakSet[torch.UntypedStorage]()
-        self._waiting: list[tuple[weakref.ref[_Saved], int]] = []
+        self._waiting: list[tuple[weakref.ref[Saved], int]] = []
         self._node_number = -1
+        self._recipes = Recipes() if defers and runtime.device.is_host else None
         # For each storage that is still alive, what the store took of it last.
-        self._stored = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Stored]]()
+        self._stored = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Stored]]()
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:
         """Until `stop`, or the end of the block."""
-        self._hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, _Saved.unpack)
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, Saved.unpack)
         self._hooks.__enter__()
         try:
             yield
@@ -184,12 +127,14 @@ class Packer:
             hooks.__exit__()
 
     @torch_internals.hidden_from_compiler
-    def pack(self, tensor: torch.Tensor) -> _Saved:
+    def pack(self, tensor: torch.Tensor) -> Saved:
         # An operator saves its inputs before it runs, and some fill them in then (rrelu's noise).
         if not self._defers and (number := torch_internals.next_node_number()) != self._node_number:
             self._node_number = number
             self.store_waiting()
-        saved = _Saved(tensor)
+        saved = Saved(tensor)
+        if self._recipes is not None:
+            self._recipes.note(saved, tensor)
         if _is_worth_storing(tensor, self._runtime.device.torch_device):
             self._waiting.append((weakref.ref(saved), self.rank))
             if (memory := tensor.untyped_storage()) not in self._counted:
@@ -197,18 +142,29 @@ class Packer:
                 size_bytes = min(memory.nbytes(), 4 * tensor.nbytes)  # it may view a whole data set
                 self.saved_bytes += size_bytes
                 self.waiting_bytes += size_bytes
+                self.spilled_bytes += 0 if saved.recipe else size_bytes
         return saved
 
     def store_waiting(self) -> None:
         waiting, self._waiting, self.waiting_bytes = self._waiting, [], 0
+        tensors: dict[Saved, tuple[torch.Tensor, int]] = {}
         for reference, rank in waiting:
-            if (saved := reference()) is None:
-                continue
-            tensor = saved.value
-            if isinstance(tensor, torch.Tensor) and version_of(tensor) == saved.version:
-                saved.value = self._store(tensor, rank)
+            saved = reference()
+            value = saved and saved.value
+            if saved and isinstance(value, torch.Tensor) and version_of(value) == saved.version:
+                tensors[saved] = value, rank
+        if self._recipes is not None:
+            self._recipes.forget()
+        # Recipes are tried first, while all of their operands are in memory.
+        spilled, places = set(tensors), {}
+        for saved in tensors:
+            if (remade := remake(saved, spilled, LEAST_BYTES)) is not None:
+                places[saved] = Place(remade, View.of(tensors[saved][0]))
+        for saved in list(tensors):
+            tensor, rank = tensors.pop(saved)
+            saved.value = places.get(saved) or self._store(tensor, rank)
 
-    def _store(self, tensor: torch.Tensor, rank: int) -> _Place:
+    def _store(self, tensor: torch.Tensor, rank: int) -> Place:
         memory, view = tensor.untyped_storage(), View.of(tensor)
         begin, end = view.byte_range
         stored = self._stored[memory]() if memory in self._stored else None
@@ -216,9 +172,9 @@ class Packer:
             # The parts of a fused projection each span nearly all of it.
             if 2 * (end - begin) > memory.nbytes():
                 begin, end = 0, memory.nbytes()
-            stored = _Stored(self._runtime, memory, begin - begin % _ALIGNMENT, end, rank)
+            stored = Stored(self._runtime, memory, begin - begin % _ALIGNMENT, end, rank)
             self._stored[memory] = weakref.ref(stored)
-        return _Place(stored, view._replace(offset=view.offset - stored.begin // tensor.itemsize))
+        return Place(stored, view._replace(offset=view.offset - stored.begin // tensor.itemsize))
 
 
 def _is_worth_storing(tensor: torch.Tensor, device: torch.device) -> bool:

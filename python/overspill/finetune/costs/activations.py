@@ -22,6 +22,7 @@ class Activations:
     kept_bytes: int  # from the forward pass to the backward pass, in memory or on disk
     passing_bytes: int  # the current layer's gradients and temporaries, or those of the loss
     least_kept_bytes: int  # a lower bound, whatever the model's code does
+    remade_bytes: int  # of the kept, what an interleaved step computes again and does not spill
 
     def in_memory(self, *, on_disk: bool) -> int:
         return self.passing_bytes + (0 if on_disk else self.kept_bytes)
@@ -43,12 +44,15 @@ class ActivationEstimator:
         norms = [each for each in running_modules(model) if type(each).__name__.endswith("RMSNorm")]
         self._norm_widths = [each.numel() for norm in norms for each in norm.parameters()]
         self._has_adapters, self._least_share = hasattr(model, "peft_config"), _least_share(model)
+        # For each input of an MLP's last product: itself, and in a gated MLP the SiLU's result.
+        name, is_trained = getattr(text, "hidden_act", None), not self._has_adapters
+        self._remade_values = {"silu": 1 + is_trained, "gelu": int(is_trained)}.get(str(name), 0)
         self._stacks = 2 if model.config.is_encoder_decoder else 1  # they share a batch's tokens
 
     def activations(self, tokens: int, length: int) -> Activations:
         """The activations of a micro-batch that has `tokens` in rows of `length`."""
         anatomy, dtype = self._anatomy, self._dtype
-        operands = adapter_copies = 0.0
+        operands = adapter_copies = remade = 0.0
         for product, count in anatomy.products.items():
             rows = count * product.token_share
             if self._has_adapters and product.trained:
@@ -56,12 +60,15 @@ class ActivationEstimator:
                 adapter_copies += rows * product.inputs * 4 * (product.dtype != dtype)
             elif not (count == 1 and product.outputs >= anatomy.vocabulary > 0):  # not the head
                 operands += rows * (product.inputs + product.outputs) * dtype.itemsize
+                if product.inputs > product.outputs == anatomy.width:
+                    remade += rows * product.inputs * dtype.itemsize * self._remade_values
         scores = self._score_bytes * anatomy.attentions * anatomy.heads * length
         # A norm as wide as a head is applied to each head.
         normed = sum(
             n * (anatomy.heads if n == anatomy.head_width else 1) for n in self._norm_widths
         )
         usual = _USUAL_SHARE * operands + adapter_copies + scores + normed * (4 + dtype.itemsize)
+        remade += 4 * normed * (dtype is torch.float32 and not self._has_adapters)
         # One of two stacks may have nearly all the tokens, and be the smaller one.
         least = self._least_share * operands / self._stacks**2
 
@@ -77,6 +84,9 @@ class ActivationEstimator:
                 int(tokens * layer), working_bytes(tokens, anatomy.vocabulary, self._on_gpu)
             ),
             least_kept_bytes=int(tokens * least),
+            remade_bytes=0
+            if self._on_gpu or anatomy.recomputes
+            else int(tokens * remade / self._stacks),
         )
 
 

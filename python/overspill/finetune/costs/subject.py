@@ -50,7 +50,8 @@ class Subject:
         plan, count = _native.plan_store(job), min(job.accumulation, _native.MOST_INTERLEAVED)
         if count == 1 or self._interleaves is False:
             return plan
-        saved_bytes = self.activations(batches).kept_bytes
+        saved = self.activations(batches)
+        saved_bytes = saved.kept_bytes - (0 if job.stashed_bytes else saved.remade_bytes)
         costs = Costs(
             *self._sizes,
             plan.capacity.resident_bytes,

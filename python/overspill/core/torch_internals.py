@@ -162,6 +162,8 @@ LeafNode = _find("_C._functions.AccumulateGrad")
 CastNode, TransposeNode = _find("_C._functions.ToCopyBackward0"), _find("_C._functions.TBackward0")
 MmNode, AddmmNode = _find("_C._functions.MmBackward0"), _find("_C._functions.AddmmBackward0")
 EmbeddingNode = _find("_C._functions.EmbeddingBackward0")
+MulNode, SiluNode = _find("_C._functions.MulBackward0"), _find("_C._functions.SiluBackward0")
+GeluNode = _find("_C._functions.GeluBackward0")
 
 
 def is_in_backward() -> bool:

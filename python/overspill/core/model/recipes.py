@@ -15,11 +15,11 @@ from overspill.core import torch_internals
 from overspill.core.model.saved import Recipe, Remade, Saved
 from overspill.core.torch_internals import version_of
 
-# By the name of the node: its operator, and the number of operands.
-_OPERATORS: dict[str, tuple[Callable[..., torch.Tensor], int]] = {
-    "MulBackward0": (torch.mul, 2),
-    "SiluBackward0": (torch.nn.functional.silu, 1),
-    "GeluBackward0": (torch.nn.functional.gelu, 1),
+# By the class of the node: its operator, and the number of operands.
+_OPERATORS: dict[type, tuple[Callable[..., torch.Tensor], int]] = {
+    torch_internals.MulNode: (torch.mul, 2),
+    torch_internals.SiluNode: (torch.nn.functional.silu, 1),
+    torch_internals.GeluNode: (torch.nn.functional.gelu, 1),
 }
 
 
@@ -37,7 +37,7 @@ class Recipes:
         base = torch_internals.base_of(tensor)
         result = tensor if base is None else base
         node = result.grad_fn
-        if node is not None and (found := _OPERATORS.get(node.name())) is not None:
+        if (found := _OPERATORS.get(type(node))) is not None:
             maker = torch_internals.number_of_node(node)
             if maker != saver and len(operands := self._by_node.get(maker, [])) == found[1]:
                 saved.recipe = Recipe(found[0], operands, result.shape)

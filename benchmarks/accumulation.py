@@ -67,7 +67,8 @@ def beside_peers(options: Options) -> Findings:
             trainers, FEW_TOKENS, 1, CURVE_MICRO_STEPS[1]
         )  # finds out that it may interleave
         for count in CURVE_MICRO_STEPS:
-            for name, seconds in take_turns(trainers, FEW_TOKENS, rounds, count).items():
+            turns = options.rounds if count in (1, MANY) else rounds
+            for name, seconds in take_turns(trainers, FEW_TOKENS, turns, count).items():
                 found.median(f"{name}/{count}", seconds)
         del trainers["DeepSpeed"]
         take_turns(trainers, _LONGER_TOKENS, 1, MANY)

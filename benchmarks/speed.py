@@ -17,6 +17,7 @@ from pathlib import Path
 import accumulation
 import aio_handle
 import drive
+import fake_gpu
 import gpu
 import kernel
 import on_cpu  # noqa: F401
@@ -49,6 +50,8 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "ranks": ranks.shares,
     "deepspeed-ranks": ranks.beside_deepspeed,
     "gpu": _on_a_gpu,
+    "gpu-host": fake_gpu.host_cost,
+    "gpu-simulated": fake_gpu.simulated,
     "io": drive.beside_fio,
     "mock-drives": drive.on_mock_drives,
     "3B": scale.three_billion,

@@ -91,14 +91,19 @@ class _Training:
 
         started = time.perf_counter()
         mark("start")
-        for batch in self._batches:
-            loss = self._system.forward(input_ids=batch, labels=batch).loss
-            mark("forward")
-            self._system.backward(loss, batch is self._batches[-1])
-            mark("backward")
-            losses.append(loss.detach())
-        self._system.update()
-        mark("update")
+        system, forward = self._system, self._system.forward
+        if system.accumulate is not None and len(self._batches) > 1:
+            losses = system.accumulate(lambda x: forward(input_ids=x, labels=x).loss, self._batches)
+            mark("backward")  # the phases are interleaved
+        else:
+            for batch in self._batches:
+                loss = forward(input_ids=batch, labels=batch).loss
+                mark("forward")
+                system.backward(loss, batch is self._batches[-1])
+                mark("backward")
+                losses.append(loss.detach())
+            system.update()
+            mark("update")
         # Work that a system leaves in the background is paid for in the next step, which follows.
         marks[-1][1].synchronize()
         seconds = time.perf_counter() - started

@@ -13,6 +13,7 @@ FAILURES = ("failed", "out of memory", "timed out")
 _COUNTERS = (
     *("bytes_read", "bytes_written", "uploaded_bytes", "downloaded_bytes"),
     *("io_wait_seconds", "update_wait_seconds"),
+    *(f"gpu_wait_for_{cause}_seconds" for cause in ("copies", "disk", "updates")),
 )
 _LEAST_DISK_BYTES_A_PARAMETER = 2  # each way; in the disk cases no engine can do with under 3.9
 

@@ -24,6 +24,7 @@ class System:
     backward: Callable[[torch.Tensor, bool], Any]  # takes the loss, and whether it is the last
     update: Callable[[], None]  # after the last micro-batch: clips, steps and clears
     stats: Callable[[], dict[str, Any]] = dict
+    accumulate: Callable[..., list[torch.Tensor]] | None = None  # a whole step of several batches
 
 
 def _engine_config(case: Case) -> dict[str, Any]:
@@ -59,7 +60,9 @@ def _overspill(case: Case, home: str, folder: str) -> System:
     engine, *_ = overspill.initialize(
         model=model, model_parameters=models.trained_parameters(model), config=config
     )
-    return _of_engine(engine, lambda: overspill.stats(model))
+    system = _of_engine(engine, lambda: overspill.stats(model))
+    system.accumulate = engine.accumulate
+    return system
 
 
 def _clip_within_step(optimizer: Any, norms: list[torch.Tensor]) -> None:

@@ -34,6 +34,13 @@ struct Core;
 struct Node;
 struct Policy;
 
+// For benchmarks that stand a small model in for a large one: the engine works no faster than this.
+// Zero sets no limit.
+struct SimulatedRates {
+  double drive_bytes_per_second = 0;   // reads and writes together
+  double update_bytes_per_second = 0;  // of the operands that updates read and write
+};
+
 struct EngineOptions {
   uint64_t memory_bytes = 0;
   size_t local_ranks = 1;  // the ranks that divide `memory_bytes`, each with its own engine
@@ -58,6 +65,7 @@ struct EngineOptions {
   // For tests: a power of two from 2,048 up to this, so that small tensors have many chunks.
   uint64_t chunk_elements = 131072;
   IoTuning io_tuning;
+  SimulatedRates simulated_rates;
   const Policy* policy = nullptr;  // for tests: eviction costs in place of the host's
 };
 
@@ -221,11 +229,14 @@ class Engine {
   // defer_update do not wait for a full drive, which could otherwise end the step halfway.
   void finish_update(const TensorRef& tensor);
 
+  // Whether a lease for reading would come without a wait.
+  [[nodiscard]] bool is_loaded(const TensorRef& tensor) const;
+
   // Starts to read the tensors that are expected next.
   void read_ahead();
 
   // Call after the last defer_update of a step. Reads ahead, applies the updates that need
-  // no I/O, and ends the meter's step.
+  // no I/O, and ends the meter's step. Beside a device, it only starts those updates.
   void end_step();
 
   // While an engine lives, malloc keeps freed memory from one step to the next, as far as the

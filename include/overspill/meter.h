@@ -41,9 +41,14 @@ class Meter {
   // A product of a weight with `rows` rows (tokens) of input. Outside a backward pass, the first
   // begins a forward pass. Of interleaved micro-batches, all but the first give 0 rows.
   void count_product(double flops, double rows);
+  // A product of the backward pass that is running, or else of the next, which nobody will report.
+  void expect_product(double flops, double rows);
   void begin_backward();  // these two may nest
   void end_backward();
   void end_step();
+
+  // Shows in the timeline that a GPU had no work. `cause` is one word.
+  void draw_gpu_wait(const std::string& cause, double seconds_ago, double seconds);
 
   // Returns a line for the user if the timeline has had to stop, else an empty string.
   std::string flush_timeline();
@@ -87,6 +92,7 @@ class Meter {
   Phase phase_ = Phase::kOther;
   uint64_t backward_depth_ = 0;
   Pass pass_;
+  Pass expected_;
   Step step_;
   Step last_step_;
   uint64_t steps_ = 0;

@@ -53,8 +53,10 @@ struct PlannedJob {
 struct PassTraffic {
   double read_bytes = 0;
   double written_bytes = 0;
-  double sent_bytes = 0;     // to other ranks
-  double updated_bytes = 0;  // read or written in RAM alone, by updates and copies
+  double sent_bytes = 0;      // to other ranks
+  double updated_bytes = 0;   // read or written in RAM alone, by updates and copies
+  double uploaded_bytes = 0;  // to a GPU
+  double downloaded_bytes = 0;
 };
 
 struct MicroStep {
@@ -71,6 +73,9 @@ struct StorePlan {
   MicroStep further;         // the mean of the later micro-steps; interleaved ones count as one
   PassTraffic step;          // in all
   Capacity capacity;
+  uint64_t gpu_bytes = 0;          // of the state, what stays on a rank's GPU
+  uint64_t gpu_update_bytes = 0;   // that a step's updates read and write there
+  uint64_t host_update_bytes = 0;  // and on the host, beside a GPU
 };
 
 // The least `memory` that works, and the least at which nothing spills.
@@ -90,7 +95,10 @@ struct PlannedSpeeds {
   double disk_pace_beside_compute = 1;
   double memory_bytes_per_second = 0;
   double network_bytes_per_second = 0;  // sent by all of the host's ranks
-  double forward_seconds = 0;           // of a micro-batch's arithmetic
+  double link_bytes_per_second = 0;     // between the host and one GPU, in each direction
+  double gpu_update_bytes_per_second = 0;
+  double host_seconds = 0;     // that Python takes to queue a micro-batch for a GPU
+  double forward_seconds = 0;  // of a micro-batch's arithmetic
   double backward_seconds = 0;
   double forward_seconds_per_token = 0;  // in a large micro-batch
   double backward_seconds_per_token = 0;
@@ -98,9 +106,12 @@ struct PlannedSpeeds {
 
 struct TimePlan {
   double step_seconds = 0;
-  double disk_seconds = 0;  // this and the next two are without any overlap
+  double disk_seconds = 0;  // this and the next five are without any overlap
   double compute_seconds = 0;
   double network_seconds = 0;
+  double link_seconds = 0;
+  double host_seconds = 0;  // Python's, or the updates' in a pass where they take longer
+  double gpu_seconds = 0;
   uint64_t tokens_to_hide_disk = 0;         // in a step, over all ranks; 0 if nothing spills
   uint64_t micro_batches_to_hide_disk = 0;  // of this size, if they are interleaved
   double written_bytes_per_day = 0;         // by a host

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -32,9 +31,6 @@ class Stash {
   // Call before the pieces are read, the last one first.
   void begin_reading();
 
-  // Whether the stash was made from these very bytes, by their checksum. Needs no I/O.
-  [[nodiscard]] bool holds(std::span<const std::byte> data) const;
-
   // `target` has size_bytes() bytes.
   void read(std::span<std::byte> target);
 
@@ -43,7 +39,6 @@ class Stash {
 
   Engine engine_;
   uint64_t size_bytes_;
-  std::optional<uint64_t> checksum_;
   std::vector<TensorRef> pieces_;
   std::vector<std::byte> in_memory_;  // in place of the pieces
 };

@@ -44,7 +44,7 @@ struct Parameter {
 
 class EngineModel {
  public:
-  EngineModel(const PlannedJob& job, const Layout& layout) {
+  EngineModel(const PlannedJob& job, const Layout& layout) : on_gpu_(job.on_gpu) {
     residency_.resize(layout.areas());
     for (const PlannedWeight& weight : job.weights) {
       Parameter& added = parameters_.emplace_back(stored_shard(job, weight), parameters_.size());
@@ -61,6 +61,8 @@ class EngineModel {
         passes.push_back(std::exchange(pass_, {}));
       } else if (request.kind == Request::Kind::kEndOfStep) {
         end_step();
+      } else if (request.is_on_gpu) {
+        pass_.sent_bytes += request.sent_bytes;
       } else {
         serve(request, parameters_[request.weight]);
       }
@@ -88,6 +90,8 @@ class EngineModel {
       add_to(tensor, request.part);
     }
     pass_.sent_bytes += request.sent_bytes;
+    pass_.uploaded_bytes += request.uploaded_bytes;
+    pass_.downloaded_bytes += request.downloaded_bytes;
     if (request.sent_bytes > 0) pass_.updated_bytes += 2 * tensor.bytes();  // copied to the cache
 
     ++tensor.pins;
@@ -134,7 +138,7 @@ class EngineModel {
 
   void add_to(ModelTensor& gradient, double part) {
     if (gradient.resident()) {
-      pass_.updated_bytes += gradient.bytes();  // for its norm
+      if (!on_gpu_) pass_.updated_bytes += gradient.bytes();  // for its norm
       return;
     }
     load(gradient, gradient.stored_part);
@@ -172,6 +176,7 @@ class EngineModel {
     fetch_ahead();
   }
 
+  bool on_gpu_;
   Residency residency_{kHostPolicy};
   std::deque<Parameter> parameters_;
   bool has_state_ = false;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "advice/gpu_places.h"
 #include "advice/shards.h"
 #include "advice/traffic_model.h"
 #include "overspill/error.h"
@@ -40,6 +41,8 @@ void add_traffic(PassTraffic& sum, const PassTraffic& pass, double times) {
   sum.read_bytes += times * pass.read_bytes;
   sum.written_bytes += times * pass.written_bytes;
   sum.sent_bytes += times * pass.sent_bytes;
+  sum.uploaded_bytes += times * pass.uploaded_bytes;
+  sum.downloaded_bytes += times * pass.downloaded_bytes;
   sum.updated_bytes += times * pass.updated_bytes;
 }
 
@@ -53,7 +56,8 @@ class PassTimer {
   PassTimer(const PlannedJob& job, const PlannedSpeeds& speeds)
       : job_(job), speeds_(speeds), ranks_(static_cast<double>(job.local_ranks)) {}
 
-  void add(const PassTraffic& pass, double arithmetic, double seconds_per_token, double times) {
+  void add(const PassTraffic& pass, double arithmetic, double python, double seconds_per_token,
+           double times) {
     if (times == 0) return;
     const double moved_bytes = ranks_ * (pass.read_bytes + pass.written_bytes);
     const double mixed_bytes =
@@ -63,9 +67,15 @@ class PassTimer {
     const double network = seconds_for(ranks_ * pass.sent_bytes, speeds_.network_bytes_per_second);
     const double updates =
         seconds_for(ranks_ * pass.updated_bytes, speeds_.memory_bytes_per_second);
+    if (job_.on_gpu) {
+      plan_.link_seconds += times * link_seconds(pass);
+      plan_.host_seconds += times * std::max(python, updates);
+      plan_.gpu_seconds += times * arithmetic;
+    }
     plan_.step_seconds +=
-        times * (job_.on_gpu ? std::max({disk, network, updates, arithmetic})
-                             : sharing_cores(disk, arithmetic + updates + network));
+        times * (job_.on_gpu
+                     ? std::max({disk, network, updates, arithmetic, python, link_seconds(pass)})
+                     : sharing_cores(disk, arithmetic + updates + network));
     plan_.disk_seconds += times * disk;
     plan_.network_seconds += times * network;
     plan_.compute_seconds +=
@@ -73,7 +83,12 @@ class PassTimer {
     if (disk > 0) hiding_tokens_ = std::max(hiding_tokens_, disk / seconds_per_token);
   }
 
-  TimePlan finish(const PassTraffic& step) {
+  TimePlan finish(const StorePlan& store) {
+    const PassTraffic& step = store.step;
+    const double updates = seconds_for(static_cast<double>(store.gpu_update_bytes),
+                                       speeds_.gpu_update_bytes_per_second);
+    for (double* sum : {&plan_.step_seconds, &plan_.compute_seconds, &plan_.gpu_seconds})
+      *sum += updates;
     plan_.tokens_to_hide_disk = static_cast<uint64_t>(std::ceil(hiding_tokens_)) *
                                 by_passes(job_).accumulation * job_.ranks;
     plan_.micro_batches_to_hide_disk =
@@ -83,6 +98,11 @@ class PassTimer {
   }
 
  private:
+  [[nodiscard]] double link_seconds(const PassTraffic& pass) const {
+    return seconds_for(std::max(pass.uploaded_bytes, pass.downloaded_bytes),
+                       speeds_.link_bytes_per_second);
+  }
+
   // The disk and the arithmetic slow each other until one of them is done.
   [[nodiscard]] double sharing_cores(double disk, double compute) const {
     const double disk_pace = speeds_.disk_pace_beside_compute;
@@ -113,18 +133,28 @@ StorePlan plan_passes(const PlannedJob& job, const Footprint& footprint) {
       (disk_bytes_for(footprint.total_bytes, layout, demand.largest_tensor_bytes) + stashed_bytes) *
       job.local_ranks;
 
+  const GpuPlaces places = gpu_places_of(job);
+  plan.gpu_bytes = places.resident_bytes;
+  plan.gpu_update_bytes = places.gpu_update_bytes;
+  plan.host_update_bytes = places.host_update_bytes;
+
   const size_t micro_steps = std::min(job.accumulation, kMostModelledMicroSteps);
   std::vector<Request> requests = requests_of(job, micro_steps);
   if (job.on_gpu) {
-    requests = cache_misses(job, {job.device_window_bytes, job.device_resident_bytes}, requests);
+    requests = cache_misses(job, {job.device_window_bytes, job.device_resident_bytes}, micro_steps,
+                            requests);
   } else if (job.ranks > 1) {
-    requests = cache_misses(job, {.window_bytes = layout.cache_bytes}, requests);
+    requests = cache_misses(job, {.window_bytes = layout.cache_bytes}, micro_steps, requests);
   }
   const std::vector<PassTraffic> passes = traffic_of(job, layout, requests);
   const auto micro_step = [&](size_t index) {
     const size_t at = 2 * (kSteadyStep * micro_steps + index);
     MicroStep traffic{passes[at], passes[at + 1]};
     traffic.forward.written_bytes += static_cast<double>(stashed_bytes);
+    if (job.on_gpu) {
+      traffic.forward.downloaded_bytes += static_cast<double>(job.stashed_bytes);
+      traffic.backward.uploaded_bytes += static_cast<double>(job.stashed_bytes);
+    }
     // The newest are still in the window when the backward pass begins.
     const uint64_t fresh_bytes = std::min(stashed_bytes, layout.window_bytes / 4);
     traffic.backward.read_bytes += static_cast<double>(stashed_bytes - fresh_bytes);
@@ -176,12 +206,12 @@ TimePlan plan_time(const PlannedJob& job, const StorePlan& store, const PlannedS
   const double each = static_cast<double>(job.accumulation) / passes;
   for (const auto& [traffic, times] :
        {std::pair(store.first, 1.0), std::pair(store.further, passes - 1)}) {
-    timer.add(traffic.forward, each * speeds.forward_seconds, speeds.forward_seconds_per_token,
-              times);
-    timer.add(traffic.backward, each * speeds.backward_seconds, speeds.backward_seconds_per_token,
-              times);
+    timer.add(traffic.forward, each * speeds.forward_seconds, each * speeds.host_seconds / 3,
+              speeds.forward_seconds_per_token, times);
+    timer.add(traffic.backward, each * speeds.backward_seconds, 2 * each * speeds.host_seconds / 3,
+              speeds.backward_seconds_per_token, times);
   }
-  return timer.finish(store.step);
+  return timer.finish(store);
 }
 
 }  // namespace overspill

@@ -20,13 +20,16 @@ struct Request {
   size_t weight = 0;
   double part = 1;  // the share of the tensor's chunks that is read, or made other than zero
   double sent_bytes = 0;
+  double uploaded_bytes = 0;  // to the device cache
+  double downloaded_bytes = 0;
+  bool is_on_gpu = false;  // a shard that stays there, and so asks nothing of the engine
 };
 
 // What one rank's operators ask for in four steps of `micro_steps` forward and backward passes.
 std::vector<Request> requests_of(const PlannedJob& job, size_t micro_steps);
 
 // The requests that a device cache of this size passes on to the engine and to the other ranks.
-std::vector<Request> cache_misses(const PlannedJob& job, Areas areas,
+std::vector<Request> cache_misses(const PlannedJob& job, Areas areas, size_t micro_steps,
                                   std::span<const Request> requests);
 
 // The bytes that the engine moves in each pass.

@@ -145,9 +145,6 @@ void bind_stash(nb::module_& module) {
                    })
       .def("begin_reading", &Stash::begin_reading, ReleaseGil())
       .def(
-          "holds", [](const Stash& self, const Memory& data) { return self.holds(span_of(data)); },
-          "data"_a.noconvert())
-      .def(
           "read", [](Stash& self, const Memory& target) { self.read(span_of(target)); },
           "target"_a.noconvert(), ReleaseGil());
 }
@@ -156,8 +153,15 @@ void bind_meter(nb::module_& module) {
   nb::class_<Meter>(module, "Meter")
       .def("write_timeline", &Meter::write_timeline, "file"_a)
       .def("count_product", &Meter::count_product, "flops"_a, "rows"_a)
+      .def("expect_product", &Meter::expect_product, "flops"_a, "rows"_a)
       .def("begin_backward", &Meter::begin_backward)
       .def("end_backward", &Meter::end_backward)
+      .def("draw_gpu_wait", &Meter::draw_gpu_wait, "cause"_a, "seconds_ago"_a, "seconds"_a)
+      .def_prop_ro("wait_seconds",
+                   [](const Meter& self) {
+                     const MeterStats stats = self.stats();
+                     return std::pair(stats.io_wait_seconds, stats.update_wait_seconds);
+                   })
       .def("flush_timeline", &Meter::flush_timeline)
       .def("disk_became_the_limit", &Meter::disk_became_the_limit)
       .def("describe_limit", &Meter::describe_limit, "flops_per_second"_a, "micro_batches"_a = 1);
@@ -194,7 +198,7 @@ void bind_engine(nb::module_& module) {
           "__init__",
           [](Engine* self, uint64_t memory_bytes, std::vector<std::filesystem::path> paths,
              IoBackend io, size_t local_ranks, nb::handle end_a_copy, const IoTuning& io_tuning,
-             double space_timeout_seconds) {
+             double space_timeout_seconds, std::pair<double, double> simulated_rates) {
             EngineOptions options;
             options.memory_bytes = memory_bytes;
             options.paths = std::move(paths);
@@ -209,6 +213,7 @@ void bind_engine(nb::module_& module) {
               return limits ? limits->default_budget_bytes() : 0;
             };
             options.local_ranks = local_ranks;
+            options.simulated_rates = {simulated_rates.first, simulated_rates.second};
             if (!end_a_copy.is_none()) {
               options.end_a_copy = [end_a_copy] {
                 const nb::gil_scoped_acquire gil;
@@ -220,6 +225,7 @@ void bind_engine(nb::module_& module) {
           "memory_bytes"_a, "paths"_a, "io"_a, "local_ranks"_a = 1, "end_a_copy"_a = nb::none(),
           "io_tuning"_a = IoTuning(),
           "space_timeout_seconds"_a = to_seconds(EngineOptions().space_timeout),
+          "simulated_rates"_a = std::pair(0.0, 0.0),
           "`end_a_copy` is borrowed, and must outlive the engine's tensors.")
       .def("notes", &Engine::notes)
       .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a,
@@ -261,6 +267,12 @@ void bind_engine(nb::module_& module) {
           "finish_update",
           [](Engine& self, const TensorHandle& handle) { self.finish_update(handle.tensor); },
           "tensor"_a, ReleaseGil())
+      .def(
+          "is_loaded",
+          [](const Engine& self, const TensorHandle& handle) {
+            return self.is_loaded(handle.tensor);
+          },
+          "tensor"_a)
       .def("read_ahead", &Engine::read_ahead)
       .def("end_step", &Engine::end_step, ReleaseGil())
       .def("set_extra_heap_slack", &Engine::set_extra_heap_slack, "size_bytes"_a)

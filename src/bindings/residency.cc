@@ -1,6 +1,7 @@
 // The device cache's instance of Residency, and the sizes of that cache. The GIL is the lock.
 #include "store/residency.h"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
@@ -58,6 +59,14 @@ void bind_residency(nb::module_& module) {
       },
       "budget_bytes"_a, "largest_tensor_bytes"_a, "operand_bytes"_a = 0);
 
+  module.def("share_device", &share_device, "resident_bytes"_a, "needs"_a);
+  nb::enum_<Kind>(module, "Kind", nb::is_arithmetic())
+      .value("FROZEN", Kind::kFrozen)
+      .value("TRAINED", Kind::kTrained)
+      .value("GRADIENT", Kind::kGradient)
+      .value("STATE", Kind::kState)
+      .value("CARRY", Kind::kCarry);
+
   module.attr("GRADIENT_KEY_BIT") = kGradientKeyBit;
   nb::enum_<Role>(module, "Role")
       .value("WEIGHT", Role::kWeight)
@@ -88,7 +97,7 @@ void bind_residency(nb::module_& module) {
              return offsets_of(self.displaced_by({sizes.first, sizes.second}));
            })
       .def("resize", [](Residency& self, Sizes sizes) { self.resize({sizes.first, sizes.second}); })
-      .def("make_resident_on_use", &Residency::make_resident_on_use)
+      .def("make_resident", &Residency::make_resident)
       .def("find_vacancy", &find_vacancy, "Its offset, and the offsets of the slots to evict.")
       .def("place", &Residency::place)
       .def("evict", &Residency::evict)
@@ -101,6 +110,7 @@ void bind_residency(nb::module_& module) {
       .def("end_hold", [](Residency& self) { self.end_hold(); })
       .def("record_step", &Residency::record_step)
       .def("look_ahead", &Residency::look_ahead)
+      .def("lacking_keys", &Residency::lacking_keys)
       .def("expected_keys", &Residency::expected_keys);
 }
 

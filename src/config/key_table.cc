@@ -46,7 +46,7 @@ constexpr auto kKeys = std::to_array<Key>({
      "The `OVERSPILL_DEVICE` variable, else `cuda` if PyTorch has a GPU, else `cpu`"},
     {"overspill.device_memory", kHonoured,
      "What Overspill may use [on each GPU](gpus-and-ranks.md#on-a-gpu). A size, as for `memory`.",
-     "A quarter of what is free on the GPU"},
+     "What the activations leave free"},
     {"overspill.rank_timeout", kHonoured,
      "Seconds, above 0, that a rank waits for one that is alive but neither comes nor uses the"
      " model. If it is set, it also replaces the 60 s after which a silent rank is given up.",

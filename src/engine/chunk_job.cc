@@ -76,6 +76,9 @@ void ChunkJob::update(const std::shared_ptr<Update>& update, size_t chunk) {
     io_.read_unverified(copies_to_read());
     const auto start = Clock::now();
     update_pieces(*update);
+    uint64_t size_bytes = 0;
+    for (const Piece& piece : pieces_) size_bytes += 2 * piece.data.size();
+    core_.update_throttle.serve(size_bytes - pieces_.back().data.size());  // only reads a gradient
     io_.timeline().add(Track::kUpdates, "update", start, Clock::now());
   });
   mark_loaded();

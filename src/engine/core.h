@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "base/process_memory.h"
+#include "base/throttle.h"
 #include "engine/disk_space.h"
 #include "engine/mirror_file.h"
 #include "engine/pager.h"
@@ -66,9 +67,10 @@ struct Core {
   QueueSupply queue_supply;
   const QueueFactory new_queue = [this] { return queue_supply.make(); };
   std::vector<std::string> notes;
-  Traffic traffic;
+  Traffic traffic{options.simulated_rates.drive_bytes_per_second};
   Meter meter{traffic};
   HeapTrimmer heap;
+  Throttle update_throttle{options.simulated_rates.update_bytes_per_second};
   Drives drives;
   std::atomic<bool> stash_in_memory_reported = false;
 

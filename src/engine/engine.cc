@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <unordered_set>
 
 #include "base/defer.h"
@@ -223,6 +224,15 @@ void Engine::finish_update(const TensorRef& tensor) {
   core_->workers.apply_pending(lock, node_of(tensor));
 }
 
+bool Engine::is_loaded(const TensorRef& tensor) const {
+  const Node& node = *node_of(tensor);
+  const Lock lock = core_->enter();
+  const auto is_current = [&](size_t chunk) {
+    return Workers::reached(node, chunk, Goal::kCurrent) && !node.chunks[chunk].overwriting();
+  };
+  return node.placed() && std::ranges::all_of(chunk_range(0, node.chunks.size()), is_current);
+}
+
 void Engine::read_ahead() {
   const Lock lock = core_->enter();
   core_->read_ahead.advance();
@@ -232,8 +242,6 @@ void Engine::end_step() {
   Lock lock = core_->enter();
   core_->sums_requested = false;
   core_->read_ahead.advance();
-  // With no I/O to hide, an update would only take a core from an operator, whose other threads
-  // would then wait. So updates of resident tensors are applied now.
   std::vector<NodeRef> in_memory;
   for (Node* node : core_->nodes) {
     const Update* update = node->pending.get();
@@ -242,7 +250,18 @@ void Engine::end_step() {
       in_memory.push_back(update->outputs.front());
     }
   }
-  core_->workers.apply_all(lock, in_memory);
+  if (core_->options.end_a_copy) {
+    // A device computes meanwhile. Its forward pass will need the newest gradient's weight first.
+    std::ranges::sort(in_memory, std::greater(),
+                      [](const NodeRef& weight) { return weight->pending->gradient->birth; });
+    for (const NodeRef& weight : in_memory) {
+      core_->workers.request_all(weight, Goal::kCurrent, Priority::kBackground);
+    }
+  } else {
+    // With no I/O to hide, an update would only take a core from an operator, whose other threads
+    // would then wait.
+    core_->workers.apply_all(lock, in_memory);
+  }
   core_->meter.end_step();
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "base/clock.h"
 #include "store/traffic.h"
@@ -38,6 +39,12 @@ void Meter::count_product(double flops, double rows) {
   if (rows > 0) pass_.flops_per_token += flops / rows;
 }
 
+void Meter::expect_product(double flops, double rows) {
+  const std::scoped_lock lock(mutex_);
+  expected_.flops += flops;
+  if (rows > 0) expected_.flops_per_token += flops / rows;
+}
+
 void Meter::begin_backward() {
   const std::scoped_lock lock(mutex_);
   if (backward_depth_++ == 0) enter(Phase::kBackward);
@@ -46,7 +53,13 @@ void Meter::begin_backward() {
 void Meter::end_backward() {
   const std::scoped_lock lock(mutex_);
   if (backward_depth_ == 0) return;
-  if (--backward_depth_ == 0) enter(Phase::kOther);
+  if (--backward_depth_ > 0) return;
+  const Pass expected = std::exchange(expected_, {});
+  flops_ += expected.flops;
+  step_.flops += expected.flops;
+  pass_.flops += expected.flops;
+  pass_.flops_per_token += expected.flops_per_token;
+  enter(Phase::kOther);
 }
 
 void Meter::end_step() {
@@ -64,6 +77,13 @@ void Meter::end_step() {
     last_step_ = step_;
     step_ = {.start = last_step_.end, .end = last_step_.end};
   }
+}
+
+void Meter::draw_gpu_wait(const std::string& cause, double seconds_ago, double seconds) {
+  const auto ago = [now = Clock::now()](double time) {
+    return now - std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(time));
+  };
+  traffic_.timeline.add(Track::kGpuWaits, cause, ago(seconds_ago), ago(seconds_ago - seconds));
 }
 
 std::string Meter::flush_timeline() { return traffic_.timeline.flush(); }

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <ranges>
 
-#include "base/checksum.h"
 #include "engine/core.h"
 #include "io/failure.h"
 #include "overspill/error.h"
@@ -20,7 +19,7 @@ constexpr uint64_t kPiecesInWindow = 8;
 }  // namespace
 
 Stash::Stash(Engine engine, std::span<const std::byte> data, uint64_t rank)
-    : engine_(std::move(engine)), size_bytes_(data.size()), checksum_(checksum(data)) {
+    : engine_(std::move(engine)), size_bytes_(data.size()) {
   try {
     make_pieces(kMostPieceBytes, rank);
   } catch (const NoSpace& error) {
@@ -66,10 +65,6 @@ void Stash::begin_reading() {
   if (pieces_.empty()) return;
   const Lock lock = engine_.core_->enter();
   engine_.core_->frames.residency().begin_reading_stash(*engine_.node_of(pieces_.back()));
-}
-
-bool Stash::holds(std::span<const std::byte> data) const {
-  return data.size() == size_bytes_ && checksum(data) == checksum_;
 }
 
 void Stash::read(std::span<std::byte> target) {

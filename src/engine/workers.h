@@ -25,7 +25,7 @@ enum class Goal : uint8_t {
   kStored,   // not dirty
 };
 
-enum class Priority : uint8_t { kAwaited, kWriteBack, kReadAhead };
+enum class Priority : uint8_t { kAwaited, kWriteBack, kReadAhead, kBackground };
 
 class Workers {
  public:
@@ -83,7 +83,7 @@ class Workers {
 
   // The engine's lock guards all below.
   SpinDamper spin_damper_;
-  std::array<std::deque<Task>, 3> queues_;  // by priority
+  std::array<std::deque<Task>, 4> queues_;  // by priority
   size_t running_ = 0;
   bool stopping_ = false;
   std::exception_ptr failure_;

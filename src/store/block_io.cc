@@ -69,6 +69,7 @@ uint64_t BlockIo::run(Direction direction, std::span<const BlockCopy> copies) {
   if (transfers_.empty()) return 0;
   const auto busy = traffic_.busy.interval();
   const auto start = Clock::now();
+  traffic_.throttle.serve(total_bytes);
   transfer(*queue_, transfers_);
   const bool reading = direction == Direction::kRead;
   timeline().add(reading ? Track::kReads : Track::kWrites, reading ? "read" : "write", start,

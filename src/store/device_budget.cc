@@ -30,8 +30,20 @@ Areas divide_device_budget(uint64_t budget_bytes, uint64_t largest_tensor_bytes,
   // The window takes the first spare room, for up to four large tensors, to overlap copies.
   const uint64_t for_copies = std::min(spare, 4 * largest_tensor_bytes);
   const uint64_t window =
-      least + for_copies + std::min((spare - for_copies) / 4, kMostReadAheadBytes);
+      least + for_copies + std::min((spare - for_copies) / 32, kMostReadAheadBytes);
   return {.window_bytes = window, .resident_bytes = budget_bytes - window};
+}
+
+BytesByKind share_device(uint64_t resident_bytes, BytesByKind needs) {
+  using enum Kind;
+  const auto need_of = [&](Kind kind) -> uint64_t& { return needs.at(static_cast<size_t>(kind)); };
+  std::array order{kFrozen, kTrained, kGradient, kState, kCarry};
+  if (need_of(kTrained) <= need_of(kFrozen) / 4) std::ranges::rotate(order, order.begin() + 1);
+  for (const Kind kind : order) {
+    need_of(kind) = std::min(need_of(kind), resident_bytes);
+    resident_bytes -= need_of(kind);
+  }
+  return needs;
 }
 
 }  // namespace overspill

@@ -185,6 +185,16 @@ std::vector<uint64_t> Residency::expected_keys() const {
   return keys;
 }
 
+std::vector<uint64_t> Residency::lacking_keys() const {
+  std::vector<uint64_t> keys;
+  visit_expected([&](const Tenant& tenant, const Use& use) {
+    const bool is_lacking = tenant.contents() == Contents::kIncomplete;
+    if (is_lacking && std::ranges::count(keys, use.key) == 0) keys.push_back(use.key);
+    return true;
+  });
+  return keys;
+}
+
 // Returns nothing if the eviction is ruled out.
 std::optional<double> Residency::eviction_cost(const Tenant& tenant, Need need) const {
   if (tenant.pins > 0) return std::nullopt;

@@ -134,6 +134,8 @@ class Residency {
   void look_ahead();
   [[nodiscard]] const std::vector<Tenant*>& expected_pieces() const { return expected_pieces_; }
   [[nodiscard]] std::vector<uint64_t> expected_keys() const;  // in order, each once
+  // Those whose values have yet to be fetched.
+  [[nodiscard]] std::vector<uint64_t> lacking_keys() const;
   // Calls `visit(tenant, use)` for the expected uses in order, while `visit` returns true.
   template <typename Visit>
   bool visit_expected(const Visit& visit) const {

@@ -18,8 +18,8 @@ namespace overspill {
 namespace {
 
 constexpr std::string_view kClosing = "\n]}\n";
-constexpr std::array<std::string_view, 5> kTrackNames{"compute", "waits", "reads", "updates",
-                                                      "writes"};
+constexpr std::array<std::string_view, 6> kTrackNames{"compute", "waits",  "reads",
+                                                      "updates", "writes", "GPU waits"};
 constexpr size_t kMostPendingBytes = 256 * kKiB;
 
 int group_of(Track track) { return static_cast<int>(track) + 1; }

@@ -18,7 +18,7 @@
 
 namespace overspill {
 
-enum class Track : uint8_t { kCompute, kWaits, kReads, kUpdates, kWrites };
+enum class Track : uint8_t { kCompute, kWaits, kReads, kUpdates, kWrites, kGpuWaits };
 
 // Each track is a group with a row for each thread. The file is valid JSON after every flush, so a
 // killed run leaves one that opens. Thread-safe.

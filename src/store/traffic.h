@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/defer.h"
+#include "base/throttle.h"
 #include "store/timeline.h"
 
 namespace overspill {
@@ -36,6 +37,9 @@ class BusyClock {
 };
 
 struct Traffic {
+  explicit Traffic(double simulated_bytes_per_second = 0) : throttle(simulated_bytes_per_second) {}
+
+  Throttle throttle;
   std::atomic<uint64_t> bytes_read = 0;
   std::atomic<uint64_t> bytes_written = 0;
   BusyClock busy;

@@ -17,7 +17,6 @@ using c10::DeviceIndex;
 using c10::kCUDA;
 using c10::Stream;
 
-constexpr int64_t kDeviceBytes = int64_t{8} << 30;
 constexpr size_t kAlignment = 512;
 constexpr size_t kMostPoisonBytes = 16 << 20;  // to touch all of a large block would take RAM
 constexpr int kInvalidValue = 1;               // cudaErrorInvalidValue
@@ -40,6 +39,10 @@ std::shared_ptr<void> poisoned_memory(size_t size_bytes) {
 
 c10::DataPtr add_block(void* data, size_t size_bytes, std::shared_ptr<void> owner, Device device) {
   if (size_bytes == 0) return {nullptr, device};
+  const Panel& panel = machine().panel;
+  TORCH_CHECK_WITH(OutOfMemoryError,
+                   panel.allocated_bytes + static_cast<int64_t>(size_bytes) <= panel.total_bytes,
+                   "CUDA out of memory. Tried to allocate ", size_bytes, " bytes.");
   machine().add_block(this_stream, static_cast<std::byte*>(data), size_bytes, std::move(owner));
   return {data, data, [](void* at) { machine().free_block(static_cast<std::byte*>(at)); }, device};
 }
@@ -73,7 +76,8 @@ class DeviceAllocator : public c10::DeviceAllocator {
     machine().panel.peak_allocated_bytes = machine().panel.allocated_bytes;
   }
   std::pair<size_t, size_t> getMemoryInfo(DeviceIndex /*device*/) override {
-    return {std::max<int64_t>(0, kDeviceBytes - machine().panel.allocated_bytes), kDeviceBytes};
+    const Panel& panel = machine().panel;
+    return {std::max<int64_t>(0, panel.total_bytes - panel.allocated_bytes), panel.total_bytes};
   }
 };
 

@@ -71,7 +71,16 @@ void HostCall::launch(int stream, std::string_view name) const {
         {static_cast<const std::byte*>(host.const_data_ptr()),
          at::detail::computeStorageNbytes(host.sizes(), host.strides(), host.itemsize()), writes});
   }
-  machine().launch(stream, name, accesses);
+  double flops = 0;
+  constexpr std::array<std::string_view, 4> kProducts{"aten::mm", "aten::addmm", "aten::bmm",
+                                                      "aten::baddbmm"};
+  if (const auto* const found = std::ranges::find(kProducts, name); found != kProducts.end()) {
+    const size_t left = (found - kProducts.begin()) % 2;  // after the term that is added, if any
+    const Tensor& right = pairs_[std::min(left + 1, pairs_.size() - 1)].host;
+    flops = 2.0 * static_cast<double>(pairs_[std::min(left, pairs_.size() - 1)].host.numel() *
+                                      right.size(-1));
+  }
+  machine().launch(stream, name, accesses, flops);
 }
 
 void HostCall::follow_resizes() {

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <thread>
 #include <utility>
 
 namespace fake_cuda {
 namespace {
 
-constexpr int kPoison = 0xFF;  // NaN in every floating-point type
+constexpr int kPoison = 0xFF;          // NaN in every floating-point type
+constexpr size_t kLaunchQueue = 1024;  // beyond so many kernels, CUDA holds up the host
 
 bool overlap(const std::byte* first, size_t first_bytes, const std::byte* second,
              size_t second_bytes) {
@@ -43,10 +45,12 @@ void Machine::reset(uint64_t seed) {
            .peak_allocated_bytes = panel.allocated_bytes,
            .host_seconds = panel.host_seconds};
   random_.seed(seed + 1);
+  real_origin_.reset();
 }
 
 Point Machine::record(int stream) {
   const std::scoped_lock lock(mutex_);
+  read_clock();
   Point event = streams_[stream];
   event.seconds = std::max(event.seconds, panel.host_seconds);
   return event;
@@ -59,6 +63,7 @@ void Machine::wait(int stream, const Point& event) {
 
 bool Machine::query(const Point& event) {
   const std::scoped_lock lock(mutex_);
+  read_clock();
   if (event.seconds > panel.host_seconds) {
     panel.host_seconds += panel.launch_seconds / 16;  // so that polling ends
     return false;
@@ -68,9 +73,9 @@ bool Machine::query(const Point& event) {
 }
 
 void Machine::synchronize(const Point& event) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!seen_.covers(event)) ++panel.host_waits;
-  panel.host_seconds = std::max(panel.host_seconds, event.seconds);
+  advance_to(event.seconds, lock);
   see(event);
 }
 
@@ -80,12 +85,19 @@ void Machine::synchronize_device() {
   synchronize(all);
 }
 
-void Machine::launch(int stream, std::string_view name, std::span<const Access> accesses) {
-  const std::scoped_lock lock(mutex_);
-  double seconds = 0;
+void Machine::launch(int stream, std::string_view name, std::span<const Access> accesses,
+                     double flops) {
+  std::unique_lock lock(mutex_);
+  if (kernel_ends_.size() == kLaunchQueue) {
+    const double oldest = kernel_ends_.front();
+    kernel_ends_.pop_front();
+    advance_to(oldest, lock);
+  }
+  double seconds = panel.flops_per_second > 0 ? flops / panel.flops_per_second : 0;
   for (const Access& each : accesses) seconds += each.size_bytes / panel.kernel_bytes_per_second;
   panel.kernel_seconds += seconds;
   enqueue(stream, seconds);
+  if (panel.follows_real_time) kernel_ends_.push_back(streams_[stream].seconds);
   land(streams_[stream]);
   for (const Access& each : accesses) check(stream, name, each);
 }
@@ -200,7 +212,28 @@ double Machine::slowness() {
   return panel.is_erratic ? kFactors[random_() % kFactors.size()] : 1;
 }
 
+void Machine::read_clock() {
+  if (!panel.follows_real_time) return;
+  using Clock = std::chrono::steady_clock;
+  const std::chrono::duration<double> simulated(panel.host_seconds);
+  if (!real_origin_) real_origin_ = Clock::now() - duration_cast<Clock::duration>(simulated);
+  panel.host_seconds =
+      std::max(simulated, std::chrono::duration<double>(Clock::now() - *real_origin_)).count();
+}
+
+void Machine::advance_to(double seconds, std::unique_lock<std::mutex>& lock) {
+  read_clock();
+  if (panel.follows_real_time && seconds > panel.host_seconds) {
+    const std::chrono::duration<double> time(seconds - panel.host_seconds);
+    lock.unlock();
+    std::this_thread::sleep_for(time);
+    lock.lock();
+  }
+  panel.host_seconds = std::max(panel.host_seconds, seconds);
+}
+
 void Machine::enqueue(int stream, double seconds) {
+  read_clock();
   panel.host_seconds += panel.launch_seconds * slowness();
   Point& point = streams_[stream];
   point.follow(seen_);

@@ -2,16 +2,19 @@
 //
 // A kernel runs when it is launched. A copy between host and device happens only once a kernel or
 // the host has waited for it. Every access to device memory is checked against those of the other
-// streams, with vector clocks. Time is simulated, and decides only what a query answers.
+// streams, with vector clocks. Time is simulated, and decides only what a query answers,
+// unless the panel has it follow real time.
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <random>
 #include <span>
 #include <stdexcept>
@@ -41,6 +44,9 @@ struct Panel {
   double launch_seconds = 20e-6;
   double kernel_bytes_per_second = 1e9;
   double link_bytes_per_second = 1e9;
+  double flops_per_second = 0;    // of matrix products; 0 counts only their bytes
+  int64_t follows_real_time = 0;  // the host's clock is the real one, and its waits sleep
+  int64_t total_bytes = int64_t{8} << 30;
   int64_t is_erratic = 1;  // each launch and copy takes from 0.1 to 30 times its share
   int64_t checks_races = 1;
   int64_t warns_of_waits = 0;  // torch.cuda.set_sync_debug_mode
@@ -75,7 +81,8 @@ class Machine {
   void synchronize_device();
 
   // Call it just before the kernel runs. These throw if another stream races with the work.
-  void launch(int stream, std::string_view name, std::span<const Access> accesses);
+  void launch(int stream, std::string_view name, std::span<const Access> accesses,
+              double flops = 0);
   void upload(int stream, std::byte* target, const std::byte* host, size_t size_bytes);
   void download(int stream, std::byte* host, const std::byte* source, size_t size_bytes);
   void note_result(int stream, const std::byte* begin, size_t size_bytes);  // of the last kernel
@@ -118,6 +125,8 @@ class Machine {
 
   static Regions::iterator find(Regions& regions, const std::byte* address);
   double slowness();
+  void read_clock();
+  void advance_to(double seconds, std::unique_lock<std::mutex>& lock);
   void enqueue(int stream, double seconds);
   void enqueue_copy(int stream, size_t size_bytes);
   std::shared_ptr<void> check(int stream, std::string_view name, const Access& access);
@@ -133,6 +142,8 @@ class Machine {
   Regions pinned_;
   std::array<Point, kStreams> freed_after_;  // what each stream must follow before it allocates
   std::minstd_rand random_;
+  std::optional<std::chrono::steady_clock::time_point> real_origin_;  // of `host_seconds`
+  std::deque<double> kernel_ends_;  // of the last launches, in real time
 };
 
 Machine& machine();

@@ -43,12 +43,12 @@ def _on_a_gpu(function, arguments):
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 
 
-def config(folder):
-    return ranks.config(folder, memory_mib=16, device_memory="4MiB")
+def config(folder, device_memory="4MiB"):
+    return ranks.config(folder, memory_mib=16, device_memory=device_memory)
 
 
-def train_llama(folder, diverge):
-    model = overspill.spill(tiny("llama", seed=ranks.rank(), **WIDE), config(folder))
+def train_llama(folder, diverge, budget):
+    model = overspill.spill(tiny("llama", seed=ranks.rank(), **WIDE), config(folder, budget))
     assert model.device.index == ranks.rank() % torch.cuda.device_count()
     optimizer = overspill.AdamW(model.parameters(), **ADAMW)
     first = train(model, optimizer, language_loss, steps=2)
@@ -67,8 +67,71 @@ def llama_on_one_gpu():
 
 
 @pytest.mark.parametrize("diverge", [pytest.param(False, marks=pytest.mark.smoke), True])
-def test_two_ranks_match_one(diverge, tmp_path):
-    assert_close(mean_history(on_gpus(2, train_llama, tmp_path, diverge)), llama_on_one_gpu())
+@pytest.mark.parametrize("budget", ["4MiB", "30MiB", "1GiB"])
+def test_two_ranks_match_one(budget, diverge, tmp_path):
+    histories = on_gpus(2, train_llama, tmp_path, diverge, budget)
+    assert_close(mean_history(histories), llama_on_one_gpu())
+
+
+def train_save_and_resume(folder, order):
+    def start():
+        settings = config(folder, "1GiB")
+        settings["overspill"]["accumulation"] = order
+        settings |= {"optimizer": {"type": "AdamW", "params": ADAMW}, "bf16": {"enabled": True}}
+        settings |= {"gradient_clipping": 0.5, "gradient_accumulation_steps": 4}
+        return overspill.initialize(model=tiny("llama", **WIDE, use_cache=False), config=settings)[
+            0
+        ]
+
+    def steps(engine, first):
+        for step in (first, first + 1):
+            engine.accumulate(lambda i, step=step: language_loss(engine, 4 * step + i), range(4))
+        stats = overspill.stats(engine)
+        return stats["uploaded_bytes"] + stats["downloaded_bytes"]
+
+    engine = start()
+    before = steps(engine, 0)
+    copied_bytes = steps(engine, 2) - before
+    engine.save_checkpoint(folder / "run")
+    steps(engine, 4)
+    expected = [master(each) for each in engine.module.parameters()]
+    del engine
+    resumed = start()
+    resumed.load_checkpoint(folder / "run")
+    steps(resumed, 4)
+    return copied_bytes, [master(each) for each in resumed.module.parameters()], expected
+
+
+@pytest.mark.parametrize("order", ["auto", "sequential"])
+def test_shards_that_fit_stay_on_the_gpus_and_resume_exactly(order, tmp_path):
+    for copied_bytes, found, expected in on_gpus(2, train_save_and_resume, tmp_path, order):
+        assert copied_bytes == 0
+        assert_identical(found, expected)
+
+
+def train_beside_ballast(folder, ballast_bytes):
+    """Only rank 1 runs short of memory, and only rank 0 generates, from rank 1's shards."""
+    from fake_cuda.native import panel
+
+    panel.total_bytes = 96 << 20
+    model = overspill.spill(tiny("llama", **WIDE), config(folder, None))
+    optimizer = overspill.AdamW(model.parameters(), **ADAMW)
+    history = [train(model, optimizer, language_loss, steps=2)]
+    before, ballast = overspill.stats(model)["downloaded_bytes"], []
+    for _ in range(8 * ranks.rank()):
+        ballast.append(torch.empty(ballast_bytes // 8, dtype=torch.uint8, device="cuda"))
+        model.model.norm.weight.sum()
+    history.append(train(model, optimizer, language_loss, steps=2, start=2))
+    logits = model(support.tokens(0).cuda()).logits.detach() if ranks.rank() == 0 else None
+    dist.barrier()
+    return overspill.stats(model)["downloaded_bytes"] - before, torch.cat(history), logits
+
+
+@pytest.mark.fake
+def test_a_rank_that_gives_memory_back_changes_no_bit(tmp_path):
+    usual, short = (on_gpus(2, train_beside_ballast, tmp_path, each) for each in (0, 66 << 20))
+    assert short[1][0] > 0 == usual[1][0]
+    assert_identical([each[1:] for each in short], [each[1:] for each in usual])
 
 
 def load_move_and_train(folder):

@@ -27,7 +27,8 @@ def test_models_match_pytorch(name, tmp_path):
     assert_trains_alike(plain, paged, steps=4, micro_steps=2)
     assert_all_paged_on_gpu(paged)
     stats = overspill.stats(paged)
-    assert min(stats["uploaded_bytes"], stats["downloaded_bytes"]) > 0 == stats["unpinned_bytes"]
+    assert stats["uploaded_bytes"] > 0 == stats["unpinned_bytes"]
+    assert (stats["downloaded_bytes"] == 0) == (name == "lora")
 
 
 @pytest.mark.parametrize("micro_steps", [1, 2])
@@ -47,7 +48,7 @@ def test_the_least_budgets_change_no_bit(dtype, micro_steps, tmp_path):
         run(support.tight(model, tmp_path, device_memory=1))
     least = support.named_minimum(refusal.value)
     actual, stats = run(support.tight(model, tmp_path, device_memory=least))
-    assert_identical(actual, run(roomy(tmp_path, device_memory="64MiB"))[0])
+    assert_identical(actual, run(roomy(tmp_path, device_memory=2 * least))[0])
     assert stats["stage_peak_bytes"] <= least and stats["bytes_read"] > 0
 
 

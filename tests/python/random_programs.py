@@ -40,7 +40,8 @@ def play(seed, count, folder):
     model, seen, saved = build(chance), [], None
     memory_mib = chance.choice([9, 64])
     if folder is not None:
-        overspill.spill(model, ranks.config(folder, memory_mib, device_memory="3MiB"))
+        on_gpu = "1GiB" if seed % 2 else "3MiB"
+        overspill.spill(model, ranks.config(folder, memory_mib, device_memory=on_gpu))
     kind = overspill.SGD if folder else torch.optim.SGD
     optimizer = kind(model.parameters(), lr=0.02, momentum=0.5, weight_decay=0.01)
     for turn in range(40):

@@ -160,13 +160,21 @@ def test_memory_is_freed_and_shared_tensors_are_stored_once(tmp_path):
     try:
         written, output = written_by(model, lambda: model(torch.ones(1024, 32)))
         assert seen[0]() is None
-        # The input, y, and the tangent.
-        assert written == 1024 * (32 + 96 + 96) * 4
+        # y and the tangent. The caller holds the input.
+        assert written == 1024 * (96 + 96) * 4
         stored = overspill.stats(model)["drives"][0]["stored_bytes"]
         del output
         assert stored - support.settled_stats(model)["drives"][0]["stored_bytes"] == written
     finally:
         gc.enable()
+
+
+def test_what_passes_between_calls_is_stored_by_the_next(tmp_path):
+    hidden, seen = torch.ones(256, 64), []
+    for layer in on_disk(mlp(depth=6), tmp_path):
+        hidden = layer(hidden)
+        seen.append(weakref.ref(hidden.untyped_storage()))
+    assert all(each() is None for each in seen[:-2])
 
 
 def test_a_tensor_larger_than_the_budget(tmp_path):
@@ -247,7 +255,7 @@ def test_a_full_disk_costs_only_that_forward_pass(tmp_path):
         import resource, signal, sys, torch, overspill
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (16 << 20, 16 << 20))
-        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh())
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh(), torch.nn.Tanh())
         before = model[0].weight.detach().clone()
         section = {"memory": "5MiB", "paths": [sys.argv[1]], "activations": "disk"}
         overspill.spill(model, {"overspill": section})

@@ -128,6 +128,27 @@ def test_an_error_on_one_rank_ends_the_others(tmp_path):
     assert "the user's own" in first.message
 
 
+def count_before_the_model(folder):
+    model, odd, counts = overspill.spill(make("plain"), ranks.config(folder)), [], []
+
+    def loss_of(numbered):
+        dist.all_reduce(count := torch.tensor(float(numbered[0])))
+        loss = text_loss(model)(numbered[1])
+        if numbered[0] == 5 and ranks.rank() == 0:
+            odd.append(loss.item())
+        return loss - loss.detach() + count
+
+    for step in range(3):
+        numbered = list(enumerate(batches_of(ranks.rank(), step), 4 * step))
+        counts += map(round, torch.stack(overspill.accumulate(loss_of, numbered)).tolist())
+    return counts, overspill.stats(model)["accumulation_reason"]
+
+
+def test_a_collective_before_the_model_is_never_repeated_on_one_rank(tmp_path):
+    for counts, reason in on_ranks(2, count_before_the_model, tmp_path):
+        assert counts == list(range(0, 24, 2)) and "collective" in reason
+
+
 def steps_under_no_sync(folder):
     found = []
     for unsynced in (0, 3, 4):

@@ -1,9 +1,11 @@
 """Forward passes that the order of the micro-batches could affect are right, or run in sequence."""
 
 import collections
+import contextvars
 import dataclasses
 import itertools
 import operator
+import os
 import random
 import threading
 import types
@@ -298,6 +300,110 @@ def with_noisy_hook(net, hidden, batch):
 @pytest.mark.parametrize("middle", [with_noisy_hook, lambda _, x, __: NoisyBackward.apply(x)])
 def test_draws_in_the_backward_pass_are_the_plain_loops(middle, tmp_path):
     assert "interleaved" not in orders(Net(middle), tmp_path)
+
+
+def test_dropout_beside_draws_in_the_backward_pass_has_the_plain_loops_masks(tmp_path):
+    net = Net(lambda _, x, __: NoisyBackward.apply(nn.functional.dropout(x, 0.2)))
+    found = orders(net, tmp_path, lambda step: [batches(step)[0]] * 4)
+    assert all("backward pass draws" in each for each in found)
+
+
+class DelayedScaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, inputs, largest, records):
+        ctx.largest, ctx.scale, ctx.records = largest, 1 + 1000 * largest.item(), records
+        return inputs.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.records:
+            ctx.largest.copy_(gradient.abs().max())
+        return gradient * ctx.scale, None, None
+
+
+@pytest.mark.parametrize(("records", "order"), [(True, "backward pass changes"), (False, "interl")])
+def test_a_backward_pass_that_changes_state_keeps_the_plain_order(records, order, tmp_path):
+    net = Net(lambda net, x, _: DelayedScaling.apply(x, net.largest, records))
+    net.register_buffer("largest", torch.zeros(()))
+    assert all(order in each for each in orders(net, tmp_path))
+
+
+def assigning_data(net, hidden):
+    first = net.layers[1](hidden)
+    hidden.data = hidden.data.sign()
+    return first + net.layers[2](hidden)
+
+
+def writing_through_data(net, hidden):
+    result = net.layers[2](net.layers[1](hidden).tanh())
+    hidden.data.clamp_(-0.1, 0.1)
+    return result
+
+
+def writing_through_numpy(net, hidden):
+    values = hidden.detach().numpy()
+    hidden = net.layers[2](net.layers[1](hidden).tanh())
+    values *= 2
+    return hidden
+
+
+@pytest.mark.parametrize("activations", ["memory", "disk"])
+@pytest.mark.parametrize("edit", [assigning_data, writing_through_data, writing_through_numpy])
+def test_a_write_to_a_saved_tensor_reaches_the_backward_pass(edit, activations, tmp_path):
+    def make_batches(step):
+        return [{"inputs": each["inputs"].repeat(8, 1)} for each in batches(step)]
+
+    net = Net(lambda net, hidden, _: edit(net, hidden * 2))
+    settings = {"accumulation": "interleaved", "activations": activations}
+    assert orders(net, tmp_path, make_batches, settings=settings) == ["interleaved"] * 3
+
+
+def scaled_by_the_gradient(net, loss):
+    gradient = net.layers[-1].bias.grad
+    return loss if gradient is None else loss / (1 + 100 * float(gradient.norm()))
+
+
+SCALE = contextvars.ContextVar("scale", default=1.0)
+
+
+def scaled_by_a_context_variable(_, loss):
+    SCALE.set(SCALE.get() * 0.9)
+    return loss * SCALE.get()
+
+
+def leaving_a_variable(_, hidden, batch):
+    os.environ["SCALE"] = str(batch["index"] + 1)
+    return hidden
+
+
+@pytest.mark.parametrize(
+    ("net", "reason"),
+    [
+        (Net(end=scaled_by_the_gradient), "reads a weight's gradient"),
+        (Net(end=scaled_by_a_context_variable), "scale"),
+        (Net(leaving_a_variable, lambda _, x: x * int(os.environ["SCALE"])), "os.environ"),
+    ],
+    ids=["gradient", "context", "environment"],
+)
+def test_state_outside_the_model_keeps_the_plain_order(net, reason, tmp_path, monkeypatch):
+    def make_batches(step):
+        SCALE.set(1.0)
+        return batches(step)
+
+    monkeypatch.setenv("SCALE", "0")
+    assert all(reason in each for each in orders(net, tmp_path, make_batches))
+
+
+def test_forward_mode_differentiation_keeps_the_plain_order(tmp_path):
+    def make_loss(model):
+        def loss_of(batch):
+            inputs = batch["inputs"]
+            value, slope = torch.func.jvp(lambda x: model({"inputs": x}), (inputs,), (inputs,))
+            return value + slope
+
+        return loss_of
+
+    assert all("forward-mode" in each for each in orders_of(Net(), tmp_path, make_loss, batches))
 
 
 def test_state_that_the_loss_takes_away_again_is_each_micro_batchs_own(tmp_path):

@@ -16,9 +16,12 @@ import torch
 
 from overspill import _native
 from overspill.base.files import nearest_existing
-from overspill.core.cache.device_cache import DeviceCache, OtherRanks
+from overspill.core.cache import stalls
+from overspill.core.cache.device_cache import DeviceCache
+from overspill.core.cache.gpu_cache import GpuCache
 from overspill.core.cache.host_side import HostSide
 from overspill.core.cache.protocols import Lender, Store
+from overspill.core.cache.shard_cache import ShardCache
 from overspill.core.device import choose_device
 from overspill.core.ranks import joining
 from overspill.core.ranks.job import Job, current_job, local_ranks
@@ -35,6 +38,7 @@ _COUNTERS = (
     "prefetch_misses",
     "wasted_read_bytes",
     *("uploaded_bytes", "downloaded_bytes", "stage_hits", "stage_misses"),
+    *(f"gpu_wait_for_{cause}_seconds" for cause in stalls.CAUSES),
     *("bytes_sent", "bytes_received", "bytes_fetched", "rank_wait_seconds", "rounds"),
 )
 
@@ -135,9 +139,13 @@ class Runtime:
         settings.check_budgets(job, self.budget_bytes, largest_tensor_bytes)
         self.engine: _native.Engine = sibling.engine if sibling else self._start_engine()
         self.cache: DeviceCache | None = sibling.cache if sibling else None
-        if self.cache is None and (self.group.size > 1 or not self.device.is_host):
-            ranks = job.exchange if self.group.size > 1 else OtherRanks()
-            self.cache = DeviceCache(self.engine, self.device, ranks, settings.device_memory_bytes)
+        device_bytes = settings.device_memory_bytes
+        if self.cache is None and self.group.size > 1:
+            kind = DeviceCache if self.device.is_host else ShardCache
+            self.cache = kind(self.engine, self.device, job.exchange, device_bytes)
+        elif self.cache is None and not self.device.is_host:
+            self.cache = GpuCache(self.engine, self.device, device_bytes)
+        self.gpu_cache = self.cache if isinstance(self.cache, GpuCache) else None
         self.store: Store[Any] = self.cache or self.engine
         self._host_side: HostSide | None = None
         self.meter: _native.Meter = self.engine.meter
@@ -185,6 +193,7 @@ class Runtime:
     def allocated_bytes(self) -> int:
         """A count that rises and falls with the device's memory outside the budget."""
         cached_bytes = 0 if self.cache is None else self.cache.memory.used_bytes
+        cached_bytes += 0 if self.cache is None else self.cache.stashes.kept_bytes
         return self.device.allocated_bytes() - (0 if self.device.is_host else cached_bytes)
 
     def note_order(self, order: str | None, reason: str | None, together: int) -> None:
@@ -197,8 +206,8 @@ class Runtime:
             logging.getLogger("overspill").warning("%s", problem)
 
     def stats(self) -> dict[str, Any]:
-        self.flush_timeline()
         stats = self._figures()
+        self.flush_timeline()
         for name in _COUNTERS:
             stats[name] -= self._counters_at_start[name]
         uses = stats["prefetch_hits"] + stats["prefetch_misses"]

@@ -137,6 +137,19 @@ def counts_writes(op: Any) -> bool:
     return _has_kernel(op.name(), _VERSION_COUNTING)
 
 
+fused_adam, fused_adamw = _find("_fused_adam_"), _find("_fused_adamw_")
+fused_sgd, list_norm, list_product = (
+    _find("_fused_sgd_"),
+    _find("_foreach_norm"),
+    _find("_foreach_mul"),
+)
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """Gives a GPU's current stream as its `cuda_stream`, at a tenth of the public call's cost."""
+    return _find("_C._cuda_getCurrentRawStream")
+
+
 @functools.cache
 def blas_buffer_freer() -> Callable[[], object]:
     """MKL keeps some 16 MB for each thread that has multiplied matrices. Other builds keep none."""
@@ -155,7 +168,11 @@ _allows_saved_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled")
 _function_mode_count = _find("_C._len_torch_function_stack")
 _function_mode_at = _find("_C._get_function_stack_at")
 _dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
+is_in_func_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
 _AutogradEngine = _find("_C._ImperativeEngine")
+
+_FUNCTION_OF_NODE = _used_in("autograd.function", "_forward_cls")
+_FORWARD_AD_LEVEL = _attribute("autograd.forward_ad", "_current_level")
 
 # The classes of graph nodes.
 LeafNode = _find("_C._functions.AccumulateGrad")
@@ -164,6 +181,16 @@ MmNode, AddmmNode = _find("_C._functions.MmBackward0"), _find("_C._functions.Add
 EmbeddingNode = _find("_C._functions.EmbeddingBackward0")
 MulNode, SiluNode = _find("_C._functions.MulBackward0"), _find("_C._functions.SiluBackward0")
 GeluNode = _find("_C._functions.GeluBackward0")
+
+
+def function_of(node: Any) -> type | None:
+    """The autograd.Function whose backward pass the node runs, if any."""
+    return getattr(node, _FUNCTION_OF_NODE, None)
+
+
+def forward_ad_level() -> int:
+    """One for the whole process; -1 outside `dual_level`."""
+    return getattr(torch.autograd.forward_ad, _FORWARD_AD_LEVEL)
 
 
 def is_in_backward() -> bool:
@@ -187,10 +214,17 @@ def top_pack_hook() -> Any:
 
 def has_modes_besides_device() -> bool:
     """Whether this thread is in a dispatch mode, or a function mode that sets no default device."""
-    functions = (_function_mode_at(index) for index in range(_function_mode_count()))
-    return _dispatch_mode_count() > 0 or not all(
-        type(each).__name__ == "DeviceContext" for each in functions
-    )
+    if (count := _function_mode_count()) and not all(
+        type(_function_mode_at(index)).__name__ == "DeviceContext" for index in range(count)
+    ):
+        return True
+    return _dispatch_mode_count() > 0
+
+
+def bare_apply(kind: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its steps in Python, which serve only torch.func."""
+    inherited: Any = super(torch.autograd.Function, kind)
+    return inherited.apply
 
 
 def wrap_autograd_engine(inner: Any, wrap: Callable[[Any], Any]) -> Any:
@@ -237,6 +271,19 @@ MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 flat_weights_of = attrgetter(_used_in("nn.modules.rnn", "_flat_weights"))
 NormBase = _find("nn.modules.batchnorm._NormBase")
 _STATE_METADATA = _used_in("nn.modules.module", "_metadata")
+
+
+_has_global_hooks: Callable[[], Any] = _find("nn.modules.module._has_any_global_hook")
+
+
+def call_as_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What a `Linear` would call without the patch of `LINEAR_CALL`."""
+    inherited: Any = super(torch.nn.Linear, module)
+    return inherited._call_impl(*args, **kwargs)
+
+
+def has_any_hooks(module: torch.nn.Module) -> bool:
+    return any(forward_hooks_of(module)) or any(_backward_hooks_of(module)) or _has_global_hooks()
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
@@ -325,6 +372,8 @@ _UNMANAGED_MARKS = (
 for _path in (
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "distributed.distributed_c10d._coalescing_manager",
+    "distributed.distributed_c10d._world.pg_map",
+    "distributed.ProcessGroup._device_types",
     "distributed.ProcessGroup._get_backend",
     "distributed.ProcessGroup._get_sequence_number_for_group",
     f"{_DDP}._register_builtin_comm_hook",
@@ -342,6 +391,16 @@ def coalescing(group: Any) -> Any:
 def collective_count(group: Any) -> int:
     """How many collectives the group has started on a GPU."""
     return group._get_backend(torch.device("cuda"))._get_sequence_number_for_group()
+
+
+def collectives_besides(description: str) -> int:
+    """How many collectives this rank has started in all other groups, through gloo or NCCL."""
+    groups = (
+        each for each in dist.distributed_c10d._world.pg_map if each.group_desc != description
+    )
+    backends = (group._get_backend(kind) for group in groups for kind in group._device_types)
+    counts = (getattr(each, "_get_sequence_number_for_group", int)() for each in backends)
+    return sum(counts)
 
 
 def is_open(group: Any) -> bool:
@@ -400,6 +459,7 @@ REFUSE_SAVED_HOOKS = (
     _attribute("_C._autograd", "_saved_tensors_hooks_disable"),
 )
 MODULE_CALL = torch.nn.Module, _attribute("nn.Module", "_call_impl")
+LINEAR_CALL = torch.nn.Linear, MODULE_CALL[1]
 FOREACH_TYPES = _foreach_utils, _attribute("utils._foreach_utils", "_foreach_supported_types")
 SCRIPT_SAVES = [  # with PYTORCH_JIT=0 there are none
     (kind, name)

@@ -47,7 +47,7 @@ def _run_until_update(
                 "loss_of has called set_gradient_accumulation_boundary. Call that before "
                 "accumulate, and pass the batches that it holds for."
             )
-        steps.end_forward()
+        steps.end_forward(loss)
         engine.backward(loss)
         engine._in_backward, engine._awaits_step = True, False
         if not steps.are_passes_joined():

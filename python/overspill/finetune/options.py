@@ -95,7 +95,7 @@ class MemoryFlags:
     device_memory: str | None = flag(
         "SIZE",
         str,
-        "to use on each GPU, besides the activations (default: a quarter of what is free)",
+        "to use on each GPU, besides the activations (default: what they leave free)",
     )
     dtype: str | None = flag(
         "TYPE",

@@ -140,7 +140,7 @@ class PagingAccelerator(accelerate.Accelerator):
         self.monitor.add_loss(loss, 1 / self.gradient_accumulation_steps)
         self._in_backward = True
         if self._has_more_passes:
-            end_forward()
+            end_forward(loss)
         super().backward(loss, **kwargs)
         if not self._has_more_passes:
             self.end_backward()

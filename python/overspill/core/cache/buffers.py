@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import Any
 
 import torch
 
@@ -27,13 +28,17 @@ def _allocate(device: Device, size_bytes: int) -> torch.Tensor:
 
 
 class Buffer:
+    """An operator that takes no lease sets no event either. Its use is *unmarked*, and gets its
+    event when somebody asks what to wait for."""
+
     def __init__(
         self,
+        device: Device,
         block: torch.Tensor,
         offset: int,
         slot: _native.Slot,
         earlier: list[Event],
-        window: Window | None,
+        window: Window | None = None,
     ) -> None:
         self.offset, self.size_bytes, self.slot = offset, slot.room_bytes, slot
         self.window = window  # None for a buffer with a block of its own
@@ -41,23 +46,44 @@ class Buffer:
         self.memory: torch.UntypedStorage = block.untyped_storage()[
             offset : offset + self.size_bytes
         ]
-        self._block = block
-        self.writes = earlier  # the events that must end before the buffer is read
         self.reads: dict[str, Event] = {}  # the last read's event in each queue
+        self.is_ready = False  # the compute queue follows all of `writes`
+        self.has_unmarked_read = self.has_unmarked_write = False
+        self._values: torch.Tensor | None = None
+        self.alias: Any = None  # see paging/residents.py
+        self._device, self._block, self._writes = device, block, earlier
+
+    @property
+    def writes(self) -> list[Event]:
+        """The events that must end before the buffer is read."""
+        if self.has_unmarked_write:
+            self.written_by(self._device.mark(), in_compute=True)
+        return self._writes
 
     @property
     def accesses(self) -> list[Event]:
         """The events that must end before the buffer is written or reused."""
-        return [*self.writes, *self.reads.values()]
+        writes = self.writes
+        if self.has_unmarked_read:
+            self.reads["compute"], self.has_unmarked_read = self._device.mark(), False
+        return [*writes, *self.reads.values()]
 
-    def written_by(self, event: Event) -> None:
+    def written_by(self, event: Event, *, in_compute: bool = False) -> None:
         """The event's work must have followed all of `accesses`."""
-        self.writes, self.reads = [event], {}
+        self._writes, self.reads, self.is_ready = [event], {}, in_compute
+        self.has_unmarked_read = self.has_unmarked_write = False
 
     @property
     def is_held(self) -> bool:
         """Whether any tensor views `memory`."""
         return tensor_count(self.memory) > 0
+
+    def values(self, dtype: torch.dtype, count: int) -> torch.Tensor:
+        """As `bytes`, for the elements of the buffer's one tensor."""
+        if self._values is None:
+            with torch.inference_mode(False):
+                self._values = self.bytes(0, count * dtype.itemsize).view(dtype)
+        return self._values
 
     def bytes(self, begin: int, end: int) -> torch.Tensor:
         """A view that `is_held` ignores, since gloo's threads drop tensors at no certain time."""
@@ -88,7 +114,7 @@ class Window:
         }
         # The new buffer's events will stand for the parts that it covers whole.
         self._recent = deque(each for each in self._recent if each[0] < begin or end < each[1])
-        return Buffer(self._block, begin, slot, list(earlier.values()), self)
+        return Buffer(self._device, self._block, begin, slot, list(earlier.values()), self)
 
     def give_back(self, buffer: Buffer) -> None:
         self._recent.append((buffer.offset, buffer.offset + buffer.size_bytes, buffer.accesses))
@@ -101,12 +127,20 @@ class Window:
 
 
 def own_buffer(device: Device, slot: _native.Slot) -> Buffer:
-    return Buffer(_allocate(device, slot.room_bytes), 0, slot, [device.mark()], None)
+    return Buffer(device, _allocate(device, slot.room_bytes), 0, slot, [device.mark()])
+
+
+def buffer_over(device: Device, slot: _native.Slot, memory: torch.UntypedStorage) -> Buffer:
+    """For values that the compute queue has just made."""
+    buffer = Buffer(device, tensor_over(memory), 0, slot, [])
+    buffer.is_ready = buffer.has_unmarked_write = True
+    return buffer
 
 
 def release(device: Device, buffer: Buffer) -> None:
     if buffer.window is not None:
         buffer.window.give_back(buffer)
         return
-    for event in buffer.accesses:
+    buffer.has_unmarked_read = buffer.has_unmarked_write = False  # PyTorch tracks that queue itself
+    for event in buffer.reads.values() if buffer.is_ready else buffer.accesses:
         device.wait(event)

@@ -51,6 +51,7 @@ class Entry(ABC):
 
     # A default of the class, because `__del__` also meets objects that Ctrl-C left half made.
     buffer: Buffer | None = None
+    kind: _native.Kind | None = None  # None for a tensor that never stays
 
     def __init__(self, slot: _native.Slot) -> None:
         self.slot = slot  # the tensor as the residency policy knows it

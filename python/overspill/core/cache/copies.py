@@ -5,19 +5,19 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from overspill import _native
 from overspill.base.signals import uninterrupted
+from overspill.core.cache.pins import REGION_BYTES, Pins
+from overspill.core.cache.stalls import Stalls
 from overspill.core.device import Device, Event
 from overspill.core.torch_internals import tensor_from_capsule
 
 Mode = _native.AccessMode
-# The arena is pinned as it comes into use. No copy may span two pinned regions.
-_REGION_BYTES = 64 << 20
 
 
 class _Copy(NamedTuple):
@@ -36,14 +36,16 @@ class Copier:
     """Waits for the disk, but for a copy only if the engine needs that copy's frame."""
 
     def __init__(self, engine: _native.Engine, device: Device) -> None:
-        self.uploaded_bytes = self.downloaded_bytes = self.unpinned_bytes = 0
+        self.uploaded_bytes = self.downloaded_bytes = 0
         self._engine, self._device = engine, device
         self._in_flight: deque[_Copy] = deque()
         self._lock = threading.RLock()  # any thread that waits in the engine may end a copy
-        self._is_pinned: dict[int, bool] = {}  # by the address of each region in use
-        weakref.finalize(
-            self, _close, engine, device, self._in_flight, self._is_pinned
-        ).atexit = False
+        self.pins, self.stalls = Pins(engine, device), Stalls(engine.meter, device)
+        weakref.finalize(self, _close, self._in_flight, self.pins).atexit = False
+
+    def can_upload(self, stored: _native.Tensor) -> bool:
+        """Whether an upload would be queued with no wait. The host's own copies always wait."""
+        return self._device.is_host or self._engine.is_loaded(stored)
 
     def upload(
         self, target: torch.Tensor, stored: _native.Tensor, begin: int, after: Sequence[Event]
@@ -70,11 +72,26 @@ class Copier:
 
     def finish(self, stored: _native.Tensor, *, downloads_only: bool = False) -> None:
         """Ends the tensor's copies. Call it before the engine reads or changes the tensor."""
-        self._end(lambda copy: copy.stored is stored and (copy.is_download or not downloads_only))
+        with self._lock:
+            for copy in [each for each in self._in_flight if each.stored is stored]:
+                if copy.is_download or not downloads_only:
+                    _finish(copy)
+                    self._in_flight.remove(copy)
 
     def reap(self) -> None:
         """Ends the leases of finished copies, which starts a download's write to the disk."""
-        self._end(lambda copy: copy.event.query())
+        if not self._in_flight:
+            return
+        with self._lock:
+            running: set[bool] = set()  # the directions, each of which is one queue
+            for copy in list(self._in_flight):
+                if copy.is_download not in running and copy.event.query():
+                    _finish(copy)
+                    self._in_flight.remove(copy)
+                else:
+                    running.add(copy.is_download)
+                if len(running) == 2:
+                    break
 
     def end_oldest(self) -> bool:
         with self._lock:
@@ -83,14 +100,6 @@ class Copier:
             _finish(self._in_flight[0])
             self._in_flight.popleft()
             return True
-
-    def _end(self, chosen: Callable[[_Copy], bool]) -> None:
-        if not self._in_flight:
-            return
-        with self._lock:
-            for copy in [copy for copy in self._in_flight if chosen(copy)]:
-                _finish(copy)
-                self._in_flight.remove(copy)
 
     def _track(self, copy: _Copy) -> Event:
         with self._lock:
@@ -103,28 +112,22 @@ class Copier:
         self, stored: _native.Tensor, mode: _native.AccessMode, begin: int, other: torch.Tensor
     ) -> tuple[_native.Lease, Iterator[tuple[torch.Tensor, torch.Tensor]]]:
         access = (stored, mode, [(begin, begin + len(other))])
+        start = self.stalls.begin()
         (lease,) = uninterrupted.wait_for(self._engine.acquire, [access])
+        self.stalls.end(start)
         return lease, self._pinned_pieces(bytes_of(lease)[begin : begin + len(other)], other)
 
     def _pinned_pieces(
         self, host: torch.Tensor, other: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        base, arena_bytes = self._engine.arena
-        offset, done = host.data_ptr() - base, 0
+        offset, done = host.data_ptr() - self._engine.arena[0], 0
         while done < len(host):
-            start = (offset + done) // _REGION_BYTES * _REGION_BYTES
-            if base + start not in self._is_pinned:
-                self._pin(base + start, min(_REGION_BYTES, arena_bytes - start))
-            end = start + _REGION_BYTES - offset
+            region = (offset + done) // REGION_BYTES
+            if not self._device.is_host:
+                self.pins.wait_for(region)
+            end = (region + 1) * REGION_BYTES - offset
             yield host[done:end], other[done:end]
             done = end
-
-    def _pin(self, address: int, size_bytes: int) -> None:
-        # Noted first, in case of Ctrl-C: a forgotten pin would misdirect the next arena's copies.
-        self._is_pinned[address] = True
-        if not self._device.pin(address, size_bytes):
-            self._is_pinned[address] = False
-            self.unpinned_bytes += size_bytes
 
 
 def _finish(copy: _Copy) -> None:
@@ -132,11 +135,7 @@ def _finish(copy: _Copy) -> None:
     copy.lease.commit()
 
 
-def _close(
-    engine: _native.Engine, device: Device, in_flight: deque[_Copy], is_pinned: dict[int, bool]
-) -> None:
-    """Takes the engine so that the arena outlives the pins."""
+def _close(in_flight: deque[_Copy], pins: Pins) -> None:
     for copy in in_flight:
         copy.event.synchronize()
-    for address in filter(is_pinned.get, is_pinned):
-        device.unpin(address)
+    pins.close()

@@ -23,9 +23,12 @@ from overspill.core.cache.buffers import Buffer, aligned, tensor_over
 from overspill.core.cache.cached_tensor import Entry, Role, Values
 from overspill.core.cache.copies import Copier
 from overspill.core.cache.memory import Memory
-from overspill.core.device import Device
+from overspill.core.cache.stash import Stashes
+from overspill.core.cache.tier import Family
+from overspill.core.device import Device, Event
 
 Mode = _native.AccessMode
+_MOST_GUESSES_AT_ONCE = 4  # queuing them delays the operator's own launch
 
 TORCH_TYPES = {
     _native.DType.BYTE: torch.uint8,
@@ -42,16 +45,20 @@ class CachedTensor(Entry):
     are at a barrier. A write makes a sharded tensor local again."""
 
     shard_id: int | None = None  # the same on all ranks; None while the tensor is local
+    family: Family | None = None  # of a weight, and of its gradients
+    is_head = True  # of its family
+    writes = 0  # of a gradient
 
     def __init__(
         self, cache: DeviceCache, role: _native.Role, key: int, type: _native.DType, count: int
     ) -> None:
+        """A key of 0 is for a tensor that stands for a shard, and so needs no padding."""
         self.cache, self.role, self.key, self.type, self.count = cache, role, key, type, count
         self.dtype = TORCH_TYPES[type]
         self.size_bytes = count * self.dtype.itemsize
         # Collectives need equal shards, so a buffer has room past the tensor's end.
         self.shard_bytes = cache.shard_length(count) * self.dtype.itemsize
-        self.padded_bytes = self.shard_bytes * cache.ranks.size
+        self.padded_bytes = self.shard_bytes * cache.ranks.size if key else self.size_bytes
         self.stored: _native.Tensor | None = None  # the whole tensor, or this rank's shard
         self.sum_of_squares = 0.0  # of a sharded gradient
         residency = cache.memory.residency
@@ -83,6 +90,8 @@ class CachedTensor(Entry):
             self.cache.memory.orphans.append(self.buffer)
         if self.shard_id is not None:
             self.cache.ranks.drop_shard(self.shard_id)
+        if self.family is not None and self.is_head:
+            self.cache.memory.tier.gone.append(self.family)
 
 
 Access = tuple[CachedTensor, _native.AccessMode, Sequence[tuple[int, int]]]
@@ -155,6 +164,7 @@ class DeviceCache:
         self.budget = Budget(engine, device, device_bytes)
         self.copier = Copier(engine, device)
         self.memory = Memory(device, ranks.end_a_reduction)
+        self.stashes = Stashes(engine, device, self.copier, self.lock)
         self._residency = self.memory.residency
         self.expected_keys: list[int] = []  # of the next uses, in order
         # On several ranks a written tensor stays in its buffer, since it is likely to be sharded or
@@ -166,12 +176,19 @@ class DeviceCache:
         self._unwritten: weakref.WeakSet[CachedTensor] = weakref.WeakSet()  # until the hold ends
         self._largest_bytes = self._operand_bytes = 0
         self._hits = self._misses = 0
+        self._has_more_guesses = False
 
     def shard_length(self, count: int) -> int:
         return count if self.ranks.size == 1 else _native.shard_length(count, self.ranks.size)
 
     def create_weight(self, type: _native.DType, count: int) -> CachedTensor:
-        return self._create(Role.WEIGHT, next(self._keys), type, count)
+        weight = self._create(Role.WEIGHT, next(self._keys), type, count)
+        if not self.device.is_host:
+            weight.kind, weight.family = _native.Kind.FROZEN, Family()
+            with self.lock:
+                self.memory.tier.set_need(weight.family, weight.kind, weight.slot.room_bytes)
+                self.copier.pins.expect(self.memory.tier.weight_bytes // self.ranks.size)
+        return weight
 
     def create_state(self, type: _native.DType, count: int) -> CachedTensor:
         return self._create(Role.STATE, next(self._keys), type, count)
@@ -186,6 +203,8 @@ class DeviceCache:
         self.device.check_usable()
         with self.lock:
             self._catch_up()
+            if self.budget.count_use():
+                self.make_room()
             writes = any(mode is not Mode.READ for _, mode, _ in accesses)
             if not quietly:
                 self.ranks.before_use(accesses)
@@ -200,8 +219,9 @@ class DeviceCache:
             self.ranks.bring(self, needed, guesses, may_start=not (writes or quietly))
             for lease in leases:
                 buffer, reads = lease.buffer, lease.mode is Mode.READ
-                for event in buffer.writes if reads else buffer.accesses:
-                    self.device.wait(event)
+                if not (reads and buffer.is_ready and self.device.is_steady()):
+                    self.copier.stalls.follow(buffer.writes if reads else buffer.accesses)
+                buffer.is_ready = reads  # a write may fail half way
                 if not quietly:
                     self._residency.hold(lease.tensor.slot)
                 if not reads:
@@ -261,7 +281,19 @@ class DeviceCache:
         with self.lock:
             self._catch_up()
             self._residency.record_step()
+            self.copier.stalls.seconds()
+            if self.budget.follows_activations:
+                self.budget.end_step()
         self.engine.end_step()
+
+    def make_room(self, coming_bytes: int = 0) -> None:
+        """Gives back the memory that the default budget would keep from the GPU's other tensors."""
+        if self.budget.follows_activations:
+            with self.lock:
+                self.memory.sweep()
+                self.budget.look(self.memory.used_bytes, coming_bytes)
+                if self.budget.resident_bytes != self.memory.tier.room_bytes:
+                    self.memory.set_resident_room(self.budget.resident_bytes)
 
     def end_a_copy(self) -> bool:
         """For an engine that lacks room: waits for the oldest copy, and so ends its lease."""
@@ -276,6 +308,29 @@ class DeviceCache:
             stored = self._home(tensor)
             self.copier.finish(stored)
             return stored
+
+    def read_shard(self, tensor: CachedTensor, target: torch.Tensor, after: list[Event]) -> Event:
+        """Copies this rank's shard, which is not empty, to the device."""
+        return self.copier.upload(target, self._home(tensor), 0, after)
+
+    def write_shard(self, tensor: CachedTensor, source: torch.Tensor) -> Event:
+        """Replaces this rank's shard by what the compute queue has made."""
+        return self.copier.download(self._home(tensor), 0, source, [self.device.mark()])
+
+    def end_shard_writes(self, tensor: CachedTensor) -> None:
+        """After this, another rank may ask for the shard."""
+        self.stored(tensor)
+
+    def shard_sum_of_squares(self, tensor: CachedTensor) -> float:
+        return self.engine.sum_of_squares(self.stored(tensor))
+
+    def newer_shard(self, shard_id: int) -> torch.Tensor | None:
+        """A shard's bytes on the host, if the engine's are out of date. For any thread, and it
+        takes no lock, since the training thread may be waiting for the rank that asks."""
+        return None
+
+    def forget_shard(self, shard_id: int) -> None:
+        """No rank will ask for its present values again. For any thread."""
 
     def note_change(self, tensor: CachedTensor) -> None:
         """The engine's tensor has new values."""
@@ -303,12 +358,18 @@ class DeviceCache:
             )
             self.memory.resize(*self.budget.divide(*demand))
             self._largest_bytes, self._operand_bytes = demand
+            self.stashes.fit_to(self.memory.window.size_bytes)
 
     def stats(self) -> dict[str, Any]:
+        with self.lock:
+            waits = {
+                f"gpu_wait_for_{x}_seconds": y for x, y in self.copier.stalls.seconds().items()
+            }
         return {
+            **waits,
             "uploaded_bytes": self.copier.uploaded_bytes,
             "downloaded_bytes": self.copier.downloaded_bytes,
-            "unpinned_bytes": self.copier.unpinned_bytes,
+            "unpinned_bytes": self.copier.pins.unpinned_bytes,
             "stage_hits": self._hits,
             "stage_misses": self._misses,
             "stage_peak_bytes": self.memory.peak_bytes,
@@ -320,6 +381,7 @@ class DeviceCache:
         """Notes the operators, copies and failed writes that have ended. The lock is held."""
         self.memory.sweep()
         self.copier.reap()
+        self.stashes.sweep()
         for tensor in list(self._uncommitted) if self._uncommitted else ():
             if tensor.buffer is None or not tensor.buffer.is_held:
                 self._uncommitted.discard(tensor)
@@ -332,9 +394,12 @@ class DeviceCache:
         if role is not Role.STATE:
             self.provide_for(largest_bytes=tensor.size_bytes)
         self._by_key[key] = tensor
-        if self._writes_through:  # otherwise the tensor may be sharded before it needs a place
+        if self._needs_home_at_once(tensor):
             self._home(tensor)
         return tensor
+
+    def _needs_home_at_once(self, tensor: CachedTensor) -> bool:
+        return self._writes_through  # otherwise the tensor may be sharded before it needs a place
 
     def _home(self, tensor: CachedTensor) -> _native.Tensor:
         if tensor.stored is None:
@@ -373,18 +438,25 @@ class DeviceCache:
     def _fetch_ahead(self) -> list[CachedTensor]:
         """Uploads the tensors that are expected next. Returns those that the ranks must gather."""
         self._residency.look_ahead()
-        self.expected_keys = self._residency.expected_keys()
-        guesses = []
-        for tensor in filter(None, map(self._by_key.get, self.expected_keys)):
+        if self.ranks.size > 1:
+            self.expected_keys = self._residency.expected_keys()
+        guesses, uploads, self._has_more_guesses = [], 0, False
+        for tensor in filter(None, map(self._by_key.get, self._residency.lacking_keys())):
             is_lacking = not tensor.is_current and tensor.values is Values.WRITTEN
             if not (is_lacking and self._is_foreseeable(tensor)):
                 continue
+            if tensor.shard_id is None and (
+                uploads == _MOST_GUESSES_AT_ONCE or not self.copier.can_upload(self._home(tensor))
+            ):
+                self._has_more_guesses = True
+                break
             if (buffer := tensor.buffer or self.memory.place_guess(tensor)) is None:
                 break
             if tensor.shard_id is not None:
                 guesses.append(tensor)
             elif not buffer.is_held:
                 self._upload_whole(tensor, buffer)
+                uploads += 1
         return guesses
 
     def _upload_whole(self, tensor: CachedTensor, buffer: Buffer) -> None:
@@ -407,7 +479,7 @@ class DeviceCache:
     def _commit(self, lease: CacheLease) -> None:
         tensor = lease.tensor
         with self.lock:
-            lease.buffer.written_by(self.device.mark())
+            lease.buffer.written_by(self.device.mark(), in_compute=True)
             self._uncommitted.discard(tensor)
             was_dirty = tensor.is_dirty
             tensor.written(whole=lease.end - lease.begin == tensor.size_bytes)
@@ -415,13 +487,18 @@ class DeviceCache:
                 tensor.become_local()
                 self.ranks.after_write(tensor)
                 return
-            if tensor.is_dirty and tensor.slot.is_held:
-                self._unwritten.add(tensor)
+            if tensor.is_dirty and self._puts_off_write_back(tensor):
                 return
             # If Ctrl-C ends the wait for a frame, the tensor stays dirty and is written back later.
             self._download(tensor, lease.begin, lease.end)
             if tensor.is_dirty and not was_dirty:
                 tensor.written_back()
+
+    def _puts_off_write_back(self, tensor: CachedTensor) -> bool:
+        """After each write to a tensor that is local, and dirty."""
+        if tensor.slot.is_held:
+            self._unwritten.add(tensor)
+        return tensor.slot.is_held
 
     def _download(self, tensor: CachedTensor, begin: int, end: int) -> None:
         buffer = tensor.buffer

@@ -6,12 +6,17 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+import torch
+
 from overspill import _native
-from overspill.core.cache.buffers import Buffer, Window, aligned, own_buffer, release
+from overspill.core.cache.buffers import Buffer, Window, aligned, buffer_over, own_buffer, release
 from overspill.core.cache.cached_tensor import Entry
+from overspill.core.cache.tier import Tier
 from overspill.core.device import Device
 
 Need = _native.Need
+# Residents lie in no common range, so their offsets are mere names. The `Tier` limits their bytes.
+_WINDOW_OFFSET = 1 << 50
 
 
 class Memory:
@@ -21,11 +26,11 @@ class Memory:
     def __init__(self, device: Device, end_work: Callable[[], bool]) -> None:
         """`end_work` ends some queued work that holds buffers, and says whether there was any."""
         self.residency = _native.Residency()
-        self.window = Window(device, 0)
+        self.residency.resize((0, _WINDOW_OFFSET))
+        self.tier, self.window = Tier(), Window(device, 0)
         self.orphans: deque[Buffer] = deque()  # of tensors that are gone
         self.peak_bytes = 0
         self._device, self._end_work = device, end_work
-        self.resident_room_bytes = 0  # and so the window's start, among the policy's offsets
         self._placed: dict[int, Buffer] = {}  # by the policy's offsets
         self._owners: dict[Buffer, Callable[[], Entry | None]] = {}  # of all buffers not yet freed
         self._computing: set[Buffer] = set()
@@ -35,10 +40,13 @@ class Memory:
         return self.window.size_bytes + self.residency.resident_bytes
 
     def resize(self, window_bytes: int, resident_bytes: int) -> None:
+        self.set_resident_room(resident_bytes)
+        if window_bytes == self.window.size_bytes:
+            return
         while self._end_work():
             pass
         self.sweep()
-        for offset in self.residency.displaced_by((0, resident_bytes)):  # the window is made anew
+        for offset in self.residency.displaced_by((0, _WINDOW_OFFSET)):  # the window is made anew
             if (buffer := self._placed[offset]).slot.pins:  # its tensors keep the memory alive
                 self._unplace(buffer)
                 buffer.window = None
@@ -46,21 +54,49 @@ class Memory:
                 self._evict(buffer)
         self.window.close()
         self.window = Window(self._device, 0)  # so that two windows never exist together
-        self.residency.resize((0, resident_bytes))
-        self.window, self.resident_room_bytes = Window(self._device, window_bytes), resident_bytes
-        self.residency.resize((window_bytes, resident_bytes))
+        self.residency.resize((0, _WINDOW_OFFSET))
+        self.window = Window(self._device, window_bytes)
+        self.residency.resize((window_bytes, _WINDOW_OFFSET))
         self._note_peak()
+
+    def set_resident_room(self, size_bytes: int) -> None:
+        self.tier.room_bytes = size_bytes
+        for buffer in self.tier.in_the_way(0):
+            self._evict(buffer)
+
+    def may_stay(self, tensor: Entry) -> bool:
+        return tensor.kind is not None and self.tier.admits(tensor.kind, tensor.slot.room_bytes)
+
+    def make_resident(self, tensor: Entry) -> Buffer | None:
+        """The tensor's buffer, if it is resident or can become so. A new one has no values yet."""
+        if tensor.slot.is_resident:
+            return tensor.buffer
+        if tensor.slot.pins or not self.may_stay(tensor):
+            return None
+        if tensor.buffer is not None:  # or a small tensor would linger in the window
+            self._evict(tensor.buffer)
+        buffer = self._as_resident(tensor)
+        return buffer and self._attach(tensor, buffer)
+
+    def unpin(self, buffer: Buffer) -> None:
+        buffer.slot.pins = int(buffer in self._computing)
+
+    def adopt(self, tensor: Entry, memory: torch.UntypedStorage) -> None:
+        """Makes the memory the buffer of an absent tensor that may stay."""
+        self._admit(tensor)
+        self._attach(tensor, self._settle(tensor, buffer_over(self._device, tensor.slot, memory)))
 
     def lend(self, tensor: Entry) -> Buffer:
         """Pins the tensor's buffer for an operator, until `sweep` finds no tensor over it."""
-        buffer = tensor.buffer or self._attach(tensor, self._place(tensor.slot))
+        buffer = self.make_resident(tensor) or tensor.buffer
+        buffer = buffer or self._attach(tensor, self._place(tensor.slot))
         self.residency.touch(tensor.slot)
         tensor.slot.pins = 1
         self._computing.add(buffer)
         return buffer
 
     def place_guess(self, tensor: Entry) -> Buffer | None:
-        buffer = self._as_resident(tensor.slot) or self._in_window(tensor.slot, Need.CHEAP)
+        buffer = self._as_resident(tensor) or self._in_window(tensor.slot, Need.CHEAP)
         return buffer and self._attach(tensor, buffer)
 
     def take(self, size_bytes: int) -> Buffer:
@@ -98,7 +134,7 @@ class Memory:
             release(self._device, buffer)
 
     def _place(self, slot: _native.Slot) -> Buffer:
-        buffer = self._as_resident(slot) or self._in_window(slot, Need.CHEAP)
+        buffer = self._in_window(slot, Need.CHEAP)
         while buffer is None and self._end_work():
             self.sweep()
             buffer = self._in_window(slot, Need.CHEAP)
@@ -107,14 +143,25 @@ class Memory:
             self._note_peak(slot.room_bytes)
         return buffer
 
-    def _as_resident(self, slot: _native.Slot) -> Buffer | None:
-        if not self.residency.make_resident_on_use(slot):
+    def _as_resident(self, tensor: Entry) -> Buffer | None:
+        if not self.may_stay(tensor):
             return None
+        self._admit(tensor)
         try:
-            buffer = self._placed[slot.offset] = own_buffer(self._device, slot)
-        except BaseException:  # the GPU is out of memory
-            self.residency.evict(slot)
-            raise
+            return self._settle(tensor, own_buffer(self._device, tensor.slot))
+        except torch.OutOfMemoryError:  # the window can serve, until the room is measured anew
+            self.tier.room_bytes = self.residency.resident_bytes
+            return None
+
+    def _admit(self, tensor: Entry) -> None:
+        for buffer in self.tier.in_the_way(tensor.slot.room_bytes):
+            self._evict(buffer)
+
+    def _settle(self, tensor: Entry, buffer: Buffer) -> Buffer:
+        assert tensor.kind is not None
+        self.residency.make_resident(tensor.slot)
+        self._placed[tensor.slot.offset] = buffer
+        self.tier.add(buffer, tensor.kind)
         self._note_peak()
         return buffer
 
@@ -124,7 +171,7 @@ class Memory:
         offset, occupants = vacancy
         for occupant in occupants:
             self._evict(self._placed[occupant])
-        buffer = self._placed[offset] = self.window.take(offset - self.resident_room_bytes, slot)
+        buffer = self._placed[offset] = self.window.take(offset - _WINDOW_OFFSET, slot)
         self.residency.place(slot, offset)
         return buffer
 
@@ -144,6 +191,7 @@ class Memory:
         if buffer.slot.is_placed:
             del self._placed[buffer.slot.offset]
             self.residency.evict(buffer.slot)
+            self.tier.remove(buffer)
 
     def _pinned_slot(self, room_bytes: int) -> _native.Slot:
         slot = _native.Slot(self.residency, room_bytes, _native.Role.STATE)

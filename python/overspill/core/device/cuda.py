@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from overspill import _native
-from overspill.core.device.interface import Device, Event, Transfer
+from overspill.core.device.interface import Device, Event, TimedEvent, Transfer
+from overspill.core.torch_internals import raw_stream_getter
 
 
 class Cuda(Device):
@@ -26,9 +26,14 @@ class Cuda(Device):
             torch.cuda.Stream(self.torch_device) for _ in range(3)
         )
         self._last_compute = torch.cuda.current_stream(self.torch_device)
+        self._last_handle = self._last_compute.cuda_stream
+        self._current_handle = functools.partial(raw_stream_getter(), index)
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.torch_device)[1]
 
     def available_bytes(self) -> int:
         own = self.torch_device
@@ -37,8 +42,15 @@ class Cuda(Device):
         )
 
     def allocated_bytes(self) -> int:
-        stats = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
-        return stats["allocated_bytes"]["all"]["current"]
+        return self.allocated_and_peak_bytes()[0]
+
+    def allocated_and_peak_bytes(self) -> tuple[int, int]:
+        counts = torch.cuda.memory_stats_as_nested_dict(self.torch_device)["allocated_bytes"]["all"]
+        return counts["current"], counts["peak"]
+
+    def is_steady(self) -> bool:
+        is_same = self._current_handle() == self._last_handle
+        return is_same and not torch.cuda.is_current_stream_capturing()
 
     def free_thread_buffers(self) -> None:
         """All threads share PyTorch's allocator."""
@@ -52,22 +64,10 @@ class Cuda(Device):
 
     def pin(self, address: int, size_bytes: int) -> bool:
         runtime: Any = torch.cuda.cudart()
-        statuses = []
-
-        def register() -> None:
-            torch.cuda.set_device(self.torch_device)
-            statuses.append(runtime.cudaHostRegister(address, size_bytes, 0))
-
-        # A failure stays pending on its thread, where PyTorch would blame it on the next kernel.
-        thread = threading.Thread(target=register, name="overspill-pin")
-        thread.start()
-        try:
-            thread.join()
-        finally:
-            thread.join()  # after a Ctrl-C too, since no copy may meet a region half pinned
-        if int(statuses[0]) != 0:
-            _warn_of_pageable_memory(runtime.cudaGetErrorString(statuses[0]))
-        return int(statuses[0]) == 0
+        torch.cuda.set_device(self.torch_device)
+        if int(status := runtime.cudaHostRegister(address, size_bytes, 0)) != 0:
+            _warn_of_pageable_memory(runtime.cudaGetErrorString(status))
+        return int(status) == 0
 
     def unpin(self, address: int) -> None:
         runtime: Any = torch.cuda.cudart()
@@ -76,6 +76,9 @@ class Cuda(Device):
 
     def mark(self) -> Event:
         return self._compute_stream().record_event()
+
+    def timed_mark(self) -> TimedEvent:
+        return self._compute_stream().record_event(torch.cuda.Event(enable_timing=True))
 
     def wait(self, event: Any) -> None:
         self._compute_stream().wait_event(event)
@@ -94,11 +97,11 @@ class Cuda(Device):
 
     def _compute_stream(self) -> torch.cuda.Stream:
         """Compute is one queue, so a stream that takes over must follow the last."""
-        stream = torch.cuda.current_stream(self.torch_device)
-        if stream != self._last_compute:
+        if (handle := self._current_handle()) != self._last_handle:
+            stream = torch.cuda.current_stream(self.torch_device)
             stream.wait_stream(self._last_compute)
-            self._last_compute = stream
-        return stream
+            self._last_compute, self._last_handle = stream, handle
+        return self._last_compute
 
 
 @functools.cache

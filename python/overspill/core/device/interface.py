@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -20,6 +20,11 @@ class Event(Protocol):
 
     def synchronize(self) -> None:
         """Holds up the host."""
+
+
+class TimedEvent(Event, Protocol):
+    def elapsed_time(self, end_event: Any) -> float:
+        """In milliseconds, once both have ended."""
 
 
 class Transfer(Protocol):
@@ -43,6 +48,9 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
+    def total_bytes(self) -> int:
+        return self.free_bytes()
+
     def available_bytes(self) -> int:
         """The free bytes, and the bytes that PyTorch's allocator keeps for reuse."""
         return self.free_bytes()
@@ -50,6 +58,13 @@ class Device(ABC):
     def allocated_bytes(self) -> int:
         """What the allocator of this device's tensors has handed out."""
         return _native.allocated_bytes()
+
+    def allocated_and_peak_bytes(self) -> tuple[int, int]:
+        return self.allocated_bytes(), 0
+
+    def is_steady(self) -> bool:
+        """Whether an operator may use what the compute queue has waited for, with no other step."""
+        return False
 
     def free_thread_buffers(self) -> None:
         """For a thread that is about to wait while another one computes."""
@@ -65,7 +80,8 @@ class Device(ABC):
 
     @abstractmethod
     def pin(self, address: int, size_bytes: int) -> bool:
-        """Readies host memory for fast copies. False if it cannot, though copies still work."""
+        """Readies host memory for fast copies. False if it cannot, though copies still work. Call
+        it on a thread that launches nothing: PyTorch would blame a failure on the next kernel."""
 
     @abstractmethod
     def unpin(self, address: int) -> None: ...
@@ -73,6 +89,10 @@ class Device(ABC):
     @abstractmethod
     def mark(self) -> Event:
         """The end of what is now in the compute queue."""
+
+    def timed_mark(self) -> TimedEvent | None:
+        """As `mark`. None where the queue cannot be told from the host."""
+        return None
 
     @abstractmethod
     def wait(self, event: Event) -> None:

@@ -2,10 +2,43 @@
 
 from __future__ import annotations
 
+import contextvars
 from typing import Any
 
+import torch
+
+from overspill.core import torch_internals
 from overspill.core.interleaving.contents import Contents
+from overspill.core.interleaving.reach import SCALARS
 from overspill.core.interleaving.shared_state import Flag, SharedState
+from overspill.core.ranks.interface import Group
+from overspill.core.ranks.joining import GROUP_NAME
+
+# The beginnings of the modules whose autograd functions only compute.
+_KNOWN_LIBRARIES = (
+    *("torch.", "overspill.", "transformers.", "peft.", "trl.", "bitsandbytes."),
+    *("causal_conv1d", "fla.", "flash_attn", "liger_kernel", "mamba_ssm"),
+)
+
+
+def has_foreign_backward(loss: torch.Tensor) -> bool:
+    """Whether the backward pass will run code that might draw numbers or change shared state."""
+    seen = {loss.grad_fn} - {None}
+    unvisited: list[Any] = list(seen)
+    while unvisited:
+        node = unvisited.pop()
+        function = torch_internals.function_of(node)
+        if function is not None and not function.__module__.startswith(_KNOWN_LIBRARIES):
+            return True
+        new = {target for target, _ in node.next_functions if target and target not in seen}
+        seen |= new
+        unvisited += new
+    return False
+
+
+def script_collectives(group: Group) -> int:
+    """A count that rises with each collective of the script's own."""
+    return torch_internals.collectives_besides(GROUP_NAME) if group.size > 1 else 0
 
 
 class Checks:
@@ -21,6 +54,7 @@ class Checks:
         self.flags: list[Flag] = []
         self._usual: list[Any] | None = None  # the flags' values; None while they are being learned
         self._is_current = True
+        self._context = dict(contextvars.copy_context())  # of which each micro-batch has a copy
 
     def use_flags(self, flags: list[Flag]) -> None:
         """From now on, each micro-batch has values of its own for these, and for no others."""
@@ -72,7 +106,14 @@ class Checks:
             is_allowed = is_in_order and self._allows_late_changes
             if change.flag in flags or not is_allowed:
                 return change.label
+        for variable, value in contextvars.copy_context().items():
+            if not self._allows_late_changes and _is_set_anew(variable, value, self._context):
+                return variable.name
         return None
+
+    def after_first_backward(self) -> str | None:
+        changes = self.state.changes()
+        return changes[0].label if changes else self.after_first_forward()
 
     def after_first_forward(self) -> str | None:
         """For what takes too long to compare after every turn."""
@@ -83,3 +124,13 @@ class Checks:
     def roll_back(self) -> None:
         self.state.roll_back()
         self._contents.roll_back()
+
+
+def _is_set_anew(variable: contextvars.ContextVar[Any], value: Any, old: dict[Any, Any]) -> bool:
+    """Some libraries, such as `decimal`, make a variable's object at its first use."""
+    if variable in old:
+        return value is not old[variable]
+    try:
+        return value is not contextvars.Context().run(variable.get)
+    except LookupError:
+        return value is not None and isinstance(value, (*SCALARS, torch.Tensor))

@@ -11,6 +11,7 @@ from overspill import _native
 from overspill.core.interleaving.units import gradient_bytes
 
 _LINK_SHARE = 1 / 8  # a GPU's link is about eight times as fast as a drive
+_MEMORY_SHARE = 1 / 16  # and the host's memory sixteen times
 FITS = "the weights and gradients stay in memory"
 
 
@@ -24,6 +25,7 @@ class Costs(NamedTuple):
     device_resident_bytes: int | None  # None on a CPU
     ranks: int
     spills_activations: bool  # in either order
+    host_update_bytes: int = 0  # that the host reads and writes in updates, beside a GPU
 
     @staticmethod
     def sizes_of(weights: Iterable[torch.Tensor]) -> tuple[int, int]:
@@ -42,13 +44,17 @@ class Costs(NamedTuple):
         on_disk = 2 * max(0, weights + gradients - self.resident_bytes)
         if self.device_resident_bytes is None:
             return on_disk
-        return on_disk + 2 * _LINK_SHARE * (
-            max(0, weights - self.device_resident_bytes) + gradients
-        )
+        off_gpu = 2 * max(0, weights + gradients - self.device_resident_bytes)
+        return min(on_disk, off_gpu) + _LINK_SHARE * off_gpu
+
+    @property
+    def hidden_bytes(self) -> float:
+        """The host's updates run behind the first forward pass, which interleaving makes longer."""
+        return _MEMORY_SHARE * self.host_update_bytes
 
     def objection(self, activation_bytes: int, count: int) -> str | None:
         """Why `count` micro-batches, which each save so many bytes, should run in sequence."""
-        if (saved := (count - 1) * self.sequential_bytes) <= 0:
+        if (saved := (count - 1) * self.sequential_bytes + self.hidden_bytes) <= 0:
             return FITS
         total = 0 if self.spills_activations else count * activation_bytes
         cost: float = 2 * total

@@ -12,6 +12,7 @@ import functools
 import gc
 import io
 import itertools
+import os
 import sys
 import threading
 import types
@@ -36,6 +37,7 @@ _CLOSED = {
 _KEEPERS = {"_thread", "argparse", "collections", "queue", "types", "weakref"}  # of users' values
 _HUGGING_FACE = ("peft", "transformers", "trl")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+ENVIRONMENT = "os.environ"
 SCALARS = (str, bytes, int, float, complex, type(None), torch.dtype, torch.device)
 _SCALAR_TYPES = {*SCALARS, bool}
 
@@ -67,7 +69,7 @@ class Reach:
         ]
         self.arrays: list[tuple[str, Any]] = []
         self.locks: list[tuple[str, Any]] = []
-        self.holders: list[Holder] = []
+        self.holders = [Holder(ENVIRONMENT, vars(os.environ)["_data"])]
         self.unwatchable: str | None = None  # why some state cannot be compared
         self._seen: dict[int, Any] = {id(each): each for each in shared}
         self._namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}

@@ -14,7 +14,7 @@ from overspill.core.paging import PagedTensor, Storage
 class Task(NamedTuple):
     """What to do for each micro-batch."""
 
-    run: Callable[[Any], Any]  # a batch's forward pass, `end_forward()`, and its backward pass
+    run: Callable[[Any], Any]  # a batch's forward pass, `end_forward`, and its backward pass
     roots: dict[str, Any]  # from which the models and the user's state are found, by their labels
     resume: Callable[[int], None] = lambda _: None  # before each turn of that micro-batch
     harmless: tuple[str, ...] = ()  # beginnings of labels whose changes do no harm
@@ -40,7 +40,7 @@ class Sequence:
         """The order, the reason for it, and how many micro-batches shared a pass."""
         return "sequential", self._reason, 1
 
-    def end_forward(self) -> None:
+    def end_forward(self, loss: torch.Tensor) -> None:
         self._is_in_backward = True
 
     @property
@@ -80,6 +80,10 @@ class Sequence:
 
     def before_hook(self) -> None:
         """The micro-batch is about to put a hook on a tensor."""
+
+    def before_gradient_read(self) -> None:
+        if not self._is_in_backward:
+            self.before_side_effect("the loss function reads a weight's gradient")
 
     def before_side_effect(self, what: str) -> None:
         """The micro-batch is about to do something that needs the gradients as they stand."""

@@ -32,11 +32,12 @@ class Setting:
             *Costs.sizes_of(_weights_in(reach)),
             capacity.resident_bytes,
             capacity.spare_bytes,
-            cache.memory.resident_room_bytes if cache and on_gpu else None,
+            cache.memory.tier.room_bytes if cache and on_gpu else None,
             self.runtime.group.size,
             self.spills_activations,
+            cache.memory.tier.host_update_bytes if cache and self.runtime.gpu_cache else 0,
         )
-        fits = not (self.is_forced or self._costs.sequential_bytes)
+        fits = not (self.is_forced or self._costs.sequential_bytes or self._costs.hidden_bytes)
         # Why the micro-batches must run in sequence, whatever they will do.
         self.obstacle = FITS if fits else _obstacle_in(reach) or threads.obstacle()
 

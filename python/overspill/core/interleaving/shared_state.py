@@ -17,8 +17,8 @@ from torch.utils.hooks import RemovableHandle
 
 from overspill.base import random_state
 from overspill.core.data.holdings import attributes
-from overspill.core.interleaving.reach import HOOKS, SCALARS, Holder, Reach
-from overspill.core.torch_internals import version_of
+from overspill.core.interleaving.reach import ENVIRONMENT, HOOKS, SCALARS, Holder, Reach
+from overspill.core.torch_internals import forward_ad_level, version_of
 
 _ABSENT = object()
 _LONGEST_QUICK = 2048  # a longer container is compared once a step, and not after every turn
@@ -29,6 +29,7 @@ _REQUIRES_GRAD = "requires_grad"
 _SWITCHES = {
     "the default dtype": torch.get_default_dtype,
     "the use of deterministic algorithms": torch.are_deterministic_algorithms_enabled,
+    "the level of forward-mode differentiation": forward_ad_level,
     "the use of oneDNN": lambda: torch.backends.mkldnn.enabled,
     "the use of cuDNN": lambda: torch.backends.cudnn.enabled,
     "the precision of matrix products": lambda: torch.backends.cuda.matmul.fp32_precision,
@@ -160,6 +161,8 @@ def _changes_in(holder: Holder, old: Any) -> Iterator[Change]:
             and all(any(_equivalent(a, b) for b in new.values()) for a in old.values())
         ):
             yield Change(holder.label, is_switch=True)
+    elif holder.label is ENVIRONMENT:  # libraries set variables when they are first used
+        yield from [Change(holder.label, is_switch=True)] if new != old else []
     elif isinstance(new, dict):
         is_named = holder.label.endswith(".") or holder.names is not None
         for key in [*old, *(key for key in new if key not in old)]:

@@ -35,7 +35,7 @@ def accumulate(
 
     def run(batch: Any) -> torch.Tensor:
         loss = checked_loss(loss_of(batch))
-        end_forward()
+        end_forward(loss)
         loss.backward()
         return loss.detach()
 
@@ -68,10 +68,10 @@ def are_passes_joined() -> bool:
     return (step := current_job().step) is not None and step.joins_passes
 
 
-def end_forward() -> None:
+def end_forward(loss: torch.Tensor) -> None:
     """A task calls this between its forward pass and its backward pass."""
     if (step := current_job().step) is not None:
-        step.end_forward()
+        step.end_forward(loss)
 
 
 def run_step(task: Task, batches: Iterable[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from overspill.base.signals import uninterrupted
-from overspill.core.interleaving.checks import Checks
+from overspill.core.interleaving.checks import Checks, has_foreign_backward, script_collectives
 from overspill.core.interleaving.contents import Contents
 from overspill.core.interleaving.draws import Draws, Pace
 from overspill.core.interleaving.gauge import Gauge
@@ -33,6 +33,7 @@ from overspill.core.paging.rank_gradients import averaging
 from overspill.core.torch_internals import is_in_backward
 
 _CHANGES = "the loss function changes `{}`, which all micro-batches share"
+_DRAWS_LATE = "the backward pass draws random numbers"
 _MOST_SURPRISES = 2
 _LEAST_SLACK_BYTES = 2 << 20
 _LEAST_HOST_SLACK_BYTES = 16 << 20  # the count there includes the graphs' own nodes
@@ -77,6 +78,8 @@ class Turns(Sequence):
         self._draws = Draws(device, habit.pace, self._listed, forks=setting.is_forced)
         self._items: dict[int, dict[Any, Any]] = {}  # of the batches, which functions pop from
         self._is_checking, self._averages_once, self._has_drawn_late = True, False, False
+        self._watches_backward = False
+        self._collectives = script_collectives(self._job.group)
         self._exit_stack = contextlib.ExitStack()
         self._saved_bytes, self._gauge = 0, Gauge(self._runtime)
 
@@ -161,7 +164,7 @@ class Turns(Sequence):
         if self._takes_turns and self._is_checking and self._threads.is_running_here:
             self._surprise(reason)
 
-    def end_forward(self) -> None:
+    def end_forward(self, loss: torch.Tensor) -> None:
         own = self._running
         if self._is_in_backward:
             return
@@ -174,7 +177,7 @@ class Turns(Sequence):
                 self._check_forward(own)
         is_alone = len(self._all) == 1
         if self._index == 0:
-            self._decide(own)
+            self._decide(own, loss)
         if self._takes_turns:
             own.phase, own.last_unit = Phase.BETWEEN, own.unit
             if (is_alone and self._order.has_company()) or not self._order.may_enter(own):
@@ -225,6 +228,8 @@ class Turns(Sequence):
         finally:
             self._checks.put_flags_back()
         own.place = self._draws.streams.place()
+        if own.index == 0 and self._watches_backward and self._failure is None:
+            self._check_first_backward(own)
         self._check_backward_draws(own)
         if self._has_drawn_late and own.index + 1 < len(self._all) and not own.is_cancelled:
             following = self._all[own.index + 1]
@@ -255,6 +260,9 @@ class Turns(Sequence):
                 self._checks.skip()
             elif self._is_checking and (label := self._checks.after_turn(is_before_all=is_first)):
                 self._surprise(_CHANGES.format(label), has_happened=True)
+            elif len(self._all) == 1 and script_collectives(self._job.group) != self._collectives:
+                # A rank may start a micro-batch again, or order the turns otherwise, by itself.
+                self._object("the loss function calls a collective before the model has run")
             if not self._takes_turns:
                 return
             if self._order.has_company():
@@ -311,6 +319,17 @@ class Turns(Sequence):
         if reason := self._draws.end_forward(own.index, own.forward_end):
             self._surprise(reason)
 
+    def _check_first_backward(self, first: MicroBatch) -> None:
+        """A backward pass cannot be undone, so the first has run before any other began."""
+        reason = None if same(first.place, first.forward_end) else _DRAWS_LATE
+        if label := self._checks.after_first_backward():
+            reason = f"the backward pass changes `{label}`, which all micro-batches share"
+        if reason is None:
+            self._add_followers(self._checks.flags, first.most_held_bytes)
+        else:
+            self._reason = reason
+            self._habit.surprises += [reason] * _MOST_SURPRISES
+
     def _check_backward_draws(self, own: MicroBatch) -> None:
         """From then on, each micro-batch goes on in the streams where the one before has ended."""
         is_due = own.phase is Phase.BACKWARD and len(self._all) > 1 and not self._setting.is_forced
@@ -319,7 +338,7 @@ class Turns(Sequence):
             self._has_drawn_late or (is_in_backward() and torch.is_grad_enabled())
         )
         if is_due and not same(own.place, own.forward_end):
-            self._has_drawn_late, self._reason = True, "the backward pass draws random numbers"
+            self._has_drawn_late, self._reason = True, _DRAWS_LATE
             self._habit.surprises += [self._reason] * _MOST_SURPRISES
             self._order.narrow()
 
@@ -345,7 +364,7 @@ class Turns(Sequence):
         if len(self._all) == 1:
             self._end_turns()
 
-    def _decide(self, first: MicroBatch) -> None:
+    def _decide(self, first: MicroBatch, loss: torch.Tensor) -> None:
         """The way in which the ranks sum rests on this step alone, so a resumed run sums alike."""
         habit, is_alone = self._habit, len(self._all) == 1
         reason = self._reason or self._draws.objection()
@@ -362,9 +381,13 @@ class Turns(Sequence):
         habit.was_interleaved = reason is None
         if reason is None and is_alone:
             habit.peak_bytes = self._gauge.peak_bytes
-            first.packer.store_waiting()
             self._setting.widen_windows()
-            self._add_followers(self._checks.flags, first.most_held_bytes)
+            self._watches_backward = not self._setting.is_forced and has_foreign_backward(loss)
+            if self._watches_backward:
+                self._checks.state.accept()
+            else:
+                first.packer.store_waiting()
+                self._add_followers(self._checks.flags, first.most_held_bytes)
         elif is_alone:
             self._reason = reason
             self._end_turns()

@@ -5,26 +5,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.model.recipes import Recipes, remake
+from overspill.core.model.recipes import Recipes, operands_memory, remake
 from overspill.core.model.saved import Place, Saved, Stored
 from overspill.core.paging import View
+from overspill.core.paging.residents import is_weights_memory
 from overspill.core.store import Runtime
 from overspill.core.torch_internals import version_of
 
 LEAST_BYTES = 16 * 1024  # a smaller tensor stays in RAM
 # PyTorch aligns memory to this, and a product's rounding can depend on the alignment.
 _ALIGNMENT = 64
+_numbers = itertools.count()
 
 _runtimes = WeakIdKeyDictionary()  # of the modules whose activations go to the store
+# What a call's caller still held, such as its input. The next call stores it.
+_left_waiting = weakref.WeakKeyDictionary[Runtime, list["_Waiting"]]()
 
 
 def place(model: torch.nn.Module, runtime: Runtime, on_disk: bool | None) -> bool:
@@ -66,7 +73,7 @@ def spilling(call: Callable[..., Any]) -> Callable[..., Any]:
     def call_and_spill(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _may_spill() or module not in _runtimes:
             return call(module, *args, **kwargs)
-        packer = Packer(_runtimes[module])
+        packer = Packer(runtime := _runtimes[module], waiting=_left_waiting.pop(runtime, ()))
         try:
             with torch.autograd.graph.saved_tensors_hooks(packer.pack, Saved.unpack):
                 result = call(module, *args, **kwargs)
@@ -78,6 +85,7 @@ def spilling(call: Callable[..., Any]) -> Callable[..., Any]:
                 "model's forward pass. Use torch.autograd.grad there, or `activations: memory`."
             ) from error
         packer.store_waiting()
+        _left_waiting[runtime] = packer.waiting
         return result
 
     return call_and_spill
@@ -93,22 +101,28 @@ def _may_spill() -> bool:
     )
 
 
+class _Waiting(NamedTuple):
+    saved: weakref.ref[Saved]
+    rank: int
+    number: int  # in the order of saving
+
+
 class Packer:
-    """Stores each saved tensor once its operator has ended. With `defers`, the tensors stay in
+    """Stores each saved tensor once the model has let go of it. With `defers`, the tensors stay in
     memory until `store_waiting`."""
 
-    def __init__(self, runtime: Runtime, *, defers: bool = False) -> None:
+    def __init__(
+        self, runtime: Runtime, *, defers: bool = False, waiting: Sequence[_Waiting] = ()
+    ) -> None:
         self.rank = 0  # of the stashes for what is saved from now on; see stash.h
         self.saved_bytes = self.waiting_bytes = 0
         self.spilled_bytes = 0  # of the saved, if all were stored and every recipe worked
         self._runtime, self._defers = runtime, defers
         self._hooks: Any = None
         self._counted = weakref.WeakSet[torch.UntypedStorage]()
-        self._waiting: list[tuple[weakref.ref[Saved], int]] = []
-        self._node_number = -1
+        self.waiting = list(waiting)
+        self._held_count = 0  # of the waiting, at the last look
         self._recipes = Recipes() if defers and runtime.device.is_host else None
-        # For each storage that is still alive, what the store took of it last.
-        self._stored = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Stored]]()
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:
@@ -128,15 +142,14 @@ class Packer:
 
     @torch_internals.hidden_from_compiler
     def pack(self, tensor: torch.Tensor) -> Saved:
-        # An operator saves its inputs before it runs, and some fill them in then (rrelu's noise).
-        if not self._defers and (number := torch_internals.next_node_number()) != self._node_number:
-            self._node_number = number
+        if not self._defers and len(self.waiting) > self._held_count * 9 // 8:
             self.store_waiting()
-        saved = Saved(tensor)
+        may_leave = _is_worth_storing(tensor, self._runtime.device.torch_device)
+        saved = Saved(tensor, may_leave=may_leave)
         if self._recipes is not None:
             self._recipes.note(saved, tensor)
-        if _is_worth_storing(tensor, self._runtime.device.torch_device):
-            self._waiting.append((weakref.ref(saved), self.rank))
+        if may_leave:
+            self.waiting.append(_Waiting(weakref.ref(saved), self.rank, next(_numbers)))
             if (memory := tensor.untyped_storage()) not in self._counted:
                 self._counted.add(memory)
                 size_bytes = min(memory.nbytes(), 4 * tensor.nbytes)  # it may view a whole data set
@@ -146,35 +159,48 @@ class Packer:
         return saved
 
     def store_waiting(self) -> None:
-        waiting, self._waiting, self.waiting_bytes = self._waiting, [], 0
-        tensors: dict[Saved, tuple[torch.Tensor, int]] = {}
-        for reference, rank in waiting:
-            saved = reference()
+        """Stores those that nothing but the graph holds. The others could still be written, and
+        their memory would not be freed."""
+        by_memory = defaultdict[torch.UntypedStorage, list[_Waiting]](list)
+        for item in self.waiting:
+            saved = item.saved()
             value = saved and saved.value
-            if saved and isinstance(value, torch.Tensor) and version_of(value) == saved.version:
-                tensors[saved] = value, rank
-        if self._recipes is not None:
-            self._recipes.forget()
-        # Recipes are tried first, while all of their operands are in memory.
-        spilled, places = set(tensors), {}
-        for saved in tensors:
-            if (remade := remake(saved, spilled, LEAST_BYTES)) is not None:
-                places[saved] = Place(remade, View.of(tensors[saved][0]))
-        for saved in list(tensors):
-            tensor, rank = tensors.pop(saved)
-            saved.value = places.get(saved) or self._store(tensor, rank)
+            if saved and type(value) is torch.Tensor and version_of(value) == saved.version:
+                by_memory[value.untyped_storage()].append(item)
+        # These may be the operands of a result that has yet to be saved.
+        newest = sorted(self.waiting, key=attrgetter("number"))[-2:] if self._recipes else []
+        self.waiting, self.waiting_bytes = [], 0
+        for memory in list(by_memory):
+            items = by_memory[memory]
+            if torch_internals.tensor_count(memory) > len(items) or any(x in newest for x in items):
+                self.waiting += by_memory.pop(memory)
+        for item in self.waiting:  # which grows: a recipe will need its operands for its trial
+            for memory in operands_memory(item.saved()):
+                self.waiting += by_memory.pop(memory, ())
+        self._held_count = len(self.waiting)
+        leaving = sorted(itertools.chain(*by_memory.values()), key=attrgetter("number"))
+        del by_memory
+        self._store(leaving)
 
-    def _store(self, tensor: torch.Tensor, rank: int) -> Place:
-        memory, view = tensor.untyped_storage(), View.of(tensor)
-        begin, end = view.byte_range
-        stored = self._stored[memory]() if memory in self._stored else None
-        if stored is None or not stored.covers(memory, begin, end):
-            # The parts of a fused projection each span nearly all of it.
-            if 2 * (end - begin) > memory.nbytes():
-                begin, end = 0, memory.nbytes()
-            stored = Stored(self._runtime, memory, begin - begin % _ALIGNMENT, end, rank)
-            self._stored[memory] = weakref.ref(stored)
-        return Place(stored, view._replace(offset=view.offset - stored.begin // tensor.itemsize))
+    def _store(self, items: list[_Waiting]) -> None:
+        ranks = {saved: item.rank for item in items if (saved := item.saved()) is not None}
+        # Recipes are tried first, while all of their operands are in memory.
+        leaving = set(ranks)
+        remade = {saved: remake(saved, leaving, LEAST_BYTES) for saved in ranks}
+        made = weakref.WeakKeyDictionary[torch.UntypedStorage, Stored]()
+        for saved, rank in ranks.items():
+            tensor = saved.unpack()
+            memory, view = tensor.untyped_storage(), View.of(tensor)
+            begin, end = view.byte_range
+            stored = remade[saved] or made.get(memory)
+            if stored is None or not stored.begin <= begin <= end <= stored.end:
+                # The parts of a fused projection each span nearly all of it.
+                if 2 * (end - begin) > memory.nbytes():
+                    begin, end = 0, memory.nbytes()
+                begin -= begin % _ALIGNMENT
+                stored = made[memory] = Stored(self._runtime, memory, begin, end, rank)
+            offset = view.offset - stored.begin // tensor.itemsize
+            saved.value = Place(stored, view._replace(offset=offset))
 
 
 def _is_worth_storing(tensor: torch.Tensor, device: torch.device) -> bool:
@@ -187,6 +213,8 @@ def _is_worth_storing(tensor: torch.Tensor, device: torch.device) -> bool:
         and torch_internals.has_storage(tensor)
         and not torch_internals.is_zero_tensor(tensor)
     ):
+        return False
+    if is_weights_memory(tensor.untyped_storage()):
         return False
     begin, end = View.of(tensor).byte_range
     return end - begin >= LEAST_BYTES and tensor.untyped_storage().data_ptr() % _ALIGNMENT == 0

@@ -57,6 +57,8 @@ def move_to_device(runtime: Runtime, model: torch.nn.Module) -> None:
     """As `model.cuda()` would, takes weights that are still on the CPU to their GPU. Buffers, and
     parameters that cannot be paged, go where the paged ones are used."""
     device = runtime.device.torch_device
+    if not runtime.device.is_host:
+        torch_patches.install_for_gpus()
     for weight in model.parameters():
         if isinstance(weight, PagedTensor):
             _move_tensor(weight, storage_of(weight).runtime.device.torch_device)

@@ -13,7 +13,7 @@ import torch
 
 from overspill.core import torch_internals
 from overspill.core.model.saved import Recipe, Remade, Saved
-from overspill.core.torch_internals import version_of
+from overspill.core.torch_internals import has_storage, version_of
 
 # By the class of the node: its operator, and the number of operands.
 _OPERATORS: dict[type, tuple[Callable[..., torch.Tensor], int]] = {
@@ -42,9 +42,11 @@ class Recipes:
             if maker != saver and len(operands := self._by_node.get(maker, [])) == found[1]:
                 saved.recipe = Recipe(found[0], operands, result.shape)
 
-    def forget(self) -> None:
-        """The tensors that were noted so far are leaving memory."""
-        self._by_node.clear()
+
+def operands_memory(saved: Saved | None) -> list[torch.UntypedStorage]:
+    operands = (each() for each in saved.recipe.operands) if saved and saved.recipe else ()
+    values = (each.value for each in operands if each is not None)
+    return [x.untyped_storage() for x in values if type(x) is torch.Tensor and has_storage(x)]
 
 
 def remake(saved: Saved, spilled: set[Saved], small_bytes: int) -> Remade | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from overspill import _native
 from overspill.core.cache.stash import DeviceStash
 from overspill.core.paging import View
 from overspill.core.store import Runtime
-from overspill.core.torch_internals import version_of
+from overspill.core.torch_internals import next_node_number, number_of_node, version_of
 
 
 class Stored:
@@ -22,26 +23,23 @@ class Stored:
         self, runtime: Runtime, memory: torch.UntypedStorage, begin: int, end: int, rank: int
     ) -> None:
         self.begin, self.end = begin, end
-        self._device = memory.device
         values, cache = _bytes(memory, begin, end), runtime.cache
         self._spilled: _native.Stash | DeviceStash = (
-            DeviceStash(cache, values, rank)
+            cache.stashes.spill(values, rank)
             if cache and values.is_cuda
             else _native.Stash(runtime.engine, values, rank)
         )
         self._copy: weakref.ref[torch.UntypedStorage] | None = None
 
-    def covers(self, memory: torch.UntypedStorage, begin: int, end: int) -> bool:
-        """Compares bytes, not versions: an LSTM's gates share a storage but not a version."""
-        within = self.begin <= begin and end <= self.end <= memory.nbytes()
-        return within and self._spilled.holds(_bytes(memory, self.begin, self.end))
-
     def read(self) -> torch.UntypedStorage:
         memory = self._copy() if self._copy else None
-        if memory is None:
-            memory = torch.UntypedStorage(self.end - self.begin, device=self._device)
+        if memory is None and isinstance(self._spilled, DeviceStash):
+            memory = self._spilled.fetch().untyped_storage()
+        elif memory is None and isinstance(self._spilled, _native.Stash):
+            memory = torch.UntypedStorage(self.end - self.begin, device="cpu")
             self._spilled.read(_bytes(memory, 0, memory.nbytes()))
-            self._copy = weakref.ref(memory)
+        assert memory is not None
+        self._copy = weakref.ref(memory)
         return memory
 
 
@@ -57,9 +55,14 @@ class Place(NamedTuple):
 class Saved:
     """A saved tensor: first in RAM, and then perhaps in the store."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        # An output that held its own node would never be freed. Both share one version counter.
-        self.value: torch.Tensor | Place = tensor if tensor.is_leaf else tensor.detach()
+    def __init__(self, tensor: torch.Tensor, *, may_leave: bool = False) -> None:
+        # An output that held its own node would never be freed, and a tensor that may leave must be
+        # told from the script's own references. The alias shares the version counter.
+        is_itself = tensor.is_leaf and not may_leave
+        self.value: torch.Tensor | Place = tensor if is_itself else tensor.detach()
+        node = tensor.grad_fn
+        if not is_itself and (node is None or number_of_node(node) + 1 != next_node_number()):
+            _inputs[self] = weakref.ref(tensor)
         self.version = version_of(tensor)
         self.recipe: Recipe | None = None  # that may make the tensor from others
 
@@ -82,6 +85,22 @@ class Saved:
         return value
 
 
+_inputs = weakref.WeakKeyDictionary[Saved, weakref.ref[torch.Tensor]]()  # and what was saved
+
+
+def following_data(descriptor: Any) -> property:
+    """Wraps the descriptor of `Tensor.data`. PyTorch saves an operator's input itself, so a value
+    that is assigned to it later is the one that the backward pass sees."""
+
+    def set_data(tensor: torch.Tensor, value: Any) -> None:
+        descriptor.__set__(tensor, value)
+        if _inputs and type(tensor) is torch.Tensor:
+            for saved in [each for each, original in list(_inputs.items()) if original() is tensor]:
+                saved.value, saved.recipe = tensor.detach(), None
+
+    return property(descriptor.__get__, set_data)
+
+
 class Recipe(NamedTuple):
     """A cheap operator, and the operands that its node has saved."""
 
@@ -93,7 +112,7 @@ class Recipe(NamedTuple):
 class Remade:
     """A saved tensor that is not stored, but computed again from its operands."""
 
-    begin = 0
+    begin, end = 0, math.inf
 
     def __init__(self, operator: Callable[..., torch.Tensor], operands: list[Saved]) -> None:
         self._operator, self._operands = operator, operands

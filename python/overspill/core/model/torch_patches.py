@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.model import activations, ddp
-from overspill.core.paging import PagedTensor, backward, patching, rank_optimizers
+from overspill.core.model import activations, ddp, saved
+from overspill.core.paging import PagedTensor, backward, patching, rank_optimizers, residents
 from overspill.core.paging.assignment import taking_paged_values
 from overspill.core.paging.patching import Entry, Patch, Wrapper
 from overspill.core.paging.recurrent import unless_paged
@@ -25,6 +25,10 @@ from overspill.core.ranks.job import current_job
 
 def install(*, for_activations: bool = False) -> None:
     patching.install(_PATCHES + _ACTIVATION_PATCHES if for_activations else _PATCHES)
+
+
+def install_for_gpus() -> None:
+    patching.install(_GPU_PATCHES)
 
 
 def install_for_interleaving() -> None:
@@ -68,6 +72,15 @@ def _telling_the_step(register_hook: Callable[..., Any]) -> Callable[..., Any]:
     return tell_and_register
 
 
+def _telling_of_reads(gradient: Any) -> property:
+    def read(tensor: torch.Tensor) -> Any:
+        if (step := current_job().step) is not None:
+            step.before_gradient_read()
+        return gradient.fget(tensor)
+
+    return property(read, gradient.fset, gradient.fdel)
+
+
 def _find_older_objects() -> None:
     """The DDP wrappers and optimizers whose constructors ran without the patches. Objects that
     gc.freeze() has hidden are missed."""
@@ -86,7 +99,7 @@ def _find_older_objects() -> None:
 
 _PATCHES: list[Patch] = [
     # On the base class, because the tensor that is assigned to need not be paged.
-    Wrapper(torch.Tensor, "data", taking_paged_values),
+    Wrapper(torch.Tensor, "data", lambda old: saved.following_data(taking_paged_values(old))),
     # Every backward pass goes through both of these, and each mends the other.
     Wrapper(*torch_internals.AUTOGRAD_ENGINE, backward.with_gradient_hooks),
     Wrapper(*torch_internals.RUN_BACKWARD, _mending_first),
@@ -104,7 +117,9 @@ _PATCHES: list[Patch] = [
     *(Wrapper(owner, name, _refusing_paged) for owner, name in torch_internals.SCRIPT_SAVES),
 ]
 _ACTIVATION_PATCHES: list[Patch] = [Wrapper(*torch_internals.MODULE_CALL, activations.spilling)]
+_GPU_PATCHES: list[Patch] = [Wrapper(*torch_internals.LINEAR_CALL, residents.taking_shortcuts)]
 _INTERLEAVING_PATCHES: list[Patch] = [
     Wrapper(*torch_internals.REFUSE_SAVED_HOOKS, activations.giving_way),
     Wrapper(torch.Tensor, "register_hook", _telling_the_step),
+    Wrapper(PagedTensor, "grad", _telling_of_reads),
 ]

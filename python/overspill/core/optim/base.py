@@ -11,7 +11,15 @@ from torch.optim.optimizer import ParamsT
 
 from overspill import _native
 from overspill.core.model import placement, sharding
-from overspill.core.optim import hyperparameters, master_holders, pace, reserving, state, stepping
+from overspill.core.optim import (
+    hyperparameters,
+    master_holders,
+    pace,
+    placing,
+    reserving,
+    state,
+    stepping,
+)
 from overspill.core.optim.hyperparameters import ParamGroup
 from overspill.core.optim.update import Update
 from overspill.core.paging import PagedTensor, held_gradients, links, storage_of
@@ -129,6 +137,7 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def _take_step(self, job: Job, updates: list[Update]) -> None:
         # All that can fail for want of room comes first, so that the step is whole or not at all.
+        caches = placing.place_updates(self)
         latest: dict[int, Update] = {}
         for update in updates:
             update.prepare(self, self.kernel, latest.get(id(update.parameter)))
@@ -139,6 +148,8 @@ class PagedOptimizer(torch.optim.Optimizer):
             self.stepping = True
             for update in updates:
                 update.record(self)
+            for cache in caches:
+                cache.run_updates()
         self.steps_taken += 1
         self.stepping = False
         # As after any in-place change, a graph that saved the old weights must refuse to run.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from overspill import _native
+from overspill.core.cache.updating_cache import is_updated_on_gpu
 from overspill.core.model import placement
 from overspill.core.paging import PagedTensor, Storage, storage_of
 from overspill.core.paging.accumulation import CARRIED_DTYPES, PLAIN_PARTS
@@ -57,13 +58,15 @@ def reserve_for(optimizer: Optimizer) -> None:
         engine.expect(0, gradients[engine] + others[engine], others[engine])
 
 
-def make_room_for_update(weight: Storage, moments: list[Storage]) -> None:
+def make_room_for_update(weight: Storage, others: list[Storage]) -> None:
     """Does the writes that a full drive could refuse now, so that none fails halfway in a step."""
     runtime, stored = weight.runtime, weight.stored
+    if is_updated_on_gpu(stored):
+        return
     if runtime.cache is not None:
         if runtime.group.size == 1:  # on several ranks, a tensor may yet have to be sharded
-            for each in (weight, weight.remainder, *moments):
-                if each is not None and each.stored.is_dirty:
+            for each in (weight, weight.remainder, *others):
+                if each is not None and (each.stored.is_dirty or each.stored.stored is None):
                     each.in_engine()
         stored = stored.stored
     if stored is not None:

@@ -55,7 +55,7 @@ class Update:
         for storage in (storage_of(parameter), self._weight, *self._state):
             storage.for_writing()
         self._weight.ensure_remainder()
-        reserving.make_room_for_update(self._weight, self._state)
+        reserving.make_room_for_update(self._weight, [*self._state, self.gradient])
         self._gradient_scale = self.gradient.factor
 
     def gradient_check(self) -> Check:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from overspill import _native
+from overspill.core.cache import halves
 from overspill.core.paging.addresses import end_old_device_copies
 from overspill.core.paging.shared_gradients import is_plain
 from overspill.core.paging.storage import Role, Storage, memory_of, native_type, takes_leases
@@ -22,13 +23,36 @@ CARRIED_DTYPES = (torch.bfloat16, torch.float16)
 # Up to this many parts are summed as in PyTorch, with no carry and no extra I/O, at the cost of one
 # rounding, of at most 0.4%.
 PLAIN_PARTS = 2
-_PIECE_ELEMENTS = 1 << 22  # bounds a GPU's fp32 temporaries
+_PIECE_ELEMENTS = 1 << 24  # bounds a GPU's fp32 temporaries
 
 
 def accumulate_in_store(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Handles autograd's `gradient += part` with a carry."""
     is_autograds = op is torch.ops.aten.add_.Tensor and not kwargs and is_in_backward()
-    return _add_with_a_carry(*args[:2]) if is_autograds else NotImplemented
+    if not is_autograds:
+        return NotImplemented
+    result = _add_with_a_carry(*args[:2])
+    return _add_directly(*args[:2]) if result is NotImplemented else result
+
+
+def _add_directly(gradient: Any, part: Any) -> Any:
+    """For a gradient that is on the GPU already."""
+    if not (isinstance(gradient, PagedTensor) and type(part) is torch.Tensor):
+        return NotImplemented
+    storage = storage_of(gradient)
+    cache = storage.runtime.gpu_cache
+    is_plain_sum = storage.role is Role.GRADIENT and storage.is_settled and storage.carry is None
+    if cache is None or storage.store is not cache or not is_plain_sum:
+        return NotImplemented
+    if (step := storage.runtime.job.step) is not None:
+        step.before_use([storage])
+    storage.before_change()
+    with cache.lock:
+        if (buffer := cache.direct(storage.stored, writes=True)) is None:
+            return NotImplemented
+        View.of(gradient).over(buffer.memory).add_(part)
+        cache.end_direct_write(storage.stored)
+    return gradient
 
 
 @torch.no_grad()
@@ -72,7 +96,9 @@ def add_with_carry(
         return
     pieces = (each.split(_PIECE_ELEMENTS) for each in (total, carry, part))
     for high, low, addend in zip(*pieces, strict=True):
-        exact = with_carry(high, low).mul_(factor).add_(addend)
+        is_bf16 = high.dtype is torch.bfloat16  # whose carry has the form of a remainder
+        exact = halves.joined(high, low) if is_bf16 else with_carry(high, low)
+        (exact if factor == 1 else exact.mul_(factor)).add_(addend)
         high.copy_(exact)
         rest = exact.view(torch.int32).sub_(high.float().view(torch.int32))
         low.copy_(rest.clamp_(-(1 << 15), (1 << 15) - 1))

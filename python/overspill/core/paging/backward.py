@@ -112,6 +112,7 @@ def _prepare(
     """`sums` are those of the step, if `accumulate` runs this pass."""
     scratch = Scratch() if sums is None else sums.scratch
     runtimes: dict[_native.Engine, Runtime] = {}
+    takes_turns = (step := current_job().step) is not None and step.joins_passes
     for leaf, edges in to_leaves.items():
         weight = leaf.variable
         if not isinstance(weight, PagedTensor):
@@ -122,7 +123,7 @@ def _prepare(
         at_casts = [to_relays[node] for node, _ in edges if type(node) is CastNode]
         if sums is not None:
             sums.expect(weight)
-            for node, _ in _sources(edges, to_relays):
+            for node, _ in _sources(edges, to_relays) if takes_turns else ():
                 stack.enter_context(node.register_prehook(functools.partial(take_turn, weight)))
         for junction in (each for each in (edges, *at_casts) if len(each) > 1):
             waiting = [weight]
@@ -136,7 +137,8 @@ def _prepare(
             sources = list(_sources(edges, to_relays))
             for node, position in sources:
                 if (type(node), position) in _MAKERS:
-                    may_add = sums is not None and not has_users_hooks(weight)
+                    # On a GPU only some steps come here, and all must round alike.
+                    may_add = sums is not None and weight.is_cpu and not has_users_hooks(weight)
                     where = Destination(weight, scratch, len(sources) == 1, may_add)
                     stack.enter_context(node.register_prehook(functools.partial(redirect, where)))
                     if may_add:

@@ -29,15 +29,17 @@ _MAKING = (aten.mm.default, aten.embedding_dense_backward.default, torch_interna
 
 
 class Scratch:
-    """One buffer for the gradients of a backward pass that are added to others."""
+    """One buffer for the gradients of a backward pass that are added to others, on a CPU."""
 
     def __init__(self) -> None:
         self._memory = torch.UntypedStorage(0, device="cpu")
 
     def take(self, view: View, device: torch.device) -> torch.Tensor:
+        if device.type != "cpu":  # a GPU's allocator reuses memory by itself
+            return view.allocate(device)
         size_bytes = view.byte_range[1]
         in_use = torch_internals.tensor_count(self._memory) > 0
-        if in_use or self._memory.nbytes() < size_bytes or self._memory.device != device:
+        if in_use or self._memory.nbytes() < size_bytes:
             self._memory = torch.UntypedStorage(size_bytes, device=device)
         return view.over(self._memory)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ Handler = Callable[[Any, Args, Kwargs], Any]
 _UNDECLARED_VIEWS = {torch_internals.UNSAFE_VIEW, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _SCALING_BY_TENSOR = {torch_internals.FOREACH_MUL.Tensor, torch_internals.FOREACH_DIV.Tensor}
 _LEAST_MAPPED_BYTES = 1 << 20
+_borrowers: dict[int, torch.Tensor] = {}  # by thread; see `with_version_of`
 _ONLY_READING = {
     aten.addmm.default,
     aten.mm.default,
@@ -132,12 +134,24 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
 def _same_elements(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """Every linear layer takes these views, so they skip the meta tensor."""
     base = args[0]
+    if _borrowers and (borrower := _borrowers.pop(threading.get_ident(), None)) is not None:
+        return borrower
     if torch.is_inference_mode_enabled() != base.is_inference() or base.dim() != 2:
         return _view(op, args, kwargs)
     view = View.of(base)
     if op is aten.t.default:
         view = View(view.dtype, view.shape[::-1], view.strides[::-1], *view[3:])
     return PagedTensor.over(storage_of(base), view)
+
+
+def with_version_of(tensor: PagedTensor, plain: torch.Tensor) -> torch.Tensor:
+    """`plain`, but counting its writes together with the tensor: autograd gives the result of
+    `detach` its operand's version counter, whatever the result."""
+    try:
+        _borrowers[threading.get_ident()] = plain
+        return tensor.detach()
+    finally:
+        _borrowers.pop(threading.get_ident(), None)
 
 
 def _view_in_place(op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -249,6 +263,32 @@ def _norm(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return norm.to(gradient.device, non_blocking=True)
 
 
+def _norms(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """Those of a list of gradients, with at most one copy to the device. Else an empty list."""
+    gradients = list(filter(None, map(whole_gradient, args[0])))
+    if kwargs or tuple(args[1:]) not in ((), (2,)) or len(gradients) < len(args[0]):
+        return []
+    # The norm that clipping sees is that of the fp32 masters' gradients.
+    kinds = {(moment_dtype(each.dtype).to_real(), each.device) for each in gradients}
+    if len(kinds) != 1:
+        return []
+    ((dtype, device),) = kinds
+    cache = gradients[0].runtime.gpu_cache
+    if cache is not None and all(each.store is cache and each.factor == 1 for each in gradients):
+        stacked = cache.norms_on_gpu([each.for_reading() for each in gradients])
+        if stacked is not None:
+            return list(stacked.to(dtype))
+    norms = [math.sqrt(each.sum_of_squares()) for each in gradients]
+    return list(torch.tensor(norms, dtype=dtype, device="cpu").to(device, non_blocking=True))
+
+
+def _scale_all(tensors: list[torch.Tensor], gradients: list[Any], factor: Any) -> Any:
+    for gradient in gradients:
+        gradient.scale(factor)
+        links.give_out(gradient)
+    torch.autograd.graph.increment_version(tensors)
+
+
 def _scale(op: Any, args: Args, kwargs: Kwargs) -> Any:
     gradient, factor = whole_gradient(args[0]), args[1]
     if type(factor) is torch.Tensor and factor.dim() == 0:
@@ -278,6 +318,11 @@ def _tensor_by_tensor(op: Any, args: Args, kwargs: Kwargs) -> Any:
     count = next(len(arg) for arg in args if isinstance(arg, list))
     if op in _SCALING_BY_TENSOR and args[1].dim() == 0 and all(map(whole_gradient, args[0])):
         op, args = op.overloadpacket.Scalar, (args[0], args[1].item())  # one wait for a GPU
+    if op.overloadpacket is torch_internals.FOREACH_NORM and (found := _norms(args, kwargs)):
+        return found
+    is_scaling = op is torch_internals.FOREACH_MUL.Scalar and isinstance(args[1], int | float)
+    if is_scaling and all(gradients := list(map(whole_gradient, args[0]))):
+        return _scale_all(args[0], gradients, args[1])
     schema = schema_of(op)
     names = [argument.name for argument in schema.arguments]
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from overspill import _native
+from overspill.core.cache.gpu_cache import GpuCache
 from overspill.core.cache.protocols import Lease
 from overspill.core.paging import links
 from overspill.core.paging.addresses import end_old_device_copies
@@ -135,10 +136,17 @@ def execute_reading(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         storage.is_settled and storage.store is store for storage in storages
     ):
         return execute(op, args, kwargs)
+    real_args = list(args)
+    if isinstance(store, GpuCache):
+        store.poll()
+        with store.lock:
+            if all(buffers := [store.direct(each.stored) for each in storages]):
+                for (position, _, view), buffer in zip(paged, filter(None, buffers), strict=True):
+                    real_args[position] = view.over(buffer.memory)
+                return kernel_of(op)(*real_args, **kwargs)
     leases = store.acquire(
         [(storage_of(arg).stored, Mode.READ, [view.byte_range]) for _, arg, view in paged]
     )
-    real_args = list(args)
     for (position, _, view), lease in zip(paged, leases, strict=True):
         real_args[position] = view.over(memory_of(lease))
     return kernel_of(op)(*real_args, **kwargs)

@@ -16,9 +16,14 @@ import torch
 
 from overspill.base.signals import uninterrupted
 from overspill.core.paging import links
-from overspill.core.paging.tensor import PagedTensor, is_pageable_gradient, page_gradient
+from overspill.core.paging.tensor import (
+    PagedTensor,
+    is_pageable_gradient,
+    page_gradient,
+    take_gradient,
+)
 from overspill.core.ranks.job import current_job
-from overspill.core.torch_internals import PLAIN_GRAD, hidden_from_compiler
+from overspill.core.torch_internals import PLAIN_GRAD, hidden_from_compiler, is_in_backward
 
 # The parameters whose `.grad` is such an ordinary tensor, by their ids.
 _owners: weakref.WeakValueDictionary[int, PagedTensor] = weakref.WeakValueDictionary()
@@ -48,9 +53,14 @@ def sink(parameter: PagedTensor) -> None:
     if id(parameter) in _owners:
         _page_if_dropped(parameter)
     elif is_pageable_gradient(gradient := parameter.grad):
-        PLAIN_GRAD.__set__(parameter, page_gradient(parameter, gradient, gradient.dtype))
+        take = take_gradient if is_in_backward() else _copy_of
+        PLAIN_GRAD.__set__(parameter, take(parameter, gradient))
     elif type(gradient) is torch.Tensor:  # part of a graph: the script may take it and detach it
         _owners[id(parameter)] = parameter
+
+
+def _copy_of(parameter: PagedTensor, gradient: torch.Tensor) -> PagedTensor:
+    return page_gradient(parameter, gradient, gradient.dtype)
 
 
 def page_dropped() -> None:

@@ -207,10 +207,10 @@ class Pass:
     def _restore_totals(self) -> None:
         ranks, reduced = self._ranks, sorted(filter(self._is_ending, self._reduced))
         totals = [self._totals[number].stored for number in reduced]
-        own = [each.cache.engine.sum_of_squares(each.cache.stored(each)) for each in totals]
-        for storage in (storage_of(self._totals[number].gradient) for number in reduced):
-            if storage.carry is not None:
-                storage.carry.in_engine()
+        own = [each.cache.shard_sum_of_squares(each) for each in totals]
+        carries = (storage_of(self._totals[number].gradient).carry for number in reduced)
+        for each in (*totals, *(carry.stored for carry in carries if carry is not None)):
+            each.cache.end_shard_writes(each)
         # No rank gets past this before every shard is stored.
         sums = torch.tensor([*own, 0], dtype=torch.float64, device="cpu")
         ranks.group.wait_for([ranks.group.gloo.allreduce([sums])])
@@ -331,7 +331,7 @@ def _carry_for(ranks: Exchange, total: Storage) -> Carry | None:
     else:
         carry.fill(carry.whole, old.read(old.whole))
         resharding.keep_shard(ranks.shards, carry.stored, None)
-    return Carry(carry.stored, add_with_carry)
+    return Carry(carry.stored, add_with_carry, is_zero=old is None)
 
 
 def _stamp(tensor: Any) -> Any:

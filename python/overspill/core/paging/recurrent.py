@@ -20,13 +20,9 @@ from overspill.core.paging.view import View
 
 class _Spilled(NamedTuple):
     stash: DeviceStash
-    size_bytes: int
-    device: torch.device
 
     def evaluate(self, view: View) -> torch.Tensor:
-        values = torch.empty(self.size_bytes, dtype=torch.uint8, device=self.device)
-        self.stash.read(values)
-        return view.over(values.untyped_storage())
+        return view.over(self.stash.fetch().untyped_storage())
 
 
 def run_cudnn_rnn(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -39,7 +35,7 @@ def run_cudnn_rnn(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if weight is not None and is_training and (cache := storage_of(weight).runtime.cache):
         values = tensor_over(flat.untyped_storage())
         storage = Storage(storage_of(weight).runtime, flat.dtype, len(values) // flat.itemsize)
-        storage.origin = _Spilled(DeviceStash(cache, values), len(values), flat.device)
+        storage.origin = _Spilled(cache.stashes.spill(values))
         flat = PagedTensor.over(storage, View.of(flat))
     return *results, flat
 

@@ -356,6 +356,19 @@ def page_gradient(
     return PagedTensor.over(storage.fill(view, values), view)
 
 
+def take_gradient(parameter: PagedTensor, gradient: torch.Tensor) -> PagedTensor:
+    """As `page_gradient`, for what autograd has made `.grad`. A GPU may keep that very memory."""
+    weight, view = parameter._paged_storage, View.of(parameter).packed(gradient.dtype)
+    memory, cache = gradient.untyped_storage(), weight.runtime.gpu_cache
+    is_whole = View.of(gradient) == view and memory.nbytes() == gradient.nbytes > 0
+    if cache is None or weight.store is not cache or not is_whole:
+        return page_gradient(parameter, gradient, gradient.dtype)
+    storage = weight.new_gradient(view.dtype, view.numel)
+    if not cache.adopt(storage.stored, memory):
+        storage.fill(view, gradient)
+    return PagedTensor.over(storage, view)
+
+
 def is_pageable_gradient(gradient: Any) -> TypeGuard[torch.Tensor]:
     """A gradient that is sparse, or part of a graph, must stay as it is."""
     return type(gradient) is torch.Tensor and not gradient.requires_grad and not gradient.is_sparse
@@ -370,7 +383,10 @@ def matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:
         view.dtype in dtypes
         and storage.runtime.engine is parameter._paged_storage.runtime.engine
         and storage.is_filled_by(view)
-        and view.same_order(View.of(parameter).packed())
+        and (
+            (view.shape == parameter.shape and view.strides == parameter.stride())
+            or view.same_order(View.of(parameter).packed())
+        )
     )
 
 

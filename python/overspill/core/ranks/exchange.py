@@ -278,7 +278,7 @@ class Exchange(Sharding, OtherRanks):
         host = torch.empty(tensor.size_bytes, dtype=torch.uint8, device="cpu")
         self.shards.fetch([(tensor, host)])
         buffer.written_by(self.device.upload(buffer.bytes(0, len(host)), host, buffer.accesses))
-        buffer.writes = self._upload_own_shard(tensor)
+        buffer.written_by(self._upload_own_shard(tensor)[-1])
         tensor.filled()
 
     def _upload_own_shard(self, tensor: CachedTensor) -> list[Event]:
@@ -287,5 +287,4 @@ class Exchange(Sharding, OtherRanks):
         assert buffer is not None and tensor.stored is not None
         if begin == end:
             return buffer.accesses
-        copier = tensor.cache.copier
-        return [copier.upload(buffer.bytes(begin, end), tensor.stored, 0, buffer.accesses)]
+        return [tensor.cache.read_shard(tensor, buffer.bytes(begin, end), buffer.accesses)]

@@ -30,6 +30,7 @@ _QUIET_SECONDS = 15
 _ALL_AT_ONCE = "Load the model on all ranks at once, and not on one first, behind a barrier."
 _STILL_WAITING = f"Rank %d is waiting for the other ranks to page a model too. {_ALL_AT_ONCE}"
 _log = logging.getLogger("overspill")
+GROUP_NAME = "overspill"  # of the process group for all but the script's own collectives
 
 
 def join(job: Job, device: Device, timeout_seconds: float | None = None) -> None:
@@ -58,7 +59,9 @@ def _connect(job: Job, device: Device, timeout_seconds: float | None) -> None:
             start_default_group(device, timeout)
         store = torch_internals.default_store()
         _call_the_roll(store, timeout_seconds or DEFAULT_TIMEOUT_SECONDS)
-        process_group = dist.new_group(backend=device.backend, timeout=timeout)
+        process_group = dist.new_group(
+            backend=device.backend, timeout=timeout, group_desc=GROUP_NAME
+        )
         # A store can outlive a restart, with the addresses of processes that are gone.
         nonce = torch.tensor([secrets.randbits(62)], device=device.torch_device)
         dist.broadcast(nonce, 0, group=process_group)

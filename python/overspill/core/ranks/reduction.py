@@ -22,6 +22,7 @@ class Carry(NamedTuple):
 
     tensor: CachedTensor  # sharded
     add: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float], None]  # as `add_with_carry`
+    is_zero: bool = False
 
 
 class Summand(NamedTuple):
@@ -125,26 +126,25 @@ class Reductions:
 
     def _download(self, reduction: _InFlight, stored: _native.Tensor) -> None:
         """The part has been sent, so two rows of its buffer take the new values and the old."""
-        device, copier, dtype = self._device, reduction.total.cache.copier, reduction.total.dtype
+        device, total, carry = self._device, reduction.total, reduction.carry
+        cache, dtype = total.cache, total.dtype
         rows = reduction.lease.bytes.view(self._size, -1)[:, : stored.size_bytes]
         mean, old = rows[self._rank], rows[self._rank - 1]
         self._collectives.finish_mean(reduction.rows, reduction.inbox, mean.view(dtype))
-        if reduction.factor or reduction.carry:
-            device.wait(copier.upload(old, stored, 0, [device.mark()]))
+        if reduction.factor or carry:
+            device.wait(cache.read_shard(total, old, [device.mark()]))
         result = mean
-        if reduction.carry is not None and reduction.buffer is not None:
-            result, carried = old, _shard_of(reduction.carry.tensor)
-            low = reduction.buffer.bytes(0, stored.size_bytes)
-            device.wait(copier.upload(low, carried, 0, [device.mark()]))
-            reduction.carry.add(
-                old.view(dtype), low.view(torch.int16), mean.view(dtype), reduction.factor
-            )
-            reduction.buffer.reads["download"] = copier.download(carried, 0, low, [device.mark()])
+        if carry is not None and reduction.buffer is not None:
+            result, low = old, reduction.buffer.bytes(0, stored.size_bytes)
+            if carry.is_zero:
+                low.zero_()
+            else:
+                device.wait(cache.read_shard(carry.tensor, low, [device.mark()]))
+            carry.add(old.view(dtype), low.view(torch.int16), mean.view(dtype), reduction.factor)
+            reduction.buffer.reads["download"] = cache.write_shard(carry.tensor, low)
         elif reduction.factor:
             mean.view(dtype).add_(old.view(dtype), alpha=reduction.factor)
-        reduction.lease.buffer.reads["download"] = copier.download(
-            stored, 0, result, [device.mark()]
-        )
+        reduction.lease.buffer.reads["download"] = cache.write_shard(total, result)
 
 
 def _shard_of(tensor: CachedTensor) -> _native.Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from overspill import _native
 from overspill.core.cache.copies import bytes_of
-from overspill.core.cache.device_cache import CachedTensor
+from overspill.core.cache.device_cache import CachedTensor, DeviceCache
 from overspill.core.ranks.group import ConnectedGroup
 from overspill.core.ranks.link import FOREVER, Message
 
@@ -42,7 +42,7 @@ class Shards:
         self.group = group
         # All device caches use this lock. It lets Ctrl-C in, to end any wait for the ranks.
         self.lock = threading.RLock()
-        self._kept: dict[int, tuple[_native.Engine, _native.Tensor]] = {}
+        self._kept: dict[int, tuple[DeviceCache, _native.Tensor]] = {}
         self._shard_ids, self._tags = itertools.count(1), itertools.count()
         self._server, self._receiver = _Worker("overspill-serve"), _Worker("overspill-fetch")
         group.on_release = self._release
@@ -57,10 +57,13 @@ class Shards:
 
         All ranks must register the same tensors in one order, and pass a barrier before a read.
         """
-        shard = tensor.stored if reuse and tensor.shard_id is not None else None
+        shard = None
+        if reuse and tensor.shard_id is not None:
+            shard = tensor.stored
+            tensor.cache.forget_shard(tensor.shard_id)
         shard = shard or self.create(tensor)
         shard_id = next(self._shard_ids)
-        self._kept[shard_id] = (tensor.cache.engine, shard)
+        self._kept[shard_id] = (tensor.cache, shard)
         self.largest_bytes = max(self.largest_bytes, tensor.size_bytes)
         tensor.become_sharded(shard_id, shard)
         return shard
@@ -107,12 +110,17 @@ class Shards:
             return
         try:
             for shard_id, tag in request["fetch"]:
-                engine, stored = self._kept[shard_id]
-                if stored.size_bytes > 0:
-                    access = (stored, _native.AccessMode.READ, [(0, stored.size_bytes)])
-                    self._send(bytes_of(engine.acquire([access], False)[0]), request["for"], tag)
+                if self._kept[shard_id][1].size_bytes > 0:
+                    self._send(self._read(shard_id), request["for"], tag)
         except Exception as error:
             group.fail_with(error)
+
+    def _read(self, shard_id: int) -> torch.Tensor:
+        cache, stored = self._kept[shard_id]
+        if (values := cache.newer_shard(shard_id)) is not None:
+            return values
+        access = (stored, _native.AccessMode.READ, [(0, stored.size_bytes)])
+        return bytes_of(cache.engine.acquire([access], False)[0])
 
     def _send(self, values: torch.Tensor, rank: int, tag: int) -> None:
         try:
@@ -123,5 +131,5 @@ class Shards:
 
     def _release(self, shard_ids: list[int]) -> None:
         for shard_id in shard_ids:
-            del self._kept[shard_id]
+            self._kept.pop(shard_id)[0].forget_shard(shard_id)
             self.dropped_here.discard(shard_id)

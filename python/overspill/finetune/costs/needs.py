@@ -12,6 +12,7 @@ import torch
 from overspill import _native
 from overspill.base import random_state
 from overspill.config import Config
+from overspill.core.cache.budget import usual_bytes
 from overspill.core.model.placement import DTYPES
 from overspill.core.ranks import job as ranks
 from overspill.finetune import team
@@ -118,13 +119,17 @@ class Planner:
         on_disk, gpu_bytes = choice.spills_activations, self.capacity.gpu_bytes
         gpu_budget = None
         if gpu_bytes is not None:
-            usual = max(gpu_bytes // 4, _native.least_cache_bytes(subject.largest_bytes))
-            gpu_budget = choice.device_memory_bytes or usual
+            usual = usual_bytes(gpu_bytes, subject.activations(typical).in_memory(on_disk=on_disk))
+            least_bytes = _native.least_cache_bytes(subject.largest_bytes)
+            gpu_budget = choice.device_memory_bytes or max(usual, least_bytes)
         job = subject.job(typical, team.size(), len(ranks.local_ranks()), gpu_budget, on_disk)
         job.memory_bytes = choice.memory_bytes
         store = subject.plan_store(job, typical)
         state_on_disk = store.disk_bytes - store.stash_bytes
-        resident_bytes = max(0, store.state_bytes - state_on_disk)
+        off_host_bytes = max(0, store.gpu_bytes - subject.weight_bytes) * (
+            not store.host_update_bytes
+        )
+        resident_bytes = max(0, store.state_bytes - max(state_on_disk, off_host_bytes))
 
         # A job of few steps may never meet its largest batch.
         runs = self._work.steps > 0
@@ -134,7 +139,9 @@ class Planner:
         stashed_bytes = max(store.stash_bytes, on_disk * at_most.kept_bytes * job.local_ranks)
         on_host = (0, _LATER_GPU_HOST_BYTES) if job.on_gpu else (least, expected)
         needs = [self._ram(subject, job, resident_bytes, *on_host)]
-        needs += [self._gpu(subject, job, least, expected)] if job.on_gpu else []
+        if job.on_gpu:  # the default budget gives way to the activations
+            staying_bytes = store.gpu_bytes if choice.device_memory_bytes else 0
+            needs.append(self._gpu(subject, job, staying_bytes, least, expected))
         needs += self._disks(choice, subject, state_on_disk, stashed_bytes)
         by_name = {need.resource: need for need in needs}
         return Plan(subject, typical, job, store, resident_bytes, by_name)
@@ -173,9 +180,10 @@ class Planner:
         expected = min(used_bytes, job.memory_bytes) + (usual + _LATER_BYTES) * job.local_ranks
         return Need(RAM, certain, expected, self.capacity.ram_bytes, self.capacity.swap_bytes)
 
-    def _gpu(self, subject: Subject, job: _native.PlannedJob, least: int, usual: int) -> Need:
+    def _gpu(
+        self, subject: Subject, job: _native.PlannedJob, staying_bytes: int, least: int, usual: int
+    ) -> Need:
         assert self.capacity.gpu_bytes is not None
-        staying_bytes = min(job.device_resident_bytes, subject.weight_bytes)
         # A weight goes to the GPU only when it is used, and an expert may never be.
         products = subject.anatomy.products.items()
         used = sum(n * p.inputs * p.outputs for p, n in products if p.token_share == 1)

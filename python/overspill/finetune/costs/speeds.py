@@ -91,11 +91,20 @@ def time_passes(
         # activations or for their gradients.
         fresh_bytes = job.tokens * subject.anatomy.values_per_token() * subject.dtype.itemsize
         page_faults = fresh_bytes / prober.fresh_bytes_per_second()
+    if job.on_gpu:  # where Python only queues the work
+        assume_gpu_speeds(speeds, job)
+        speeds.host_seconds, python = python, 0
     speeds.forward_seconds = forward + python / 3 + page_faults
     speeds.backward_seconds = backward + 2 * python / 3 + page_faults
     speeds.forward_seconds_per_token = forward / job.tokens
     speeds.backward_seconds_per_token = backward / job.tokens
     speeds.memory_bytes_per_second = prober.memory_bytes_per_second()
+
+
+def assume_gpu_speeds(speeds: _native.PlannedSpeeds, job: _native.PlannedJob) -> None:
+    """Those of an H100 on PCIe 5, beside a current CPU."""
+    speeds.link_bytes_per_second, speeds.gpu_update_bytes_per_second = 50e9, 1e12
+    speeds.host_seconds = len(job.uses) * _USUAL_SECONDS_PER_USE
 
 
 def flops_per_token(anatomy: Anatomy, length: int) -> tuple[float, float]:

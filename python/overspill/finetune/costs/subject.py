@@ -59,6 +59,7 @@ class Subject:
             job.device_resident_bytes if job.on_gpu else None,
             job.ranks,
             job.stashed_bytes > 0,
+            plan.host_update_bytes if job.ranks == 1 else 0,
         )
         if not self._interleaves and costs.objection(saved_bytes, count):
             return plan

@@ -26,6 +26,7 @@ class Options(Shape):
     disk_speed: int | None
     tflops: float | None
     network_speed: int | None
+    link_speed: int | None
 
     @property
     def local_ranks(self) -> int:
@@ -59,6 +60,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
     add("--disk-speed", metavar="SIZE", type=_speed, help="a second, of a host's drives: 6GB")
     add("--tflops", metavar="X", type=_tflops, help="that a GPU, or a host's cores, really reach")
     add("--network-speed", metavar="SIZE", type=_speed, help="a second, that each rank can send")
+    add("--link-speed", metavar="SIZE", type=_speed, help="a second, to a GPU (default: 50GB)")
 
     options = Options(**vars(parser.parse_args(arguments)))
     if options.ranks % options.local_ranks:

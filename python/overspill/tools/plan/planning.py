@@ -6,6 +6,7 @@ import torch
 
 from overspill import _native
 from overspill.config import Config
+from overspill.core.cache.budget import usual_bytes
 from overspill.core.device import choose_device
 from overspill.finetune.costs.capacity import scratch_drives
 from overspill.finetune.costs.subject import Batches, Subject
@@ -33,7 +34,8 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
     sizes = config.batch_sizes(options.ranks)
     assert sizes.micro is not None
     batches = Batches(sizes.micro * length, length, sizes.accumulation)
-    gpu_budget = _device_budget(config, subject, notes) if on_gpu else None
+    activation_bytes = subject.activations(batches).in_memory(on_disk=on_disk)
+    gpu_budget = _device_budget(config, subject, activation_bytes, notes) if on_gpu else None
     job = subject.job(batches, options.ranks, options.local_ranks, gpu_budget, on_disk)
     job.memory_bytes = _budget(job, config, notes)
     store = subject.plan_store(job, batches)
@@ -46,7 +48,6 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
     if store.disk_bytes and not options.disk_speed:
         _check_room(config, store.disk_bytes, notes)
 
-    activation_bytes = subject.activations(batches).in_memory(on_disk=on_disk)
     if activation_bytes > _LARGE_ACTIVATION_BYTES:
         cure = "" if recomputes else "add --gradient-checkpointing, or "
         notes.append(
@@ -79,6 +80,11 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
         "disk_seconds": time.disk_seconds,
         "compute_seconds": time.compute_seconds,
         "network_seconds": time.network_seconds,
+        "gpu_state_bytes": store.gpu_bytes,
+        "link_bytes_per_step": round(step.uploaded_bytes + step.downloaded_bytes) * job.on_gpu,
+        "link_seconds": time.link_seconds,
+        "host_seconds": time.host_seconds,
+        "gpu_seconds": time.gpu_seconds,
         "read_bytes_per_second": speeds.read_bytes_per_second or None,
         "update_bytes_per_second": speeds.update_bytes_per_second or None,
         "tokens_to_hide_disk": time.tokens_to_hide_disk,
@@ -88,11 +94,13 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
     }
 
 
-def _device_budget(config: Config, subject: Subject, notes: list[str]) -> int:
+def _device_budget(
+    config: Config, subject: Subject, activation_bytes: int, notes: list[str]
+) -> int:
     least = _native.least_cache_bytes(subject.largest_bytes)
     budget = config.device_memory_bytes
     if budget is None and torch.cuda.is_available():
-        budget = max(least, choose_device("cuda").free_bytes() // 4)
+        budget = max(least, usual_bytes(choose_device("cuda").free_bytes(), activation_bytes))
     elif budget is None:
         budget = least
         notes.append(

@@ -11,6 +11,7 @@ from overspill.core.store import Settings
 from overspill.finetune.costs.probes import Prober, busy_cores, loopback_bytes_per_core_second
 from overspill.finetune.costs.speeds import (
     ASSUMED_NETWORK_BYTES_PER_SECOND,
+    assume_gpu_speeds,
     flops_per_token,
     pass_seconds,
     time_passes,
@@ -53,6 +54,7 @@ def find_speeds(
         speeds.forward_seconds = forward * job.tokens
         speeds.backward_seconds = backward * job.tokens
         speeds.memory_bytes_per_second = _ASSUMED_MEMORY_BYTES_PER_SECOND
+        assume_gpu_speeds(speeds, job)
     else:
         small = {"memory": "64MiB", "device": config.device, "paths": config.paths or None}
         seconds_per_use = prober.seconds_per_paged_use(load_config({"overspill": small}))
@@ -60,6 +62,7 @@ def find_speeds(
         # The time for a token is that in a large batch, such as one that would hide the disk.
         large = max(job.tokens, _LARGE_BATCH_TOKENS)
         forward, backward = (each / large for each in pass_seconds(prober, subject, large, length))
+    speeds.link_bytes_per_second = options.link_speed or speeds.link_bytes_per_second
     sharers = 1 if job.on_gpu else job.local_ranks  # ranks that divide the timed cores
     speeds.forward_seconds *= sharers
     speeds.backward_seconds *= sharers

@@ -42,6 +42,9 @@ def _rows(plan: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     yield "Disk space", size("disk"), remark
     yield "Read in a step", format_size(plan["read_bytes_per_step"]), ""
     yield "Written in a step", format_size(plan["written_bytes_per_step"]), ""
+    if plan["device"] == "cuda":
+        remark = f"for each GPU, on which {size('gpu_state')} of the state stay"
+        yield "Copied in a step", format_size(plan["link_bytes_per_step"]), remark
     if plan["ranks"] > 1:
         remark = f"by each rank, in {_time(plan['network_seconds'])}"
         yield "Sent in a step", format_size(plan["sent_bytes_per_step"]), remark
@@ -50,6 +53,10 @@ def _rows(plan: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     disk, compute = _time(plan["disk_seconds"]), _time(plan["compute_seconds"])
     remark = f"alone, the disk takes {disk} and the arithmetic {compute}"
     yield "Time of a step", _time(seconds), remark
+    if plan["device"] == "cuda":
+        link, host = _time(plan["link_seconds"]), _time(plan["host_seconds"])
+        remark = f"of that time; alone, the link takes {link} and the host {host}"
+        yield "The GPU works for", f"{plan['gpu_seconds'] / seconds:.0%}", remark
     yield "Tokens a second", _three_digits(plan["tokens_per_step"] / seconds), ""
     remark = f"a step, or {plan['micro_batches_to_hide_disk']:,} interleaved micro-batches"
     remark = remark if hiding else "nothing spills"

@@ -1,0 +1,108 @@
+"""Updates weights on the GPU, many in one call, with temporaries of bounded size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from overspill import _native
+from overspill.core.cache import halves
+from overspill.core.cache.device_cache import CachedTensor, DeviceCache
+from overspill.core.cache.rules import RULES
+from overspill.core.torch_internals import list_product
+
+_MOST_ELEMENTS = 1 << 26
+_LEAST_ELEMENTS = 1 << 16
+BYTES_FOR_AN_ELEMENT = 32  # of temporaries, at most
+
+
+class Update(NamedTuple):
+    weight: CachedTensor
+    remainder: CachedTensor | None
+    gradient: CachedTensor
+    moments: Sequence[CachedTensor]
+
+
+class Terms(NamedTuple):
+    """Updates with equal terms can share a call."""
+
+    rule: _native.UpdateRule  # for the hyperparameters, since its other fields change
+    step: int
+    gradient_scale: float
+    weight_type: torch.dtype
+
+
+def batch_elements(window_bytes: int) -> int:
+    elements = min(window_bytes // BYTES_FOR_AN_ELEMENT, _MOST_ELEMENTS)
+    return max(1, elements // _LEAST_ELEMENTS) * _LEAST_ELEMENTS
+
+
+class Batch:
+    """An operand that has no room to stay passes through in pieces. That is slow, but gives the
+    same bits, so the GPU's free memory changes no result."""
+
+    def __init__(
+        self,
+        cache: DeviceCache,
+        terms: Terms,
+        resident: Callable[[CachedTensor, bool], torch.Tensor | None],
+    ) -> None:
+        """`resident(tensor, writes)` gives a tensor's values, if it can stay."""
+        self._cache, self._terms, self._resident = cache, terms, resident
+        self._settings: dict[str, Any] = terms.rule.settings
+        self._limit = batch_elements(cache.memory.window.size_bytes)
+        self._pieces: list[list[torch.Tensor]] = []  # the gradient, the weight, and the others
+        self._downloads: list[tuple[CachedTensor, int, torch.Tensor]] = []
+        self._count = 0
+
+    def add(self, update: Update) -> None:
+        weight, remainder, gradient, moments = update
+        operands = [gradient, weight, *filter(None, [remainder]), *moments]
+        for begin in range(0, weight.count, self._limit):
+            end = min(begin + self._limit, weight.count)
+            if self._count + end - begin > self._limit:
+                self.run()
+            self._pieces.append([self._piece(x, begin, end, x is not gradient) for x in operands])
+            self._count += end - begin
+
+    def run(self) -> None:
+        if not self._pieces:
+            return
+        gradients, weights, *moments = map(list, zip(*self._pieces, strict=True))
+        self._pieces, self._count = [], 0
+        terms, masters = self._terms, weights
+        if weights[0].itemsize == 2:
+            lows = [x.view(torch.int16) if x.itemsize == 2 else x for x in moments.pop(0)]
+            masters = list(map(halves.joined, weights, lows))
+            gradients = [each.float() for each in gradients]
+        if terms.gradient_scale != 1:
+            gradients = list(list_product(gradients, terms.gradient_scale))
+        RULES[terms.rule.algorithm](self._settings, terms.step, masters, gradients, moments)
+        if masters is not weights:
+            for three in zip(masters, weights, lows, strict=True):
+                halves.split_into(*three)
+        self._write_back()
+
+    def _piece(self, tensor: CachedTensor, begin: int, end: int, writes: bool) -> torch.Tensor:
+        if (values := self._resident(tensor, writes)) is not None:
+            return values if end - begin == tensor.count else values[begin:end]
+        cache, offset = self._cache, begin * tensor.dtype.itemsize
+        piece = torch.empty(end - begin, dtype=tensor.dtype, device=cache.device.torch_device)
+        after = [cache.device.mark()]
+        event = cache.copier.upload(piece.view(torch.uint8), cache.stored(tensor), offset, after)
+        cache.copier.stalls.follow([event])
+        if writes:
+            self._downloads.append((tensor, offset, piece.view(torch.uint8)))
+        return piece
+
+    def _write_back(self) -> None:
+        cache, downloads, self._downloads = self._cache, self._downloads, []
+        after = [cache.device.mark()] if downloads else []
+        for tensor, offset, piece in downloads:
+            assert tensor.stored is not None
+            cache.note_change(tensor)
+            cache.copier.stalls.follow([cache.copier.download(tensor.stored, offset, piece, after)])
+        for tensor, _, _ in downloads:  # another rank may ask the engine for a shard at any time
+            cache.stored(tensor)

@@ -157,6 +157,8 @@ RUNS = (
     Run("8B-ram-16k", "deepspeed", 140),
     Run("8B-ram-4k", "pytorch", 15),
     Run("8B-ram-16k", "pytorch", 25),
+    Run("8B-ram-8x4k", "deepspeed", 200),
+    Run("8B-ram-8x4k", "pytorch", 35),
 )
 
 

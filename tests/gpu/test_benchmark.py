@@ -50,7 +50,8 @@ def test_the_models_have_the_published_sizes():
 
 def test_on_an_h100_overspill_and_fsdp2_fit_every_case():
     refused = {str(run) for run in cases.RUNS if obstacles(run, H100)[0]}
-    assert refused == {f"8B-ram-{n}/{s}" for n in ("4k", "16k") for s in ("pytorch", "deepspeed")}
+    sizes = ("4k", "16k", "8x4k")
+    assert refused == {f"8B-ram-{n}/{s}" for n in sizes for s in ("pytorch", "deepspeed")}
 
 
 def test_what_does_not_fit_gets_its_arithmetic():

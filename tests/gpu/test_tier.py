@@ -22,7 +22,7 @@ from overspill.finetune.costs.subject import Batches, Subject
 
 MIB = 1 << 20
 # For the wide Llama in fp32: room for nothing, the weights, the gradients, some state, and all.
-BUDGETS = ["4MiB", "15MiB", "21MiB", "32MiB", "64MiB"]
+BUDGETS = ["4MiB", "15MiB", "17MiB", "29MiB", "64MiB"]
 
 
 def wide(**options):
@@ -45,7 +45,7 @@ def copied(model, work):
 def test_every_share_of_the_state_gives_pytorchs_numbers(budget, tied, tmp_path):
     plain, paged = twins(wide(tie_word_embeddings=tied), tmp_path, device_memory=budget)
     assert_trains_alike(plain, paged, steps=4, micro_steps=2)
-    expected = {None: {True}, "64MiB": {True}, "32MiB": {True, False}}.get(budget, {False})
+    expected = {None: {True}, "64MiB": {True}, "29MiB": {True, False}}.get(budget, {False})
     assert set(on_gpu(paged)) == expected
     stats = overspill.stats(paged)
     assert stats["stage_peak_bytes"] <= stats["device_memory_budget_bytes"]
@@ -148,7 +148,7 @@ def steps_of(engine, first, count=2):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("budget", [None, "20MiB", "32MiB"])
+@pytest.mark.parametrize("budget", [None, "17MiB", "29MiB"])
 @pytest.mark.parametrize("wait", [True, False])
 def test_a_resume_is_exact(wait, budget, precision, tmp_path):
     engine = engine_for(tmp_path, precision, device_memory=budget)
@@ -201,6 +201,36 @@ def test_the_default_gives_memory_back_and_changes_no_bit(dtype, panel, tmp_path
 
     (none, expected), (some, found) = run(0), run(44 * MIB)
     assert none == 0 < some
+    assert_identical(found, expected)
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("budget", [None, "56MiB"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_on_a_full_gpu_is_whole_or_can_be_taken_again(dtype, budget, panel, tmp_path):
+    def run(free_sizes):
+        gc.collect()
+        panel.total_bytes = panel.allocated_bytes + 64 * MIB
+        config = roomy(tmp_path, device_memory=budget)
+        model = overspill.spill(mlp(width=256, depth=24).to(dtype), config)
+        optimizer, failures = overspill.AdamW(model.parameters(), **ADAMW), 0
+        for free_bytes in free_sizes:
+            model(torch.ones(4, 256, dtype=dtype, device="cuda")).float().square().mean().backward()
+            size_bytes = max(0, panel.total_bytes - panel.allocated_bytes - free_bytes)
+            ballast = [torch.empty(size_bytes, dtype=torch.uint8, device="cuda")]
+            try:
+                optimizer.step()
+            except torch.OutOfMemoryError:
+                failures += 1
+                ballast.clear()
+                optimizer.step()
+            ballast.clear()
+            optimizer.zero_grad()
+        return failures, [masters.read(each).cpu() for each in model.parameters()]
+
+    free_sizes = [3 * MIB, 100_000, 400_000, MIB, 3 * MIB]
+    (none, expected), (some, found) = run([64 * MIB] * 5), run(free_sizes)
+    assert none == 0 < some <= 3
     assert_identical(found, expected)
 
 

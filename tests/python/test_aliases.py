@@ -5,6 +5,7 @@ import ctypes
 import gc
 import mmap
 import pickle
+import time
 import weakref
 from multiprocessing.reduction import ForkingPickler
 
@@ -393,7 +394,10 @@ def test_a_spawned_worker_gets_a_model_without_its_values(page):
 
     model = mlp()
     model[0].bias = Tagged(torch.zeros(64))
-    written = overspill.stats(page(model))["bytes_written"]
+    page(model)
+    while (stats := overspill.stats(model))["pending_tasks"]:
+        time.sleep(0.001)
+    written = stats["bytes_written"]
     received = pickle.loads(ForkingPickler.dumps(model))
     assert [(p.shape, p.dtype) for p in received.state_dict().values()] == [
         (p.shape, p.dtype) for p in model.parameters()

@@ -32,6 +32,7 @@ _LOOP_METHODS = (
     "_init_training_state",
     "_load_rng_state",
     "_maybe_log_save_evaluate",
+    "_prepare_inputs",
     "_run_epoch",
 )
 # For our trainer and our accelerator, by module or `module:class`. DEFINED names are attributes of

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from overspill.core.torch_internals import list_product
 _MOST_ELEMENTS = 1 << 26
 _LEAST_ELEMENTS = 1 << 16
 BYTES_FOR_AN_ELEMENT = 32  # of temporaries, at most
+Residents = dict[CachedTensor, torch.Tensor | None]  # None for a tensor that cannot stay
 
 
 class Update(NamedTuple):
@@ -23,6 +24,10 @@ class Update(NamedTuple):
     remainder: CachedTensor | None
     gradient: CachedTensor
     moments: Sequence[CachedTensor]
+
+    @property
+    def operands(self) -> list[CachedTensor]:
+        return [self.gradient, self.weight, *filter(None, [self.remainder]), *self.moments]
 
 
 class Terms(NamedTuple):
@@ -39,27 +44,36 @@ def batch_elements(window_bytes: int) -> int:
     return max(1, elements // _LEAST_ELEMENTS) * _LEAST_ELEMENTS
 
 
+def hold_room(cache: DeviceCache, count: int) -> tuple[int, torch.Tensor]:
+    """The elements of the largest batch whose temporaries fit now, and an allocation of that room.
+    `count` is of all the weights to update."""
+    elements = batch_elements(cache.memory.window.size_bytes)
+    while True:
+        size_bytes = min(elements, count) * BYTES_FOR_AN_ELEMENT
+        try:
+            return elements, torch.empty(
+                size_bytes, dtype=torch.uint8, device=cache.device.torch_device
+            )
+        except torch.OutOfMemoryError:
+            if min(elements, count) <= _LEAST_ELEMENTS:
+                raise
+            elements = batch_elements(size_bytes // 2)
+
+
 class Batch:
     """An operand that has no room to stay passes through in pieces. That is slow, but gives the
     same bits, so the GPU's free memory changes no result."""
 
-    def __init__(
-        self,
-        cache: DeviceCache,
-        terms: Terms,
-        resident: Callable[[CachedTensor, bool], torch.Tensor | None],
-    ) -> None:
-        """`resident(tensor, writes)` gives a tensor's values, if it can stay."""
-        self._cache, self._terms, self._resident = cache, terms, resident
+    def __init__(self, cache: DeviceCache, terms: Terms, residents: Residents, limit: int) -> None:
+        """`limit` is the most elements in one call."""
+        self._cache, self._terms, self._residents, self._limit = cache, terms, residents, limit
         self._settings: dict[str, Any] = terms.rule.settings
-        self._limit = batch_elements(cache.memory.window.size_bytes)
         self._pieces: list[list[torch.Tensor]] = []  # the gradient, the weight, and the others
         self._downloads: list[tuple[CachedTensor, int, torch.Tensor]] = []
         self._count = 0
 
     def add(self, update: Update) -> None:
-        weight, remainder, gradient, moments = update
-        operands = [gradient, weight, *filter(None, [remainder]), *moments]
+        weight, gradient, operands = update.weight, update.gradient, update.operands
         for begin in range(0, weight.count, self._limit):
             end = min(begin + self._limit, weight.count)
             if self._count + end - begin > self._limit:
@@ -86,7 +100,7 @@ class Batch:
         self._write_back()
 
     def _piece(self, tensor: CachedTensor, begin: int, end: int, writes: bool) -> torch.Tensor:
-        if (values := self._resident(tensor, writes)) is not None:
+        if (values := self._residents[tensor]) is not None:
             return values if end - begin == tensor.count else values[begin:end]
         cache, offset = self._cache, begin * tensor.dtype.itemsize
         piece = torch.empty(end - begin, dtype=tensor.dtype, device=cache.device.torch_device)

@@ -38,6 +38,10 @@ class UpdatingCache(DeviceCache, ABC):
         elements = updates.batch_elements(self.memory.window.size_bytes)
         self.make_room(elements * updates.BYTES_FOR_AN_ELEMENT)
 
+    def require_room_for_updates(self, count: int) -> None:
+        """Raises OutOfMemoryError while the step can still be taken again."""
+        updates.hold_room(self, count)
+
     def run_updates(self) -> None:
         """Queues the GPU's updates. Any use of a tensor would do that too."""
         with self.lock:
@@ -101,12 +105,25 @@ class UpdatingCache(DeviceCache, ABC):
         for terms, update in due:
             by_terms.setdefault(terms, []).append(update)
         try:
+            # New residents must not take the room of the temporaries.
+            limit, room = updates.hold_room(self, sum(each.weight.count for _, each in due))
+            residents = {
+                tensor: self._resident_values(tensor, tensor is not update.gradient)
+                for _, update in due
+                for tensor in update.operands
+            }
+            del room
             for terms, alike in by_terms.items():
-                batch = updates.Batch(self, terms, self._resident_values)
+                batch = updates.Batch(self, terms, residents, limit)
                 for update in alike:
                     batch.add(update)
                     update.gradient.consume()
                 batch.run()
+        except torch.OutOfMemoryError as error:  # a loop that catches this type would try again
+            raise _native.Error(
+                "The GPU ran out of memory in the middle of an update, so only some weights have "
+                "taken this step. Lower `device_memory`, and go on from a checkpoint."
+            ) from error
         finally:
             operands, self._operands, event = self._operands, {}, self.device.mark()
             for buffer, writes in operands.items():

@@ -142,6 +142,8 @@ class PagedOptimizer(torch.optim.Optimizer):
         for update in updates:
             update.prepare(self, self.kernel, latest.get(id(update.parameter)))
             latest[id(update.parameter)] = update
+        if caches:
+            placing.require_room(update.parameter for update in updates)
         checks = (check for update in updates for check in update.operand_checks())
         job.sharding.reshard("the update in step()", checks)
         with sharding.updating_shards(job.group):

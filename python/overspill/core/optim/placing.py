@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from overspill.core.cache.buffers import aligned
 from overspill.core.cache.device_cache import CachedTensor
 from overspill.core.cache.rules import RULES
 from overspill.core.cache.tier import Family, Wish
-from overspill.core.cache.updating_cache import UpdatingCache
+from overspill.core.cache.updating_cache import UpdatingCache, is_updated_on_gpu
 from overspill.core.paging import PagedTensor, View, storage_of
 from overspill.core.paging.storage import moment_dtype, remainder_dtype
 
@@ -33,6 +35,16 @@ def place_updates(optimizer: Any) -> list[UpdatingCache]:
             cache.place_updates(own)
         cache.make_room_for_updates()
     return list(wishes)
+
+
+def require_room(weights: Iterable[PagedTensor]) -> None:
+    """For the temporaries of these weights' updates, as the last thing before a step."""
+    counts: Counter[UpdatingCache] = Counter()
+    for storage in map(storage_of, weights):
+        if isinstance(cache := storage.runtime.cache, UpdatingCache):
+            counts[cache] += storage.stored.count * is_updated_on_gpu(storage.stored)
+    for cache, count in counts.items():
+        cache.require_room_for_updates(count)
 
 
 def _wish_of(weight: PagedTensor, family: Family, moments: int) -> Wish:

@@ -31,7 +31,7 @@ _BACKWARD_POSITION = 1 << 60
 _LEAST_BUCKET_BYTES = 256 << 10
 IN_FLIGHT = (
     "A gradient was used while the ranks are averaging it. Use it in its own parameter's hook, or "
-    "after backward()."
+    "after backward(), and give each parameter a `.grad` of its own."
 )
 
 

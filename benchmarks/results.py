@@ -68,7 +68,7 @@ def take_turns(
     return seconds
 
 
-def check_losses(first: Trainer, *others: Trainer) -> None:
+def check_losses(first: Trainer, *others: Trainer, tolerance: float = _LOSS_TOLERANCE) -> None:
     """Raises unless the systems have trained alike, for as many steps as each has taken."""
     expected = [step.loss for step in first.steps]
     if not expected[1] < expected[0] * (1 - 2 * _LOSS_TOLERANCE):
@@ -76,7 +76,7 @@ def check_losses(first: Trainer, *others: Trainer) -> None:
     for other in others:
         losses = [step.loss for step in other.steps]
         pairs = zip(losses, expected, strict=False)
-        if not all(math.isclose(a, b, rel_tol=_LOSS_TOLERANCE) for a, b in pairs):
+        if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in pairs):
             raise RuntimeError(
                 f"The losses differ.\n{first.workload}: {expected}\n{other.workload}: {losses}"
             )

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import accumulation
 import aio_handle
+import compact
 import drive
 import fake_gpu
 import gpu
@@ -58,6 +59,9 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "activations": scale.activations,
     "accumulation-bytes": accumulation.traffic_and_memory,
     "accumulation": accumulation.beside_peers,
+    "8bit-bytes": compact.traffic,
+    "8bit-deepspeed": compact.beside_deepspeed,
+    "7B": compact.seven_billion,
     "plan": planning.beside_real_runs,
     "tune": planning.tuned_beside_defaults,
     "soak": soak.stays_flat,
@@ -67,6 +71,7 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "aio-handle": aio_handle.beside_deepspeed,
     "saving": saving.beside_peers,
     "kernel": kernel.beside_other_kernels,
+    "8bit-kernel": compact.beside_other_kernels,
 }
 
 

@@ -101,6 +101,8 @@ def _overspill(workload: Workload) -> System:
     if workload.ranks > 1:
         _join(workload)
     config = {**_common_config(workload), "overspill": section}
+    if workload.optimizer != "AdamW":
+        config["optimizer"] = {"type": workload.optimizer, "params": {"lr": ADAMW["lr"]}}
     if workload.saved:
         model = overspill.from_pretrained(workload.saved, config=config).train()
         if workload.checkpointing:

@@ -22,6 +22,13 @@ LLAMAS: dict[str, dict[str, int]] = {
         "num_hidden_layers": 26,
         "vocab_size": 8000,
     },
+    "7B": {
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 34,
+        "vocab_size": 32000,
+    },
 }
 ADAMW: dict[str, Any] = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 CLIP_NORM = 1.0
@@ -43,6 +50,7 @@ class Workload:
     # For Overspill alone.
     saved: str | None = None  # a folder to load the model from
     lora: int | None = None
+    optimizer: str = "AdamW"
     dpo: bool = False  # with a reference model
     tuning: dict[str, Any] | None = None  # more keys for its section
 

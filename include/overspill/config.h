@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -40,7 +41,11 @@ struct BatchConfig {
 };
 
 struct OptimizerConfig {
+  std::string name;  // a kernel's, "Adafactor" or "Muon"
+  // For the last two it is an AdamW's, with their `lr` and `weight_decay`. Muon gives it to the
+  // weights that are not hidden matrices.
   UpdateRule rule;
+  std::map<std::string, double> options;  // Muon's: momentum, and muon_lr and adam_lr if given
   bool lr_given = false;
   bool spares_biases_and_norms = false;  // from the weight decay
 };
@@ -53,6 +58,7 @@ struct Config {
   std::optional<int64_t> io_depth;
   std::optional<int64_t> io_threads;
   std::optional<bool> activations_on_disk;
+  std::optional<bool> has_8bit_state;   // `optimizer_state`
   std::optional<bool> interleaves;      // `accumulation`; none for `auto`
   std::optional<std::string> timeline;  // a file
   std::optional<std::string> device;    // "auto", "cpu" or "cuda"

@@ -15,10 +15,12 @@ namespace overspill {
 // A Format must outlive the tensors that have it.
 struct Format {
   // `count` is a multiple of 64 and of `block_elements`. No pointer is aligned beyond its
-  // element's size. `weights` is used only by a format with `remainder_of`.
+  // element's size. `weights` is used only by a format with `remainder_of`. `step` is
+  // the update's, for a format that rounds with noise.
   using Decode = void (*)(const std::byte* blocks, const std::byte* weights, float* values,
                           size_t count);
-  using Encode = void (*)(const float* values, std::byte* blocks, std::byte* weights, size_t count);
+  using Encode = void (*)(const float* values, std::byte* blocks, std::byte* weights, size_t count,
+                          uint32_t step);
 
   // A partly filled block takes its full size.
   [[nodiscard]] constexpr uint64_t size_bytes(uint64_t count) const {

@@ -9,7 +9,7 @@
 
 namespace overspill {
 
-inline constexpr uint64_t kFormatVersion = 1;
+inline constexpr uint64_t kFormatVersion = 2;
 
 struct TensorInfo {
   // These throw CheckpointError for an unknown type, or a size past 2^60.
@@ -42,9 +42,9 @@ struct FileRecord {
 };
 
 struct Manifest {
-  uint64_t version = kFormatVersion;
-  std::string tag;      // that it was saved under
-  uint64_t serial = 0;  // counts the saves into its folder
+  uint64_t version = 1;  // the lowest whose readers understand its tensors
+  std::string tag;       // that it was saved under
+  uint64_t serial = 0;   // counts the saves into its folder
   bool latest = true;
   int64_t step = 0;
   std::string saved_at;

@@ -60,6 +60,8 @@ class Meter {
   [[nodiscard]] std::string describe_limit(double flops_per_second,
                                            uint64_t micro_batches = 1) const;
 
+  [[nodiscard]] uint64_t written_in_last_step() const;
+
   // `io_time` is the part of the wait during which a drive worked.
   void count_wait(Clock::time_point start, Clock::time_point end, Clock::duration io_time);
 
@@ -80,6 +82,7 @@ class Meter {
     double flops = 0;
     double tokens = 0;
     uint64_t backward_passes = 0;
+    uint64_t written_at_start = 0;
     // Of the pass that has the least arithmetic to set against its I/O.
     double io_seconds_per_flop_per_token = 0;
   };

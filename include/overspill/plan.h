@@ -18,6 +18,9 @@ struct PlannedWeight {
   uint64_t count = 0;
   DType type = DType::kFloat32;
   std::optional<DType> gradient_type;  // none for a frozen weight
+  size_t moments = 2;
+  bool has_8bit_state = false;  // for Adam's first two moments
+  bool is_eager = false;        // updated inside step(), so the forward pass reads it again
 };
 
 enum class UseKind : uint8_t {
@@ -35,8 +38,7 @@ struct PlannedUse {
 struct PlannedJob {
   std::vector<PlannedWeight> weights;  // in the order in which they are loaded
   std::vector<PlannedUse> uses;        // in a forward pass
-  size_t moments = 2;
-  uint64_t tokens = 1;  // in one rank's micro-batch
+  uint64_t tokens = 1;                 // in one rank's micro-batch
   uint64_t accumulation = 1;
   size_t ranks = 1;
   size_t local_ranks = 1;  // the ranks that share a host's memory and drives

@@ -17,7 +17,7 @@ struct Shard {
 
 // The length of a full shard: an even part, rounded up to a multiple of 16. `ranks` is above 0.
 constexpr uint64_t shard_length(uint64_t count, size_t ranks) {
-  constexpr uint64_t kMultiple = 16;
+  constexpr uint64_t kMultiple = 64;  // whole blocks of 8-bit state
   const uint64_t share = (count + ranks - 1) / ranks;
   return (share + kMultiple - 1) / kMultiple * kMultiple;
 }

@@ -19,11 +19,14 @@ if TYPE_CHECKING:
     from overspill.deepspeed.initializing import add_config_arguments, initialize
     from overspill.pytorch import (
         SGD,
+        Adafactor,
         Adagrad,
         Adam,
         AdamW,
+        AdamW8bit,
         DataLoader,
         Lion,
+        Muon,
         accumulate,
         check_training,
         load_checkpoint,
@@ -34,15 +37,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamW8bit",
     "CheckpointError",
     "ConfigError",
     "DataLoader",
     "Engine",
     "Error",
     "Lion",
+    "Muon",
     "RankError",
     "StorageError",
     "accumulate",

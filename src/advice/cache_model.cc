@@ -15,10 +15,12 @@ class CacheModel {
         passes_in_step_(2 * micro_steps),
         places_(gpu_places_of(job).by_weight) {
     residency_.resize(areas);
-    for (const auto& [count, type, gradient_type] : job.weights) {
+    for (const PlannedWeight& weight : job.weights) {
+      const auto& gradient_type = weight.gradient_type;
       const uint64_t key = weights_.size() + 1;
-      residency_.add(weights_.emplace_back(count * element_bytes(type), Role::kWeight, key));
-      gradients_.emplace_back(gradient_type ? count * element_bytes(*gradient_type) : 0,
+      residency_.add(
+          weights_.emplace_back(weight.count * element_bytes(weight.type), Role::kWeight, key));
+      gradients_.emplace_back(gradient_type ? weight.count * element_bytes(*gradient_type) : 0,
                               Role::kGradient, key | kGradientKeyBit);
       if (places_[key - 1].has_weight) residency_.make_resident(weights_.back());
     }

@@ -39,6 +39,7 @@ struct Parameter {
   ModelTensor gradient;
   ModelTensor carry;
   std::deque<ModelTensor> state;
+  bool is_eager = false;
   bool has_pending_update = false;
 };
 
@@ -48,6 +49,7 @@ class EngineModel {
     residency_.resize(layout.areas());
     for (const PlannedWeight& weight : job.weights) {
       Parameter& added = parameters_.emplace_back(stored_shard(job, weight), parameters_.size());
+      added.is_eager = weight.is_eager;
       if (added.gradient.room_bytes > 0) residency_.mark_trained(added.weight);
       residency_.make_resident(added.weight);
       for (Tenant* each : {&added.weight, &added.gradient, &added.carry}) residency_.add(*each);
@@ -173,6 +175,11 @@ class EngineModel {
       for (ModelTensor& tensor : parameter.state) residency_.make_resident(tensor);
     }
     has_state_ = true;
+    for (Parameter& parameter : parameters_) {
+      if (!parameter.is_eager || !parameter.has_pending_update) continue;
+      update(parameter);
+      if (parameter.weight.placed() && !parameter.weight.resident()) drop(parameter.weight);
+    }
     fetch_ahead();
   }
 

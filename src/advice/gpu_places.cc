@@ -13,9 +13,9 @@ BytesByKind needs_of(const PlannedJob& job, const PlannedWeight& weight) {
   if (!weight.gradient_type) return {whole_bytes, 0, 0, 0, 0};
   const WeightShard shard = stored_shard(job, weight);
   const bool is_sharded = job.ranks > 1;  // no update writes the whole weight then
+  const uint64_t state_bytes = std::reduce(shard.state_bytes.begin(), shard.state_bytes.end());
   return {is_sharded ? whole_bytes : 0, is_sharded ? shard.weight_bytes : whole_bytes,
-          shard.gradient_bytes, std::reduce(shard.state_bytes.begin(), shard.state_bytes.end()),
-          shard.carry_bytes};
+          shard.gradient_bytes, state_bytes, shard.carry_bytes};
 }
 
 }  // namespace
@@ -29,6 +29,11 @@ GpuPlaces gpu_places_of(const PlannedJob& job) {
     for (size_t kind = 0; kind < total.size(); ++kind) total.at(kind) += needs.at(kind);
   }
   BytesByKind left = share_device(job.device_resident_bytes, total);
+  // Where a weight is updated does not depend on the carries. The state that they push out of the
+  // GPU crosses the link once a step, which is left out here.
+  const auto states = static_cast<size_t>(Kind::kState);
+  total[static_cast<size_t>(Kind::kCarry)] = 0;
+  left[states] = share_device(job.device_resident_bytes, total)[states];
   const auto gradients = static_cast<size_t>(Kind::kGradient);
   const bool has_all_gradients = left[gradients] == total[gradients];
 
@@ -47,7 +52,7 @@ GpuPlaces gpu_places_of(const PlannedJob& job) {
     const bool has_trained = take(Kind::kTrained);
     place.has_weight = has_whole && (has_trained || job.ranks > 1);
     if (!job.weights[i].gradient_type) continue;
-    place.has_state = has_all_gradients && take(Kind::kState);
+    place.has_state = has_all_gradients && !job.weights[i].is_eager && take(Kind::kState);
     place.has_gradient = (place.has_state || job.ranks == 1) && take(Kind::kGradient);
     place.has_carry = take(Kind::kCarry);
     const auto [frozen, trained, gradient, state, carry] = needs;

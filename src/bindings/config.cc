@@ -1,6 +1,7 @@
 #include "overspill/config.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -69,6 +70,8 @@ void bind_parts(nb::module_& module) {
   // The rule is copied, so that a caller's edits never reach the config.
   nb::class_<OptimizerConfig>(module, "OptimizerConfig")
       .def_prop_ro("rule", [](const OptimizerConfig& config) { return config.rule; })
+      .def_ro("name", &OptimizerConfig::name)
+      .def_ro("options", &OptimizerConfig::options)
       .def_ro("lr_given", &OptimizerConfig::lr_given)
       .def_ro("spares_biases_and_norms", &OptimizerConfig::spares_biases_and_norms);
 }
@@ -86,6 +89,7 @@ void bind_config(nb::module_& module) {
       .def_ro("io_depth", &Config::io_depth)
       .def_ro("io_threads", &Config::io_threads)
       .def_ro("activations_on_disk", &Config::activations_on_disk)
+      .def_ro("has_8bit_state", &Config::has_8bit_state)
       .def_ro("interleaves", &Config::interleaves)
       .def_ro("timeline", &Config::timeline)
       .def_ro("device", &Config::device)

@@ -164,6 +164,7 @@ void bind_meter(nb::module_& module) {
                    })
       .def("flush_timeline", &Meter::flush_timeline)
       .def("disk_became_the_limit", &Meter::disk_became_the_limit)
+      .def("written_in_last_step", &Meter::written_in_last_step)
       .def("describe_limit", &Meter::describe_limit, "flops_per_second"_a, "micro_batches"_a = 1);
 }
 
@@ -254,6 +255,12 @@ void bind_engine(nb::module_& module) {
             return TensorHandle{self.create_state(type, count)};
           },
           "type"_a, "count"_a, ReleaseGil())
+      .def(
+          "create_coded",
+          [](Engine& self, const Format& format, uint64_t count) {
+            return TensorHandle{self.create_state(format, count)};
+          },
+          "format"_a, "count"_a, ReleaseGil())
       .def(
           "create_gradient",
           [](Engine& self, const TensorHandle& weight, DType type, uint64_t count) {

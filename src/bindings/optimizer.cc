@@ -9,6 +9,7 @@
 
 #include "bindings/bindings.h"
 #include "overspill/error.h"
+#include "overspill/format.h"
 #include "overspill/size.h"
 
 namespace nb = nanobind;
@@ -122,6 +123,12 @@ void bind_optimizer(nb::module_& module) {
                             factor);
       },
       "dtype"_a, "sum"_a.noconvert(), "carry"_a.noconvert(), "part"_a, "factor"_a, ReleaseGil());
+  nb::class_<Format>(module, "Format")
+      .def_ro("name", &Format::name)
+      .def_ro("block_elements", &Format::block_elements)
+      .def_ro("block_bytes", &Format::block_bytes)
+      .def("size_bytes", &Format::size_bytes, "count"_a);
+  module.def("find_format", &find_format, "name"_a, nb::rv_policy::reference);
   module.def("moment_count", &moment_count, "rule"_a);
   module.def("moment_type", &moment_type, "dtype"_a);
   module.def("remainder_type", &remainder_type, "dtype"_a);

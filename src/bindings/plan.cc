@@ -16,8 +16,9 @@ namespace {
 
 void bind_planned_job(nb::module_& module) {
   nb::class_<PlannedWeight>(module, "PlannedWeight")
-      .def(nb::init<uint64_t, DType, std::optional<DType>>(), "count"_a, "type"_a,
-           "gradient_type"_a.none());
+      .def(nb::init<uint64_t, DType, std::optional<DType>, size_t, bool, bool>(), "count"_a,
+           "type"_a, "gradient_type"_a.none(), "moments"_a = 2, "has_8bit_state"_a = false,
+           "is_eager"_a = false);
   nb::enum_<UseKind>(module, "UseKind")
       .value("FACTOR", UseKind::kFactor)
       .value("TERM", UseKind::kTerm)
@@ -31,7 +32,6 @@ void bind_planned_job(nb::module_& module) {
       .def_rw("uses", &PlannedJob::uses)
       .def_rw("is_interleaved", &PlannedJob::is_interleaved)
       .def_rw("wished_window_bytes", &PlannedJob::wished_window_bytes)
-      .def_rw("moments", &PlannedJob::moments)
       .def_rw("tokens", &PlannedJob::tokens)
       .def_rw("accumulation", &PlannedJob::accumulation)
       .def_rw("ranks", &PlannedJob::ranks)

@@ -45,10 +45,19 @@ void check_ranges(const std::string& name, uint64_t count, std::vector<RankRange
   }
 }
 
+bool is_8bit_state(const std::pair<const std::string, TensorInfo>& tensor) {
+  const auto& [name, info] = tensor;
+  return (name.starts_with("remainder/") && info.dtype == "I8") ||
+         name.starts_with("optimizer/exp_avg_codes/");
+}
+
 }  // namespace
 
 Manifest merge_rank_manifests(std::vector<Manifest> rank_manifests) {
   Manifest whole;
+  for (const Manifest& each : rank_manifests) {
+    if (std::ranges::any_of(each.tensors, is_8bit_state)) whole.version = 2;
+  }
   std::map<std::string, std::vector<RankRange>> ranges;
   for (size_t rank = 0; rank < rank_manifests.size(); ++rank) {
     for (const auto& [name, info] : rank_manifests[rank].tensors) {

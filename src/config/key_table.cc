@@ -58,6 +58,10 @@ constexpr auto kKeys = std::to_array<Key>({
      "The order of [a step's micro-batches](accumulation.md#the-order): `interleaved` or "
      "`sequential`. `auto` interleaves where that moves fewer bytes and changes no number.",
      "`auto`"},
+    {"overspill.optimizer_state", kHonoured,
+     "`8bit` keeps the state of Adam and AdamW [compactly](optimizer-state.md), which changes the "
+     "numbers. `fp32` keeps PyTorch's.",
+     "`fp32`"},
     {"overspill.timeline", kHonoured,
      "A file to record the run in, [for Perfetto](tuning.md#the-timeline). Rank 1 writes "
      "`run.rank1.json` beside `run.json`.",
@@ -89,9 +93,10 @@ constexpr auto kKeys = std::to_array<Key>({
     {"optimizer", kStrictBlock,
      "The update rule. An optimizer that is passed to `initialize` takes its place."},
     {"optimizer.type", kHonoured,
-     "{}, also after `Fused`, `CPU` or `DeepSpeedCPU`. As in DeepSpeed, `Adam` means AdamW unless "
-     "`adam_w_mode` is false. Other names (`Lamb`, `Muon`, `OneBitAdam`) are refused: pass the "
-     "optimizer to `initialize`.",
+     "{}, also after `Fused`, `CPU` or `DeepSpeedCPU`, or [`Adafactor` or "
+     "`Muon`](optimizer-state.md#adafactor-and-muon), which have defaults of their own. As in "
+     "DeepSpeed, `Adam` means AdamW unless `adam_w_mode` is false. Other names (`Lamb`, "
+     "`OneBitAdam`) are refused: pass the optimizer to `initialize`.",
      "None"},
     {"optimizer.spare_biases_and_norms", kHonoured,
      "Not DeepSpeed's. As in GPT-NeoX, no weight decay for a parameter that is named `bias`, that "
@@ -113,6 +118,9 @@ constexpr auto kKeys = std::to_array<Key>({
      "`true`"},
     {"optimizer.params.torch_adam", kHonoured, "Adam: takes PyTorch's default weight decay.",
      "`false`"},
+    {"optimizer.params.muon_lr", kHonoured, "Muon: the rate of the hidden matrices.", "`lr`"},
+    {"optimizer.params.adam_lr", kHonoured, "Muon: the rate of the other weights.", "`lr`"},
+    {"optimizer.params.per_head_muon", kMissing, "Muon on each attention head by itself."},
     {"optimizer.params.maximize", kHonoured, "Climbs the gradient.", "`false`"},
     {"optimizer.params.max_grad_norm", kHonoured,
      "The old spelling of `gradient_clipping`. If it is above 0 and both are given, they must "
@@ -391,7 +399,7 @@ constexpr auto kKeys = std::to_array<Key>({
 // The kTuning keys: a block, and the names in it, separated by spaces.
 constexpr auto kNeedless = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"optimizer.", "legacy_fusion"},
-    {"optimizer.params.", "foreach fused capturable set_grad_none"},
+    {"optimizer.params.", "foreach fused capturable set_grad_none ns_method"},
     // GPT-NeoX's templates leave `fp16.fp16` and `bf16.bf16` in many files.
     {"fp16.", "fp16"},
     // A step with a gradient that is not finite is always skipped.

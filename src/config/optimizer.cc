@@ -56,6 +56,27 @@ void read_adam(Settings& settings, UpdateRule& rule) {
   }
 }
 
+void read_adafactor(Settings& settings, UpdateRule& rule) {
+  rule.lr = param(settings, "lr").amount().value_or(1e-2);
+  rule.weight_decay = param(settings, "weight_decay").amount().value_or(0);
+  rule.maximize = param(settings, "maximize").flag().value_or(false);
+}
+
+void read_muon(Settings& settings, OptimizerConfig& config) {
+  using enum Hyperparameter::Kind;
+  UpdateRule& adam = config.rule;
+  const std::optional<double> rate = param(settings, "lr").amount();
+  adam.lr = rate.value_or(0.02);
+  adam.weight_decay = param(settings, "weight_decay").amount().value_or(0);
+  adam.set("betas", read_value(param(settings, "betas"), kBetas, {0.9, 0.95}));
+  adam.set("eps", read_value(param(settings, "eps"), kAmount, 1e-10));
+  config.options["momentum"] = param(settings, "momentum").amount().value_or(0.95);
+  if (!rate) config.options["adam_lr"] = 3e-4;
+  for (const char* name : {"muon_lr", "adam_lr"}) {
+    if (const auto own = param(settings, name).amount()) config.options[name] = *own;
+  }
+}
+
 // The names of DeepSpeed's classes say where the update runs, which changes nothing here.
 std::string named_algorithm(const Setting& type) {
   std::string name = folded(type.value().text);
@@ -64,9 +85,10 @@ std::string named_algorithm(const Setting& type) {
     if (name.starts_with(prefix)) name.erase(0, prefix.size());
   }
   std::vector<std::string_view> names;
-  for (const Kernel* kernel : kernels()) {
-    if (name == folded(kernel->name)) return std::string(kernel->name);
-    names.push_back(kernel->name);
+  for (const Kernel* kernel : kernels()) names.push_back(kernel->name);
+  names.insert(names.end(), {"Adafactor", "Muon"});
+  for (const std::string_view known : names) {
+    if (name == folded(known)) return std::string(known);
   }
   type.fail(
       fmt::format("is {}, which Overspill does not have. Use one of: {}. Or "
@@ -94,18 +116,25 @@ std::optional<OptimizerConfig> read_optimizer(Settings& settings) {
   const Setting type = settings.take("optimizer.type");
   const std::optional<std::string> algorithm = read_algorithm(settings, type);
   if (!algorithm) return std::nullopt;
-  UpdateRule rule{.algorithm = *algorithm};
-  read_hyperparameters(settings, rule);
-  if (rule.algorithm == "Adam" || rule.algorithm == "AdamW") read_adam(settings, rule);
+  OptimizerConfig config;
+  config.name = *algorithm;
+  if (UpdateRule& rule = config.rule; config.name == "Adafactor") {
+    read_adafactor(settings, rule);
+  } else if (config.name == "Muon") {
+    read_muon(settings, config);
+  } else {
+    rule.algorithm = config.name;
+    read_hyperparameters(settings, rule);
+    if (rule.algorithm == "Adam" || rule.algorithm == "AdamW") read_adam(settings, rule);
+    config.name = rule.algorithm;
+  }
   settings.refuse_untaken(kParams,
                           fmt::format("is not a parameter of {}. Remove it.",
                                       type.is_set() ? excerpt(type.value().text) : "AdamW"));
-  return OptimizerConfig{
-      .rule = rule,
-      .lr_given = param(settings, "lr").is_set(),
-      .spares_biases_and_norms =
-          settings.take("optimizer.spare_biases_and_norms").flag().value_or(false),
-  };
+  config.lr_given = param(settings, "lr").is_set();
+  config.spares_biases_and_norms =
+      settings.take("optimizer.spare_biases_and_norms").flag().value_or(false);
+  return config;
 }
 
 }  // namespace overspill

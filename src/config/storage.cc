@@ -122,6 +122,9 @@ void read_storage(Settings& settings, Config& config) {
                              .choice({"interleaved", "sequential"}, " Or write auto.")) {
     config.interleaves = *index == 0;
   }
+  if (const auto index = settings.take("overspill.optimizer_state").choice({"fp32", "8bit"})) {
+    config.has_8bit_state = *index == 1;
+  }
   if (const Setting file = settings.take("overspill.timeline"); file.is_set()) {
     const std::optional<bool> flag = file.value().flag();
     if (flag == true) file.expected(R"(the path of a file, such as "timeline.json")");

@@ -75,7 +75,8 @@ void Meter::end_step() {
     disk_bound_steps_ = disk_bound ? disk_bound_steps_ + 1 : 0;
     ++steps_;
     last_step_ = step_;
-    step_ = {.start = last_step_.end, .end = last_step_.end};
+    step_ = {
+        .start = last_step_.end, .end = last_step_.end, .written_at_start = traffic_.bytes_written};
   }
 }
 
@@ -110,6 +111,11 @@ std::string Meter::describe_limit(double flops_per_second, uint64_t micro_batche
       "size: see `accumulation`. More `memory` or more drives in `paths` also help.",
       100 * waiting, tokens, step.tokens, passes > 1 ? " (in as many passes)" : "",
       std::ceil(tokens / passes / std::max(tokens_each, 1.0)));
+}
+
+uint64_t Meter::written_in_last_step() const {
+  const std::scoped_lock lock(mutex_);
+  return step_.written_at_start - last_step_.written_at_start;
 }
 
 void Meter::count_wait(Clock::time_point start, Clock::time_point end, Clock::duration io_time) {

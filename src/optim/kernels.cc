@@ -2,6 +2,7 @@
 #include "optim/kernels.h"
 
 #include <cmath>
+#include <cstring>
 #include <type_traits>
 
 #include "optim/registry.h"
@@ -34,6 +35,8 @@ using enum Hyperparameter::Kind;
 // guards and include nothing, because they are compiled here, once for each target.
 #include "optim/formats/plain-inl.h"
 #include "optim/formats/split_master-inl.h"
+// These build on the plain ones.
+#include "optim/formats/eight_bit-inl.h"
 // The kernels need their loop first.
 #include "optim/update_loop-inl.h"
 // Kernels.

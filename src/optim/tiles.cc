@@ -17,7 +17,7 @@ bool is_split_master(const Format& format) {
 }  // namespace
 
 Tiles::Tiles(const UpdateRule& rule, std::span<UpdateOperand> operands, size_t count)
-    : granule_(kVectorElements), left_(count) {
+    : step_(static_cast<uint32_t>(rule.step)), granule_(kVectorElements), left_(count) {
   lanes_.reserve(operands.size());
   for (UpdateOperand& operand : operands) {
     lanes_.push_back({&operand, operand.data});
@@ -100,7 +100,8 @@ void Tiles::end_tile() {
     if (lane.values.empty() || &lane == gradient_) continue;
     // What the step made of the padding must not reach a block's scale.
     std::fill_n(lane.values.data() + count_, tile_.count - count_, 0.0F);
-    lane.operand->format->encode(lane.values.data(), lane.blocks, weight_->blocks, tile_.count);
+    lane.operand->format->encode(lane.values.data(), lane.blocks, weight_->blocks, tile_.count,
+                                 step_);
   }
   for (Lane& lane : lanes_) {
     if (count_ < tile_.count && &lane != gradient_) {

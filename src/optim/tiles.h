@@ -54,6 +54,7 @@ class Tiles {
   Lane* remainder_;  // may be null
   Lane* gradient_;
   std::vector<Lane*> state_;
+  uint32_t step_;
   size_t granule_;  // the fewest elements that are whole vectors and whole blocks of every format
   size_t stride_;
   size_t left_;       // the elements after the present tile

@@ -37,7 +37,8 @@ Areas divide_device_budget(uint64_t budget_bytes, uint64_t largest_tensor_bytes,
 BytesByKind share_device(uint64_t resident_bytes, BytesByKind needs) {
   using enum Kind;
   const auto need_of = [&](Kind kind) -> uint64_t& { return needs.at(static_cast<size_t>(kind)); };
-  std::array order{kFrozen, kTrained, kGradient, kState, kCarry};
+  // A carry is used by each micro-batch, and state once a step.
+  std::array order{kFrozen, kTrained, kGradient, kCarry, kState};
   if (need_of(kTrained) <= need_of(kFrozen) / 4) std::ranges::rotate(order, order.begin() + 1);
   for (const Kind kind : order) {
     need_of(kind) = std::min(need_of(kind), resident_bytes);

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from gpu_support import ADAMW, IS_FAKE, WIDE, assert_close
 from ranks_support import language_loss, mean_history, mlp_loss
 from support import assert_identical, mlp, run_engine, tiny, train, weights
+from test_adafactor_muon import assert_matches_stock
 from test_ranks_ddp import train_wrapped
 from test_ranks_diverging import train_routed
 from test_ranks_outsiders import train_with_a_head
@@ -20,6 +21,7 @@ from test_ranks_passes import sum_many_micro_batches
 from torch.utils._pytree import tree_map_only
 
 import overspill
+from overspill.core.optim import pieces
 from overspill.utils import safe_get_full_fp32_param as master
 
 
@@ -226,3 +228,19 @@ def test_the_trainer_on_two_ranks(tmp_path):
     expected = run_the_trainer(tmp_path)
     for log in on_gpus(2, run_the_trainer, tmp_path):
         assert_close(log, expected)
+
+
+def with_compact_state(folder, budget):
+    pieces._GPU_ELEMENTS = 512
+    for case in ("adafactor", "muon"):
+        assert_matches_stock(case, torch.bfloat16, config(folder, budget))
+    found = []
+    for kind in (overspill.AdamW8bit, overspill.AdamW):
+        model = overspill.spill(mlp(300, 3).bfloat16(), config(folder, budget))
+        found.append(train(model, kind(model.parameters()), mlp_loss, steps=6)[:, 0])
+    torch.testing.assert_close(*found, rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("budget", ["4MiB", "64MiB"])
+def test_8bit_state_adafactor_and_muon(budget, tmp_path):
+    on_gpus(2, with_compact_state, tmp_path, budget)

@@ -72,6 +72,16 @@ def test_a_gradient_leaves_the_gpu_once_a_step_and_before_the_update(tmp_path):
     assert copied(model, optimizer.step) == [0, 0]
 
 
+def test_more_micro_batches_send_no_more_over_the_link(tmp_path):
+    """The fp32 sums of 16-bit gradients come before the optimizer's state."""
+    model = overspill.spill(wide().bfloat16(), roomy(tmp_path, device_memory="19MiB"))
+    work = functools.partial(train, model, overspill.AdamW(model.parameters()), steps=2)
+    work(micro_steps=3)
+    assert set(on_gpu(model)) == {True, False}
+    few, many = (copied(model, functools.partial(work, micro_steps=n)) for n in (3, 8))
+    assert many == pytest.approx(few, rel=0.05)
+
+
 def test_gradients_that_are_zeroed_in_place_stay_too(tmp_path):
     plain, paged = twins(wide(), tmp_path, device_memory=None)
     histories = []
@@ -228,7 +238,7 @@ def test_a_step_on_a_full_gpu_is_whole_or_can_be_taken_again(dtype, budget, pane
             optimizer.zero_grad()
         return failures, [masters.read(each).cpu() for each in model.parameters()]
 
-    free_sizes = [3 * MIB, 100_000, 400_000, MIB, 3 * MIB]
+    free_sizes = [4 * MIB, 100_000, 400_000, MIB, 4 * MIB]
     (none, expected), (some, found) = run([64 * MIB] * 5), run(free_sizes)
     assert none == 0 < some <= 3
     assert_identical(found, expected)

@@ -140,9 +140,9 @@ def test_a_newer_version_is_refused_by_name_and_never_passed_over_or_replaced(co
     folder, _ = copied
     engine = job["build"](roomy(tmp_path))
     engine.save_checkpoint(folder.parent, "newer")
-    (folder.parent / "newer/manifest.json").write_text('{"checksum": 0, "version": 2}')
+    (folder.parent / "newer/manifest.json").write_text('{"checksum": 0, "version": 3}')
     for use in (engine.load_checkpoint, lambda root: engine.save_checkpoint(root, "newer")):
-        with pytest.raises(CheckpointError, match="format version 2.*up to version 1.*Install"):
+        with pytest.raises(CheckpointError, match="format version 3.*up to version 2.*Install"):
             use(folder.parent)
 
 

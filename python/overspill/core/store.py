@@ -149,6 +149,7 @@ class Runtime:
         self.store: Store[Any] = self.cache or self.engine
         self._host_side: HostSide | None = None
         self.meter: _native.Meter = self.engine.meter
+        self.has_8bit_state = False  # the config's `optimizer_state`
         self.interleaves: bool | None = None  # the config's `accumulation`; None for `auto`
         self._order: dict[str, Any] = {}
         self.note_order(None, None, 1)

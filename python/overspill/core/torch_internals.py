@@ -460,6 +460,7 @@ REFUSE_SAVED_HOOKS = (
 )
 MODULE_CALL = torch.nn.Module, _attribute("nn.Module", "_call_impl")
 LINEAR_CALL = torch.nn.Linear, MODULE_CALL[1]
+SGD_GROUP = torch.optim.SGD, _attribute("optim.SGD", "_init_group")
 FOREACH_TYPES = _foreach_utils, _attribute("utils._foreach_utils", "_foreach_supported_types")
 SCRIPT_SAVES = [  # with PYTORCH_JIT=0 there are none
     (kind, name)

@@ -13,8 +13,7 @@ from overspill.config import ConfigSource, load_config
 from overspill.core import process_group
 from overspill.core.model.spilling import page_model
 from overspill.core.optim.adoption import adopted
-from overspill.core.optim.algorithms import from_rule
-from overspill.core.optim.decay_groups import grouped
+from overspill.core.optim.blocks import from_block
 from overspill.core.optim.schedule import ConfigScheduler
 from overspill.core.ranks import job
 from overspill.deepspeed.engine import DeepSpeedEngine
@@ -64,10 +63,10 @@ def initialize(
         )
 
     block = parsed.optimizer if optimizer is None else None
-    page_model(model, parsed, _native.moment_count(block.rule) if block else None)
+    page_model(model, parsed, block)
     parameters = model.parameters() if model_parameters is None else model_parameters
     if block is not None:
-        optimizer = from_rule(grouped(parameters, [model], block), block.rule)
+        optimizer = from_block(parameters, [model], block)
     elif optimizer is not None:
         if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
             optimizer = optimizer(parameters)

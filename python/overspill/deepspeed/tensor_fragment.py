@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from overspill import _native
-from overspill.core.optim import masters
+from overspill.core.optim import coded, masters
 from overspill.core.optim.base import PagedOptimizer
 from overspill.core.optim.owners import owner_of
-from overspill.core.optim.state import new_moment
+from overspill.core.optim.state import new_moment, plain_moment
 from overspill.core.paging import PagedTensor, page_gradient
 from overspill.core.ranks import job
 
@@ -101,13 +101,14 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     _require_trained(param, "optimizer state")
     old, optimizer = _state(param, optim_state_key), _optimizer_of(param)
-    if isinstance(old, Tensor):
+    if isinstance(old, Tensor) and old is optimizer.state[param].get(optim_state_key):
         old.copy_(_fitted(value, old))
         return
     assert isinstance(optimizer, PagedOptimizer), "only ours have a value before they have a tensor"
     optimizer.page_parameters([param])
     assert isinstance(param, PagedTensor)
     optimizer.state[param][optim_state_key] = new_moment(param, _fitted(value, param))
+    optimizer.state[param].pop(coded.KEYS.get(optim_state_key), None)
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
@@ -173,6 +174,8 @@ def _state(param: Tensor, key: str) -> Any:
     state = optimizer.state.get(param, {})
     if isinstance(state.get(key), Tensor):
         return state[key]
+    if coded.KEYS.get(key) in state and isinstance(param, PagedTensor):
+        return plain_moment(param, key, state, 0)  # a copy
     known = [name for name, value in state.items() if isinstance(value, Tensor)]
     if isinstance(optimizer, PagedOptimizer):
         group = next(g for g in optimizer.param_groups if any(p is param for p in g["params"]))

@@ -12,6 +12,7 @@ from overspill._native import CheckpointError, ConfigError
 from overspill.base.files import free_bytes, nearest_existing
 from overspill.core.checkpoint import loading, trial
 from overspill.core.checkpoint.tensors import Reader
+from overspill.core.model.placement import state_kinds
 from overspill.finetune import identity, team
 from overspill.finetune.console import note, warn
 from overspill.finetune.history import History
@@ -200,10 +201,12 @@ class Checkpoints:
 
     def _check_room(self, engine: Any) -> bool:
         """Whether a checkpoint fits beside the tuned model, on every rank. Warns if not."""
-        moments = _native.moment_count(engine._config.optimizer.rule)
-        master_bytes = 6 if engine.fp16_enabled() else 4
-        trained = sum(p.numel() for p in engine.parameters() if p.requires_grad)
-        size_bytes = trained * (master_bytes + 4 * moments)
+        kinds = state_kinds(engine.module, engine._config.optimizer, engine._config.has_8bit_state)
+        size_bytes = sum(
+            p.nbytes + kinds[id(p)].size_bytes(p.numel(), p.dtype)
+            for p in engine.parameters()
+            if p.requires_grad
+        )
         here, output = nearest_existing(self.folder), nearest_existing(self._options.output)
         spare_bytes = self._output_bytes if here.stat().st_dev == output.stat().st_dev else 0
         fits = all(team.exchange(free_bytes(here) >= size_bytes + spare_bytes))

@@ -118,6 +118,10 @@ class StepFlags:
     )
     batch_size: int | None = flag("N", _count, "sequences in each rank's batch (default: 1)")
     accumulate: int | None = flag("N", _count, "batches in a step (default: 1)")
+    optimizer: str | None = _choice(
+        "adamw adamw-8bit adafactor muon",
+        "the update rule (default: the config's, or adamw)",
+    )
     lora: int | None = flag("RANK", _count, "train LoRA adapters, not every weight")
     lora_alpha: float | None = flag("X", _positive, "their scale (default: twice the rank)")
     lora_targets: list[str] | None = _names(

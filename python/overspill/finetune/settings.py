@@ -12,6 +12,8 @@ from overspill.config import Config, load_config
 from overspill.finetune import team
 from overspill.finetune.options import DEFAULT_LORA_LR, DEFAULT_LR, Options, Shape
 
+# Adafactor's rate is relative to a weight's RMS, which is about a twentieth.
+_RATE_FACTORS = {"Adafactor": 20}
 _SCHEDULE_RATE_KEYS = ("warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr")
 
 
@@ -28,6 +30,13 @@ def resolve_shape(options: Shape, ranks: int) -> Config:
         extras.require("peft", "--lora")
     config = load_config(options.config)
     config = _override(config, {"managed_gradient_accumulation": True})
+    if options.optimizer:
+        state = "8bit" if options.optimizer == "adamw-8bit" else "fp32"
+        keys = {
+            "optimizer": {"type": options.optimizer.removesuffix("-8bit")},
+            "overspill": {"optimizer_state": state},
+        }
+        config = _override(config, keys)
     config = _with_batch_sizes(_with_storage(config, options), options, ranks)
     return with_dtype(config, options.dtype) if options.dtype else config
 
@@ -97,7 +106,8 @@ def _with_batch_sizes(config: Config, options: Shape, ranks: int) -> Config:
 def _with_learning_rate(config: Config, options: Options) -> Config:
     rate = options.lr
     if rate is None and not (config.optimizer and config.optimizer.lr_given):
-        rate = DEFAULT_LORA_LR if options.lora else DEFAULT_LR
+        name = config.optimizer.name if config.optimizer else ""
+        rate = (DEFAULT_LORA_LR if options.lora else DEFAULT_LR) * _RATE_FACTORS.get(name, 1)
     config = _override(config, {"optimizer": {"params": {"lr": rate}}})
     if options.lr and config.schedule:
         # A schedule may have a rate of its own, and refuses the keys of the other schedules.

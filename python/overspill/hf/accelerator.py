@@ -27,8 +27,7 @@ from overspill import _native
 from overspill.config import Argument, Config, ConfigSource
 from overspill.core import monitors
 from overspill.core.device import choose_device
-from overspill.core.optim.algorithms import from_rule
-from overspill.core.optim.decay_groups import grouped
+from overspill.core.optim.blocks import from_block
 from overspill.core.optim.schedule import ConfigScheduler
 from overspill.hf import filling, loaders, settings
 from overspill.hf.accelerator_state import SavingAccelerator
@@ -176,7 +175,7 @@ class Accelerator(SavingAccelerator):
                 "A DummyOptim stands for the config's `optimizer` block, and there is none. Add "
                 "one, or pass a real optimizer."
             )
-        return from_rule(grouped(dummy.params, self._models, block), block.rule)
+        return from_block(dummy.params, self._models, block)
 
     def _make_schedule(self, dummy: DummyScheduler) -> Any:
         """The optimizer, not the loop, steps this schedule: once for each update."""

@@ -99,7 +99,7 @@ def _optimizer(config: Config, args: Any) -> list[Argument]:
     """The arguments supply the keys that the block leaves out, so that none is ignored."""
     if config.optimizer is None:
         return []
-    is_adam = config.optimizer.rule.kernel.family == "Adam"
+    is_adam = config.optimizer.name in ("Adam", "AdamW", "Muon")
     betas = [args.adam_beta1, args.adam_beta2]
     return [
         Argument("optimizer.params.lr", args.learning_rate, "learning_rate", supplies=True),

@@ -19,7 +19,8 @@ from overspill.config import Config, ConfigSource
 from overspill.core import monitors
 from overspill.core.device import choose_device
 from overspill.core.model.building import building
-from overspill.core.optim.algorithms import from_rule
+from overspill.core.optim.algorithms import AdamW, AdamW8bit
+from overspill.core.optim.blocks import from_block
 from overspill.core.optim.schedule import ConfigScheduler
 from overspill.core.ranks import job
 from overspill.hf import filling, settings, trainer_reference
@@ -28,6 +29,14 @@ from overspill.hf.monitoring import MonitorCallback
 from overspill.hf.preparing import PagingAccelerator
 from overspill.hf.trainer_checkpoints import CheckpointsMixin
 from overspill.hf.trainer_output import OutputCheck, make_output_dir
+
+# The values of `optim` that need another package, and what stands in for each.
+_OPTIMIZERS: dict[str, type[Any]] = {
+    **dict.fromkeys(
+        ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"), AdamW8bit
+    ),
+    "paged_adamw_32bit": AdamW,
+}
 
 
 class TrainerMixin(CheckpointsMixin):
@@ -101,7 +110,14 @@ class TrainerMixin(CheckpointsMixin):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         block = self._filled_config().optimizer
-        if block is None or self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
+        is_open = self.optimizer is None and self.optimizer_cls_and_kwargs is None
+        if block is None and is_open and (kind := _OPTIMIZERS.get(self.args.optim.value)):
+            given = self.args
+            settings = {"betas": (given.adam_beta1, given.adam_beta2), "eps": given.adam_epsilon}
+            chosen = kind, {"lr": given.learning_rate, **settings}
+            with replaced(self, optimizer_cls_and_kwargs=chosen):
+                return super().create_optimizer(*args, **kwargs)
+        if block is None or not is_open:
             return super().create_optimizer(*args, **kwargs)
         if not self.args.optim.startswith("adamw_torch"):
             warnings.warn(
@@ -120,7 +136,7 @@ class TrainerMixin(CheckpointsMixin):
         ]
         # DeepSpeed decays every parameter, so a run that DeepSpeed began keeps one group.
         parameters = trained.values() if self._resumes_one_group() else groups
-        self.optimizer: Any = from_rule(parameters, block.rule)
+        self.optimizer: Any = from_block(parameters, [self.model], block, spares=False)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

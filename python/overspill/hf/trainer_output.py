@@ -109,7 +109,8 @@ def _bytes_for(run: Run, reference: torch.nn.Module | None, args: Any) -> int:
         for group in run.groups:
             moments = len(run.optimizer.state_operands(group))
             for weight in (each for each in group["params"] if each.requires_grad):
-                total += placement.state_bytes(weight.numel(), weight.dtype, moments)
+                is_coded = run.optimizer.codes_state_of(weight)
+                total += placement.state_bytes(weight.numel(), weight.dtype, moments, is_coded)
                 total += (moments + 1) * args.world_size * _ENTRY_BYTES
     total += args.world_size * (_SMALL_FILES_BYTES + len(kept) * _ENTRY_BYTES)
     if reference is not None:

@@ -8,15 +8,18 @@ from overspill.core.checkpoint.saving import save_checkpoint
 from overspill.core.data.loader import DataLoader
 from overspill.core.interleaving.step import accumulate
 from overspill.core.model.spilling import check_training, spill, stats
-from overspill.core.optim import SGD, Adagrad, Adam, AdamW, Lion
+from overspill.core.optim import SGD, Adafactor, Adagrad, Adam, AdamW, AdamW8bit, Lion, Muon
 
 __all__ = [
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamW8bit",
     "DataLoader",
     "Lion",
+    "Muon",
     "accumulate",
     "check_training",
     "load_checkpoint",

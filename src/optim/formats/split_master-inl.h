@@ -60,7 +60,8 @@ void decode_master(const std::byte* blocks, const std::byte* weights, float* val
 }
 
 template <class Master>
-void encode_master(const float* values, std::byte* blocks, std::byte* weights, size_t count) {
+void encode_master(const float* values, std::byte* blocks, std::byte* weights, size_t count,
+                   uint32_t /*step*/) {
   const Tag<float> d;
   auto* weight = reinterpret_cast<uint16_t*>(weights);
   auto* remainder = reinterpret_cast<typename Master::Remainder*>(blocks);

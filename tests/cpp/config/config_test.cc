@@ -360,8 +360,8 @@ TEST(Optimizer, TheNamesOfDeepSpeedsClasses) {
 }
 
 TEST(Optimizer, OtherNamesAreRefusedWithTheCure) {
-  for (const char* name : {"Lamb", "FusedLamb", "Muon", "MuAdam", "OneBitAdam", "ZeroOneAdam",
-                           "RMSprop", "Adamax", "NAdam", "cpu_torch_adam"}) {
+  for (const char* name : {"Lamb", "FusedLamb", "MuAdam", "OneBitAdam", "ZeroOneAdam", "RMSprop",
+                           "Adamax", "NAdam", "cpu_torch_adam"}) {
     EXPECT_TRUE(mentions(refusal(nested("optimizer.type", name)), {"line 1", name, "optimizer="}));
   }
   EXPECT_TRUE(mentions(refusal(nested("scheduler.type", "StepLR")), {"StepLR", "lr_scheduler="}));

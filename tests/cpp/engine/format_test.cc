@@ -67,7 +67,7 @@ TEST_P(Stored, MomentsInBlocksAreDecodedAndEncodedAroundEachStep) {
                         .weight = expected.data(),
                         .gradient = gradient.data(),
                         .moments = {mean.data(), square.data()}});
-    kByteBlocks.encode(mean.data(), blocks.data(), nullptr, mean.size());
+    kByteBlocks.encode(mean.data(), blocks.data(), nullptr, mean.size(), 1);
     kByteBlocks.decode(blocks.data(), nullptr, mean.data(), mean.size());
   }
   EXPECT_EQ(rig.read(weight), expected);

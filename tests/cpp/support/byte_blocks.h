@@ -23,7 +23,7 @@ inline constexpr Format kByteBlocks{
           }
         },
     .encode =
-        [](const float* values, std::byte* blocks, std::byte*, size_t count) {
+        [](const float* values, std::byte* blocks, std::byte*, size_t count, uint32_t) {
           for (; count > 0; count -= 256, blocks += 260, values += 256) {
             float scale = 0;
             for (size_t i = 0; i < 256; ++i) scale = std::max(scale, std::abs(values[i]) / 127);

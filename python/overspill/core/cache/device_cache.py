@@ -50,24 +50,34 @@ class CachedTensor(Entry):
     writes = 0  # of a gradient
 
     def __init__(
-        self, cache: DeviceCache, role: _native.Role, key: int, type: _native.DType, count: int
+        self,
+        cache: DeviceCache,
+        role: _native.Role,
+        key: int,
+        type: _native.DType,
+        count: int,
+        format: _native.Format | None = None,
     ) -> None:
-        """A key of 0 is for a tensor that stands for a shard, and so needs no padding."""
+        """A key of 0 is for a tensor that stands for a shard, and so needs no padding. With a
+        `format`, the type is BYTE, and the count is of the values."""
         self.cache, self.role, self.key, self.type, self.count = cache, role, key, type, count
-        self.dtype = TORCH_TYPES[type]
-        self.size_bytes = count * self.dtype.itemsize
+        self.dtype, self.format = TORCH_TYPES[type], format
+        self.size_bytes = self.bytes_for(count)
         # Collectives need equal shards, so a buffer has room past the tensor's end.
-        self.shard_bytes = cache.shard_length(count) * self.dtype.itemsize
+        self.shard_bytes = self.bytes_for(cache.shard_length(count))
         self.padded_bytes = self.shard_bytes * cache.ranks.size if key else self.size_bytes
         self.stored: _native.Tensor | None = None  # the whole tensor, or this rank's shard
         self.sum_of_squares = 0.0  # of a sharded gradient
         residency = cache.memory.residency
         super().__init__(_native.Slot(residency, aligned(self.padded_bytes), role, key))
 
+    def bytes_for(self, count: int) -> int:
+        return count * self.dtype.itemsize if self.format is None else self.format.size_bytes(count)
+
     def shard_range(self, rank: int) -> tuple[int, int]:
         """Where that rank's shard begins and ends, in bytes."""
         begin, end = _native.shard_of(self.count, rank, self.cache.ranks.size)
-        return begin * self.dtype.itemsize, end * self.dtype.itemsize
+        return self.bytes_for(begin), self.bytes_for(end)
 
     def become_sharded(self, shard_id: int, shard: _native.Tensor) -> None:
         self.become_local()
@@ -105,7 +115,7 @@ class OtherRanks:
     """What a device cache asks of the ranks that hold the other shards. This class is the answer
     for a group of one, in which no tensor is ever sharded. `Exchange` is the one for several."""
 
-    size = 1
+    rank, size = 0, 1
 
     def __init__(self) -> None:
         # The cache's lock. It defers Ctrl-C, because a copy that was queued but not recorded would
@@ -192,6 +202,9 @@ class DeviceCache:
 
     def create_state(self, type: _native.DType, count: int) -> CachedTensor:
         return self._create(Role.STATE, next(self._keys), type, count)
+
+    def create_coded(self, format: _native.Format, count: int) -> CachedTensor:
+        return self._create(Role.STATE, next(self._keys), _native.DType.BYTE, count, format)
 
     def create_gradient(
         self, weight: CachedTensor, type: _native.DType, count: int
@@ -344,6 +357,8 @@ class DeviceCache:
         weight = self._by_key.get(tensor.key & ~_native.GRADIENT_KEY_BIT)
         if tensor.role is Role.GRADIENT and weight is not None and weight.stored is not None:
             return self.engine.create_gradient(weight.stored, tensor.type, count)
+        if tensor.format is not None:
+            return self.engine.create_coded(tensor.format, count)
         if tensor.role is Role.WEIGHT:
             return self.engine.create_weight(tensor.type, count)
         return self.engine.create_state(tensor.type, count)
@@ -388,9 +403,14 @@ class DeviceCache:
                 tensor.write_failed()
 
     def _create(
-        self, role: _native.Role, key: int, type: _native.DType, count: int
+        self,
+        role: _native.Role,
+        key: int,
+        type: _native.DType,
+        count: int,
+        format: _native.Format | None = None,
     ) -> CachedTensor:
-        tensor = CachedTensor(self, role, key, type, count)
+        tensor = CachedTensor(self, role, key, type, count, format)
         if role is not Role.STATE:
             self.provide_for(largest_bytes=tensor.size_bytes)
         self._by_key[key] = tensor

@@ -112,8 +112,8 @@ class ShardCache(UpdatingCache):
     def _twin(self, tensor: CachedTensor, kind: Kind | None = None) -> CachedTensor:
         assert tensor.shard_id is not None and tensor.stored is not None
         if (twin := self._twins.get(tensor.shard_id)) is None:
-            count = tensor.stored.size_bytes // tensor.dtype.itemsize
-            twin = CachedTensor(self, tensor.role, 0, tensor.type, count)
+            begin, end = _native.shard_of(tensor.count, self.ranks.rank, self.ranks.size)
+            twin = CachedTensor(self, tensor.role, 0, tensor.type, end - begin, tensor.format)
             twin.stored, self._twins[tensor.shard_id] = tensor.stored, twin
             twin.changed_in_store()
         twin.kind = twin.kind if kind is None else kind

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from overspill import _native
-from overspill.core.cache import halves
+from overspill.core.cache import codes, halves
 from overspill.core.cache.device_cache import CachedTensor, DeviceCache
 from overspill.core.cache.rules import RULES
 from overspill.core.torch_internals import list_product
 
 _MOST_ELEMENTS = 1 << 26
 _LEAST_ELEMENTS = 1 << 16
-BYTES_FOR_AN_ELEMENT = 32  # of temporaries, at most
+_LOW_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.float32}  # of remainders, by their size
+BYTES_FOR_AN_ELEMENT = 48  # of temporaries, at most
 Residents = dict[CachedTensor, torch.Tensor | None]  # None for a tensor that cannot stay
 
 
@@ -37,6 +38,7 @@ class Terms(NamedTuple):
     step: int
     gradient_scale: float
     weight_type: torch.dtype
+    formats: tuple[_native.Format | None, ...]  # of the remainder, if any, and of the moments
 
 
 def batch_elements(window_bytes: int) -> int:
@@ -86,23 +88,40 @@ class Batch:
             return
         gradients, weights, *moments = map(list, zip(*self._pieces, strict=True))
         self._pieces, self._count = [], 0
-        terms, masters = self._terms, weights
+        terms, formats = self._terms, list(self._terms.formats)
+        masters, lows, is_short = weights, [], False
         if weights[0].itemsize == 2:
-            lows = [x.view(torch.int16) if x.itemsize == 2 else x for x in moments.pop(0)]
-            masters = list(map(halves.joined, weights, lows))
+            is_short, lows = formats.pop(0) is not None, moments.pop(0)
+            lows = [each.view(_LOW_TYPES[each.itemsize]) for each in lows]
+            masters = list(
+                map(halves.joined, weights, map(codes.widened, lows) if is_short else lows)
+            )
             gradients = [each.float() for each in gradients]
         if terms.gradient_scale != 1:
             gradients = list(list_product(gradients, terms.gradient_scale))
-        RULES[terms.rule.algorithm](self._settings, terms.step, masters, gradients, moments)
-        if masters is not weights:
-            for three in zip(masters, weights, lows, strict=True):
+        plain = [
+            [codes.decoded(x, format, len(y)) for x, y in zip(each, weights, strict=True)]
+            if format
+            else each
+            for each, format in zip(moments, formats, strict=True)
+        ]
+        RULES[terms.rule.algorithm](self._settings, terms.step, masters, gradients, plain)
+        for values, blocks, format in zip(plain, moments, formats, strict=True):
+            if format is not None:
+                for pair in zip(values, blocks, strict=True):
+                    codes.encode_into(*pair, format, terms.step)
+        for three in zip(masters, weights, lows, strict=False):
+            if is_short:
+                codes.split_short_into(*three, terms.step)
+            else:
                 halves.split_into(*three)
         self._write_back()
 
     def _piece(self, tensor: CachedTensor, begin: int, end: int, writes: bool) -> torch.Tensor:
+        cache, offset, is_whole = self._cache, tensor.bytes_for(begin), end - begin == tensor.count
+        begin, end = (each // tensor.dtype.itemsize for each in (offset, tensor.bytes_for(end)))
         if (values := self._residents[tensor]) is not None:
-            return values if end - begin == tensor.count else values[begin:end]
-        cache, offset = self._cache, begin * tensor.dtype.itemsize
+            return values if is_whole else values[begin:end]
         piece = torch.empty(end - begin, dtype=tensor.dtype, device=cache.device.torch_device)
         after = [cache.device.mark()]
         event = cache.copier.upload(piece.view(torch.uint8), cache.stored(tensor), offset, after)

@@ -87,10 +87,9 @@ class UpdatingCache(DeviceCache, ABC):
             self.run_updates()
         for tensor in filter(None, [update.remainder, *update.moments]):
             tensor.kind = Kind.STATE
-        self._due[weight] = (
-            updates.Terms(rule, rule.step, rule.gradient_scale, weight.dtype),
-            update,
-        )
+        formats = tuple(each.format for each in filter(None, [update.remainder, *update.moments]))
+        terms = updates.Terms(rule, rule.step, rule.gradient_scale, weight.dtype, formats)
+        self._due[weight] = terms, update
 
     def _catch_up(self) -> None:
         super()._catch_up()
@@ -139,7 +138,7 @@ class UpdatingCache(DeviceCache, ABC):
             if (buffer := self._ready_resident(tensor, writes=writes)) is None:
                 return None
             self._operands[buffer], tensor.slot.pins = writes, 1
-        return buffer.values(tensor.dtype, tensor.count)
+        return buffer.values(tensor.dtype, tensor.size_bytes // tensor.dtype.itemsize)
 
     def _ready_resident(self, tensor: CachedTensor, *, writes: bool) -> Buffer | None:
         """The buffer, with the values and for the compute queue to use. None if it cannot stay."""

@@ -149,8 +149,8 @@ class Restorer:
             self._refuse(f"{name} is a quantized, sparse or meta tensor, or of a special class")
         dtype, shape = reader.dtype(key), reader.shape(key)
         remainder = f"remainder/{source}"
-        if remainder in reader.infos and not reader.holds(
-            remainder, masters.REMAINDER_DTYPES[dtype], shape
+        if remainder in reader.infos and not (
+            masters.fits(reader.dtype(remainder), dtype) and reader.shape(remainder) == shape
         ):
             raise ValueError(f"{remainder} does not fit its weight")
         if reader.holds(key, value.dtype, value.shape):
@@ -200,11 +200,15 @@ class Restorer:
             holder = self._run.master_holder(parameter)
             if holder is not parameter:
                 holder.copy_(parameter)  # which clears its remainder
-            remainder = masters.remainder_of(holder, create=True) if wanted else None
+            key = f"remainder/{source}"
+            is_short = same_type and wanted and reader.dtype(key) is torch.int8
+            remainder = (
+                masters.remainder_of(holder, create=True, is_short=is_short) if wanted else None
+            )
             if remainder is None:
                 continue
-            if same_type:
-                reader.load(f"remainder/{source}", remainder)
+            if same_type and reader.dtype(key) is remainder.dtype:
+                reader.load(key, remainder)
                 continue
             for begin, (part,) in masters.pieces(remainder):
                 master = reader.master(source, begin, begin + part.numel())

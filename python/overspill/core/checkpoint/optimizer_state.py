@@ -10,10 +10,11 @@ import torch
 from overspill import _native
 from overspill.core.checkpoint.run import Run, without_functions
 from overspill.core.checkpoint.tensors import Collector, Reader
+from overspill.core.optim import coded
 from overspill.core.optim.base import PagedOptimizer
 from overspill.core.optim.decay_groups import SPARED_GROUP
 from overspill.core.optim.state import new_moment
-from overspill.core.paging import PagedTensor, storage_of
+from overspill.core.paging import PagedTensor, stock_state, storage_of
 
 _CURE = "Build the optimizer as before, or load with load_optimizer_states=False."
 _MEMBERSHIP = ("params", "param_names")
@@ -24,7 +25,7 @@ _SCHEDULED = ("lr", "betas", "momentum")
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
     """A name that optimizers have in common if their state means the same."""
     if isinstance(optimizer, PagedOptimizer):
-        return optimizer.kernel.family
+        return optimizer.family
     for kind in type(optimizer).__mro__:
         if kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Optimizer:
             return "Adam" if kind.__name__ == "AdamW" else kind.__name__
@@ -74,7 +75,7 @@ def _has_other_state(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _is_moment(key: Any, value: Any, parameter: torch.Tensor) -> bool:
-    return (
+    return key in coded.NAMES or (
         isinstance(value, torch.Tensor)
         and isinstance(key, str)
         and key != "step"
@@ -130,9 +131,12 @@ class Restorer:
             source = sources.get(run.names[id(parameter)])
             if (state := saved["state"].get(source)) is not None:
                 moments = {key: f"optimizer/{key}/{source}" for key in state["moments"]}
-                for name in moments.values():
-                    exact = reader.holds(name, parameter.dtype, parameter.shape)
-                    if not exact and reader.shape(name) != parameter.shape:
+                for key, name in moments.items():
+                    shape = coded.shape_for(parameter) if key in coded.NAMES else parameter.shape
+                    if (
+                        not reader.holds(name, parameter.dtype, shape)
+                        and reader.shape(name) != shape
+                    ):
                         raise ValueError(f"{name} is not of its parameter's shape")
                 self._states.append((parameter, moments, dict(state["values"])))
 
@@ -204,10 +208,25 @@ class Restorer:
                 if isinstance(value, torch.Tensor) and value.dim() > 0:  # such as Adafactor's
                     values[key] = value.to(parameter.device)
             for key, name in moments.items():
-                values[key] = self._new_moment(parameter, name)
-                self._reader.load(name, values[key])
+                if key in coded.NAMES:
+                    values.update([self._coded_moment(parameter, coded.NAMES[key], name)])
+                else:
+                    values[key] = self._new_moment(parameter, name)
+                    self._reader.load(name, values[key])
         if isinstance(optimizer, PagedOptimizer):
             optimizer.steps_taken = self._reader.step
+
+    def _coded_moment(self, parameter: torch.Tensor, key: str, name: str) -> tuple[str, Any]:
+        """One of Overspill's optimizers changes the format at its next step, if it must."""
+        if isinstance(self._optimizer, PagedOptimizer) and isinstance(parameter, PagedTensor):
+            self._reader.load(name, blocks := coded.new_codes(parameter, key))
+            return coded.KEYS[key], blocks
+        if isinstance(parameter, PagedTensor):
+            moment: torch.Tensor = new_moment(parameter, dtype=parameter.dtype)
+        else:
+            moment = torch.empty_like(parameter, requires_grad=False)
+        coded.decode_into(moment, self._reader.tensor(name), key)
+        return key, moment
 
     def _new_moment(self, parameter: torch.Tensor, name: str) -> torch.Tensor:
         if isinstance(self._optimizer, PagedOptimizer) and isinstance(parameter, PagedTensor):
@@ -216,4 +235,7 @@ class Restorer:
         from_torch = type(self._optimizer).__module__.startswith("torch.optim.")
         exact = self._reader.holds(name, parameter.dtype, parameter.shape)
         dtype = parameter.dtype if from_torch or exact else self._reader.dtype(name)
+        if isinstance(parameter, PagedTensor) and stock_state.is_stock(type(self._optimizer).step):
+            storage_of(moment := new_moment(parameter, dtype=dtype)).let_stay_on_gpu()
+            return moment
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from overspill import _native
-from overspill.core.paging import PagedTensor, View, links, storage_of
+from overspill.core.paging import PagedTensor, Storage, View, links, storage_of
 from overspill.core.ranks import resharding
 from overspill.core.ranks.job import Job, current_job, world_size
 from overspill.core.ranks.members import Members
@@ -101,9 +101,11 @@ def spread(job: Job, parameters: Sequence[torch.Tensor], source: int) -> None:
 
 
 def _spread_paged(job: Job, paged: list[PagedTensor], source: int) -> None:
-    states = [(storage_of(each).shard_id, storage_of(each).remainder is not None) for each in paged]
+    states = [
+        (storage_of(each).shard_id, _master_bytes(storage_of(each).remainder)) for each in paged
+    ]
 
-    def conclude(all_states: list[list[Any]]) -> list[tuple[bool, bool]]:
+    def conclude(all_states: list[list[Any]]) -> list[tuple[bool, int]]:
         return [
             (any(shard is None or shard != each[0][0] for shard, _ in each), each[source][1])
             for each in zip(*all_states, strict=True)
@@ -119,12 +121,16 @@ def _spread_paged(job: Job, paged: list[PagedTensor], source: int) -> None:
         torch.autograd.graph.increment_version(parameter)
         checks.append(resharding.Check(_describe(job.members, parameter), storage.for_reading()))
         if has_master:
-            storage.ensure_remainder()
+            storage.ensure_remainder(is_short=has_master == 1)
             assert storage.remainder is not None
             checks.append(resharding.Check("its master", storage.remainder.for_reading()))
         else:
             storage.remainder = None
     job.sharding.reshard(_BARRIER, checks, winner=source)
+
+
+def _master_bytes(remainder: Storage | None) -> int:
+    return 0 if remainder is None else remainder.dtype.itemsize
 
 
 def _describe(members: Members, parameter: torch.Tensor) -> str:

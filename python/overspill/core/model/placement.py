@@ -5,10 +5,12 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
 from overspill import _native
+from overspill.core.cache import codes
 from overspill.core.model import ddp, torch_patches
 from overspill.core.model.kept_in_fp32 import is_kept
 from overspill.core.paging import PagedTensor, Role, Storage, View, links, storage_of
@@ -83,10 +85,62 @@ def _move_tensor(tensor: torch.Tensor, device: torch.device) -> None:
         tensor.data = tensor.data.to(device)
 
 
-def state_bytes(count: int, dtype: torch.dtype, moments: int) -> int:
-    """What an optimizer adds to a weight: the rest of its master, and its moments."""
-    dtypes = [remainder_dtype(dtype), *[moment_dtype(dtype)] * moments]
-    return sum(on_disk(count * each.itemsize) for each in dtypes if each is not None)
+def state_sizes(count: int, dtype: torch.dtype, moments: int, is_coded: bool) -> list[int]:
+    """What an optimizer adds to a weight: its moments, and the rest of its master."""
+    sizes = [count * moment_dtype(dtype).itemsize] * moments
+    if is_coded:
+        sizes[:2] = [codes.FIRST.size_bytes(count)] * 2
+    if (remainder := remainder_dtype(dtype)) is not None:
+        sizes.append(count if is_coded and dtype is torch.bfloat16 else count * remainder.itemsize)
+    return sizes
+
+
+def state_bytes(count: int, dtype: torch.dtype, moments: int, is_coded: bool = False) -> int:
+    return sum(map(on_disk, state_sizes(count, dtype, moments, is_coded)))
+
+
+def tables_of(model: torch.nn.Module) -> set[int]:
+    """The ids of its embeddings' weights."""
+    kinds = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    modules = (each for each in model.modules() if isinstance(each, kinds))
+    return {id(weight) for each in modules for weight in each.parameters(recurse=False)}
+
+
+class StateKind(NamedTuple):
+    """What an optimizer will keep for a weight."""
+
+    moments: int
+    is_coded: bool = False
+    is_eager: bool = False  # updated inside step()
+
+    def size_bytes(self, count: int, dtype: torch.dtype) -> int:
+        return state_bytes(count, dtype, self.moments, self.is_coded)
+
+
+def hidden_matrices(model: torch.nn.Module) -> set[int]:
+    """The ids of Muon's weights. DeepSpeed tells embeddings and the output layer by their names."""
+    return {
+        id(parameter)
+        for name, parameter in model.named_parameters()
+        if parameter.dim() > 1 and "embed" not in name.lower() and "lm_head" not in name.lower()
+    }
+
+
+def state_kinds(
+    model: torch.nn.Module, block: _native.OptimizerConfig | None, has_8bit_state: bool | None
+) -> dict[int, StateKind]:
+    """By each parameter's id. With no block, the optimizer is AdamW."""
+    name, moments = (block.name, _native.moment_count(block.rule)) if block else ("AdamW", 2)
+    hidden, tables = hidden_matrices(model) if name == "Muon" else (), tables_of(model)
+    may_code = bool(has_8bit_state) and name in ("Adam", "AdamW")
+
+    def kind_of(weight: torch.Tensor) -> StateKind:
+        if name == "Adafactor" or id(weight) in hidden:
+            return StateKind(int(name == "Muon" or weight.dim() < 2), is_eager=True)
+        suits = weight.numel() > codes.MOST_UNCODED_ELEMENTS and weight.itemsize <= 4
+        return StateKind(moments, may_code and suits and id(weight) not in tables)
+
+    return {id(each): kind_of(each) for each in model.parameters()}
 
 
 def runtime_of(tensors: Iterable[torch.Tensor]) -> Runtime | None:

@@ -15,7 +15,7 @@ from overspill.core import torch_internals
 from overspill.core.model import activations, placement, sharding, torch_patches
 from overspill.core.model.kept_in_fp32 import mark_kept
 from overspill.core.model.placement import DTYPES, kept_bytes, stored_bytes, stored_dtype
-from overspill.core.paging import PagedTensor
+from overspill.core.paging import PagedTensor, storage_of
 from overspill.core.paging.tensor import require_pageable
 from overspill.core.ranks.job import current_job
 from overspill.core.store import Runtime, Settings
@@ -40,8 +40,10 @@ def spill(model: ModuleT, config: ConfigSource = None) -> ModuleT:
     return model
 
 
-def page_model(model: torch.nn.Module, config: _native.Config, moments: int | None = None) -> None:
-    """With `moments`, the checks at the start also cover training with that many state arrays."""
+def page_model(
+    model: torch.nn.Module, config: _native.Config, block: _native.OptimizerConfig | None = None
+) -> None:
+    """With `block`, the checks at the start also cover training with that optimizer."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, but got {type(model).__name__}.")
     plain, paged = [], []
@@ -55,7 +57,8 @@ def page_model(model: torch.nn.Module, config: _native.Config, moments: int | No
 
     cast = _cast_for([*plain, *paged], config)
     mark_kept(model, cast)
-    runtime = _reserve([*plain, *paged], config, cast, moments)
+    kinds = placement.state_kinds(model, block, config.has_8bit_state) if block else {}
+    runtime = _reserve([*plain, *paged], config, cast, kinds)
     configure(runtime, config)
     scripted = [
         (module, name, parameter)
@@ -68,6 +71,10 @@ def page_model(model: torch.nn.Module, config: _native.Config, moments: int | No
         placement.page(runtime, plain, cast, placement.other_tensors(model.modules()))
     for module, name, value in scripted:  # TorchScript holds a tensor's contents, not the object
         torch_internals.own_parameters(module)[name] = value
+    tables = placement.tables_of(model)
+    for parameter in (*plain, *paged):
+        if id(parameter) in tables and isinstance(parameter, PagedTensor):
+            storage_of(parameter).is_table = True
     _cast_buffers(model, config, cast)
     placement.move_to_device(runtime, model)
     sharding.shard_model(runtime, model, DTYPES.get(config.communication_dtype or ""))
@@ -83,6 +90,8 @@ def configure(runtime: Runtime, config: _native.Config) -> None:
     """The settings that leave the engine as it is. A config that lacks one keeps its value."""
     if config.interleaves is not None:
         runtime.interleaves = config.interleaves
+    if config.has_8bit_state is not None:
+        runtime.has_8bit_state = config.has_8bit_state
     if config.timeline is not None:
         stem, ending = os.path.splitext(os.path.abspath(config.timeline))
         own = f".rank{runtime.group.rank}" if runtime.group.rank else ""
@@ -95,13 +104,15 @@ def place_activations(model: torch.nn.Module, runtime: Runtime, config: _native.
 
 
 def check_training(model: torch.nn.Module, config: ConfigSource = None) -> None:
-    """Raises the error that training the model with AdamW, then saving it, would meet for want of
-    memory, a folder or disk space. The model may be on the meta device."""
+    """Raises the error that training the model with the config's optimizer or AdamW, then saving
+    it, would meet for want of memory, a folder or disk space. The model may be on the meta
+    device."""
     parsed = load_config(config)
     parameters: list[torch.Tensor] = list(model.parameters())
     cast = _cast_for(parameters, parsed)
     mark_kept(model, cast)
-    runtime = _reserve(parameters, parsed, cast, moments=2)
+    kinds = placement.state_kinds(model, parsed.optimizer, parsed.has_8bit_state)
+    runtime = _reserve(parameters, parsed, cast, kinds)
     # A save passes through a scratch copy in the first folder.
     folder = runtime.settings.folders()[0]
     needed = sum(stored_bytes(parameter, cast) for parameter in parameters)
@@ -131,7 +142,7 @@ def _reserve(
     parameters: list[torch.Tensor],
     config: _native.Config,
     cast: torch.dtype | None,
-    moments: int | None,
+    kinds: dict[int, placement.StateKind],
 ) -> Runtime:
     """The runtime for these parameters, with its budget checked and its disk space set aside."""
     gradient_dtype = DTYPES.get(config.grad_accum_dtype or "", cast)
@@ -147,10 +158,10 @@ def _reserve(
     for parameter in parameters:
         if placement.runtime_of([parameter]) is not runtime:
             extra += kept_bytes(runtime, parameter, cast)
-        if parameter.requires_grad and moments is not None:
+        if parameter.requires_grad and kinds:
             extra += kept_bytes(runtime, parameter, gradient_dtype)
             count = runtime.kept_count(parameter.numel())
-            state += placement.state_bytes(count, stored_dtype(parameter, cast), moments)
+            state += kinds[id(parameter)].size_bytes(count, stored_dtype(parameter, cast))
     runtime.expect(largest, extra + state, state)
     return runtime
 

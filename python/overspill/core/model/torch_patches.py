@@ -16,7 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 from overspill import _native
 from overspill.core import torch_internals
 from overspill.core.model import activations, ddp, saved
-from overspill.core.paging import PagedTensor, backward, patching, rank_optimizers, residents
+from overspill.core.paging import (
+    PagedTensor,
+    backward,
+    patching,
+    rank_optimizers,
+    residents,
+    stock_state,
+)
 from overspill.core.paging.assignment import taking_paged_values
 from overspill.core.paging.patching import Entry, Patch, Wrapper
 from overspill.core.paging.recurrent import unless_paged
@@ -114,6 +121,7 @@ _PATCHES: list[Patch] = [
         rank_optimizers.enrolling_new_parameters,
         _find_older_objects,
     ),
+    Wrapper(*torch_internals.SGD_GROUP, stock_state.with_paged_momentum),
     *(Wrapper(owner, name, _refusing_paged) for owner, name in torch_internals.SCRIPT_SAVES),
 ]
 _ACTIVATION_PATCHES: list[Patch] = [Wrapper(*torch_internals.MODULE_CALL, activations.spilling)]

@@ -23,8 +23,15 @@ def _make_class(kernel: _native.Kernel) -> type[Any]:
         PagedOptimizer.__init__(self, given["params"], chosen, given.get("implementation", {}))
 
     vars(__init__)["__signature__"] = signature
-    members = {"__init__": __init__, "__doc__": kernel.summary, "__module__": __name__}
-    return type(kernel.name, (base,), {**members, "kernel": kernel})
+    members: dict[str, Any] = {
+        "__init__": __init__,
+        "__doc__": kernel.summary,
+        "__module__": __name__,
+    }
+    members |= {"kernel": kernel, "family": kernel.family, "counts_steps": kernel.counts_steps}
+    return type(
+        kernel.name, (base,), {**members, "state_names": tuple(x.name for x in kernel.state)}
+    )
 
 
 for _kernel in _native.kernels():
@@ -41,6 +48,7 @@ if TYPE_CHECKING:  # for the classes that other modules name
     Adagrad = Adam
 
 
-def from_rule(params: ParamsT, rule: _native.UpdateRule) -> PagedOptimizer:
-    """The optimizer that a config's `optimizer` block describes."""
-    return CLASSES[rule.algorithm](params, **rule.settings)
+class AdamW8bit(AdamW):
+    """AdamW with 8-bit moments, and for bf16 weights masters of 24 bits."""
+
+    has_8bit_state = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from overspill import _native
 from overspill.core.model import placement, sharding
 from overspill.core.optim import (
+    coded,
     hyperparameters,
     master_holders,
     pace,
@@ -33,7 +35,12 @@ _IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 
 
 class PagedOptimizer(torch.optim.Optimizer):
-    kernel: ClassVar[_native.Kernel]
+    kernel: ClassVar[_native.Kernel]  # for `native_groups`
+    family: ClassVar[str]  # optimizers of one family can load each other's state
+    state_names: ClassVar[tuple[str, ...]]  # of the tensors that have a weight's shape
+    small_state_names: ClassVar[tuple[str, ...]] = ()  # of those that stay in memory
+    counts_steps: ClassVar[bool]
+    has_8bit_state = False
     steps_taken = 0
     _skipped_in_a_row = 0
     stepping = False  # some weights have taken the step, and some have not
@@ -50,7 +57,7 @@ class PagedOptimizer(torch.optim.Optimizer):
     zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
-        hyperparameters.check(self.kernel, {**self.defaults, **param_group})
+        self._check_group({**self.defaults, **param_group})
         inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
         if world_size() > 1:  # one rank pages a parameter only when it has a gradient
             self._shard(self.param_groups[-1]["params"])
@@ -83,18 +90,18 @@ class PagedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As in torch.optim, the tensors are the live ones. The masters are included."""
         packed = super().state_dict()
-        state.add_masters(self, self.kernel, packed)
+        state.add_masters(self, packed)
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch.optim, keeps the moments of 16-bit weights in fp32."""
         with self.register_load_state_dict_pre_hook(
-            lambda _, loaded: state.with_casts_prevented(self.kernel, loaded)
+            lambda _, loaded: state.with_casts_prevented(self, loaded)
         ):
             super().load_state_dict(state_dict)
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        state.page_loaded(values["state"])
+        state.page_loaded(self, values["state"])
         super().__setstate__(values)
         for group in self.param_groups:
             for name, default in self.defaults.items():
@@ -103,6 +110,17 @@ class PagedOptimizer(torch.optim.Optimizer):
     def state_operands(self, group: ParamGroup) -> dict[str, float]:
         """The names of the state of the group's parameters, each with its first value."""
         return dict(hyperparameters.rule_of(self.kernel, group).state)
+
+    def native_groups(self) -> list[ParamGroup]:
+        """Those that `kernel` updates."""
+        return self.param_groups
+
+    def codes_state_of(self, parameter: torch.Tensor) -> bool:
+        """Whether the parameter's state is kept in 8 bits."""
+        if self.family != "Adam" or not isinstance(parameter, PagedTensor):
+            return False
+        is_wanted = self.has_8bit_state or storage_of(parameter).runtime.has_8bit_state
+        return is_wanted and coded.suits(parameter)
 
     def master_holder(self, parameter: torch.Tensor) -> torch.Tensor:
         """The tensor whose remainder makes the parameter's master."""
@@ -121,6 +139,16 @@ class PagedOptimizer(torch.optim.Optimizer):
             placement.page(self._runtime(), plain)
             reserving.reserve_for(self)
 
+    def _check_group(self, group: ParamGroup) -> None:
+        hyperparameters.check(self.kernel, group)
+
+    def _update_maker(self, group: ParamGroup) -> Callable[[PagedTensor], Update]:
+        return functools.partial(Update, rule=hyperparameters.rule_of(self.kernel, group))
+
+    def _record(self, updates: list[Update]) -> None:
+        for update in updates:
+            update.record(self)
+
     def _updates(self) -> list[Update]:
         """An update for each parameter that has a gradient. Pages the parameter and gradient."""
         for parameter in parameters_of(self):  # one that accelerate has offloaded gets no gradient
@@ -130,8 +158,8 @@ class PagedOptimizer(torch.optim.Optimizer):
         held_gradients.page_dropped()
         updates = []
         for group in self.param_groups:
-            rule = hyperparameters.rule_of(self.kernel, group)
-            updates += [Update(p, rule) for p in group["params"] if p.grad is not None]
+            make = self._update_maker(group)
+            updates += [make(p) for p in group["params"] if p.grad is not None]
         links.require_apart({storage_of(update.parameter) for update in updates})
         return updates
 
@@ -140,7 +168,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         caches = placing.place_updates(self)
         latest: dict[int, Update] = {}
         for update in updates:
-            update.prepare(self, self.kernel, latest.get(id(update.parameter)))
+            update.prepare(self, latest.get(id(update.parameter)))
             latest[id(update.parameter)] = update
         if caches:
             placing.require_room(update.parameter for update in updates)
@@ -148,8 +176,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         job.sharding.reshard("the update in step()", checks)
         with sharding.updating_shards(job.group):
             self.stepping = True
-            for update in updates:
-                update.record(self)
+            self._record(updates)
             for cache in caches:
                 cache.run_updates()
         self.steps_taken += 1
@@ -159,7 +186,11 @@ class PagedOptimizer(torch.optim.Optimizer):
             tensor for update in updates for tensor in (update.parameter, *update.moments.values())
         )
         for update in {each.gradient.runtime.engine: each for each in updates}.values():
-            pace.end_step(update.gradient.runtime, update.parameter.dtype)
+            runtime = update.gradient.runtime
+            is_fp32_adam = self.family == "Adam" and not (
+                self.has_8bit_state or runtime.has_8bit_state
+            )
+            pace.end_step(runtime, update.parameter.dtype, could_be_8bit=is_fp32_adam)
 
     def _runtime(self) -> Runtime:
         return placement.runtime_of(parameters_of(self)) or default_runtime(current_job())

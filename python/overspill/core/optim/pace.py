@@ -7,7 +7,9 @@ import time
 
 import torch
 
+from overspill.base import wear
 from overspill.core.device import Device
+from overspill.core.ranks.job import local_ranks
 from overspill.core.store import Runtime
 
 _log = logging.getLogger("overspill")
@@ -16,14 +18,19 @@ _GPU_WIDTHS = (256, 1024, 4096)
 _PROBE_SECONDS = 0.05
 
 
-def end_step(runtime: Runtime, dtype: torch.dtype) -> None:
+def end_step(runtime: Runtime, dtype: torch.dtype, *, could_be_8bit: bool) -> None:
     """`dtype` is the weights' type, in which the device's speed is measured for the warning."""
     runtime.store.end_step()
     runtime.flush_timeline()
     meter = runtime.meter
     if meter.disk_became_the_limit():
         rate = _flops_per_second(dtype, runtime.device)
-        _log.warning("%s", meter.describe_limit(rate, runtime.micro_batches_together))
+        advice = [meter.describe_limit(rate, runtime.micro_batches_together)]
+        if steps := wear.steps_in_life(meter.written_in_last_step() * len(local_ranks())):
+            advice.append(f"{steps:,} such steps use up {wear.DRIVE}.")
+        if could_be_8bit:
+            advice.append("`optimizer_state: 8bit` moves little more than half the bytes.")
+        _log.warning("%s", " ".join(advice))
 
 
 def _flops_per_second(dtype: torch.dtype, device: Device) -> float:

@@ -11,15 +11,15 @@ from overspill.core.cache.device_cache import CachedTensor
 from overspill.core.cache.rules import RULES
 from overspill.core.cache.tier import Family, Wish
 from overspill.core.cache.updating_cache import UpdatingCache, is_updated_on_gpu
+from overspill.core.model import placement
 from overspill.core.paging import PagedTensor, View, storage_of
-from overspill.core.paging.storage import moment_dtype, remainder_dtype
 
 
 def place_updates(optimizer: Any) -> list[UpdatingCache]:
     """Before a step. All weights are placed together, whether they have a gradient yet or not.
     Returns the caches that may have updates to run."""
     wishes: dict[UpdatingCache, dict[CachedTensor, Wish]] = {}
-    for group in optimizer.param_groups if optimizer.kernel.name in RULES else ():
+    for group in (each for each in optimizer.native_groups() if optimizer.kernel.name in RULES):
         moments = len(optimizer.state_operands(group))
         for weight in (each for each in group["params"] if isinstance(each, PagedTensor)):
             storage = storage_of(weight)
@@ -29,7 +29,9 @@ def place_updates(optimizer: Any) -> list[UpdatingCache]:
             if family is None or family.is_updated_on_gpu is not None or not weight.requires_grad:
                 continue
             if weight.is_cuda and storage.is_filled_by(View.of(weight)):
-                own[storage.stored] = _wish_of(weight, family, moments)
+                own[storage.stored] = _wish_of(
+                    weight, family, moments, optimizer.codes_state_of(weight)
+                )
     for cache, own in wishes.items():
         if own:
             cache.place_updates(own)
@@ -47,10 +49,9 @@ def require_room(weights: Iterable[PagedTensor]) -> None:
         cache.require_room_for_updates(count)
 
 
-def _wish_of(weight: PagedTensor, family: Family, moments: int) -> Wish:
+def _wish_of(weight: PagedTensor, family: Family, moments: int, is_coded: bool) -> Wish:
     count, dtype = storage_of(weight).runtime.kept_count(weight.numel()), weight.dtype
-    state = filter(None, [remainder_dtype(dtype), *[moment_dtype(dtype)] * moments])
-    state_bytes = sum(aligned(count * each.itemsize) for each in state)
+    state_bytes = sum(map(aligned, placement.state_sizes(count, dtype, moments, is_coded)))
     gradient_bytes = aligned(count * (weight.grad_dtype or dtype).itemsize)
     update_bytes = 2 * (count * dtype.itemsize + state_bytes) + gradient_bytes
     return Wish(family, gradient_bytes, state_bytes, update_bytes)

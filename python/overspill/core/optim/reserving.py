@@ -85,7 +85,10 @@ def _needs_of(optimizer: Any) -> Iterator[_Need]:
             gradient = placement.kept_bytes(runtime, weight, dtype)
             carry = gradient if has_carries and dtype in CARRIED_DTYPES else 0
             count = runtime.kept_count(weight.numel())
-            state = 0 if moments is None else placement.state_bytes(count, weight.dtype, moments)
+            state = 0
+            if moments is not None:
+                is_coded = optimizer.codes_state_of(weight)
+                state = placement.state_bytes(count, weight.dtype, moments, is_coded)
             yield _Need(weight, runtime.engine, gradient, carry, state)
 
 

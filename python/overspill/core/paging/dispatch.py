@@ -15,7 +15,7 @@ import torch
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.paging import links
+from overspill.core.paging import links, stock_state
 from overspill.core.paging.accumulation import accumulate_in_store
 from overspill.core.paging.addresses import read_to_disk
 from overspill.core.paging.execute import declared_writes, execute, execute_reading, map_tensors
@@ -77,6 +77,8 @@ def _handler_for(op: Any) -> Handler:
         return _counting_writes
     if is_mutable and not name.endswith("_"):  # an out= form
         return execute
+    if packet in (aten.zeros_like, aten.full_like):
+        return _filled_like
     if op.namespace == "aten" and (name.endswith("_like") or name.startswith("new_")):
         return _shape_only
     run = execute_reading if op in _ONLY_READING else execute
@@ -181,6 +183,11 @@ def _shape_only(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return op(view._replace(strides=tuple(strides)).allocate(args[0].device), *args[1:], **kwargs)
 
 
+def _filled_like(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    state = stock_state.made_like(args, kwargs)
+    return _shape_only(op, args, kwargs) if state is NotImplemented else state
+
+
 def _cast(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """A cast that autograd or autocast would keep is redone at each use."""
     tensor = args[0]
@@ -218,6 +225,8 @@ def _to_host(tensor: PagedTensor, kwargs: Kwargs) -> Any:
 def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """Reads only the rows that are asked for."""
     table, rows = args[0], args[1]
+    if isinstance(table, PagedTensor) and op.overloadpacket not in (aten.index, aten.index_select):
+        storage_of(table).is_table = True
     if op.overloadpacket is aten.index_select:
         rows = args[2] if args[1] == 0 else None
     elif op.overloadpacket is aten.index:
@@ -356,7 +365,8 @@ def _list_of_one(op: Any, args: Args, kwargs: Kwargs) -> Any:
             result = _SHORTCUTS[single.overloadpacket](single, unlisted, kwargs)
         if result is not NotImplemented:
             return [result]
-    return execute(op, args, kwargs)
+    is_fused = op.__name__.startswith("_fused_") and schema_of(op).is_mutable
+    return (stock_state.run_fused if is_fused else execute)(op, args, kwargs)
 
 
 _SHORTCUTS: dict[Any, Handler] = {

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 import torch
 
 from overspill import _native
+from overspill.core.cache import codes
 from overspill.core.cache.cached_tensor import Role
 from overspill.core.cache.copies import bytes_of
 from overspill.core.cache.device_cache import TORCH_TYPES, CacheLease
@@ -21,6 +22,7 @@ from overspill.core.store import Runtime
 
 _NATIVE_TYPES = {dtype: native for native, dtype in TORCH_TYPES.items()}
 
+_PIECE_ELEMENTS = 1 << 20
 Mode = _native.AccessMode
 Create = Callable[[_native.DType, int], Any]
 Parameters = ParamSpec("Parameters")
@@ -120,6 +122,8 @@ class Storage:
         self.dtype = dtype
         self.count = count
         self.size_bytes = count * dtype.itemsize
+        self.format: _native.Format | None = None  # of 8-bit state, whose bytes these are
+        self.is_table = False  # an embedding looks rows up in it
         self.role = Role.STATE  # only weights and gradients set the least budget
         # A gradient's true values are the stored ones times this.
         self.factor = 1.0
@@ -156,10 +160,38 @@ class Storage:
     def new_state(self, dtype: torch.dtype, count: int) -> Storage:
         return Storage.state(self.runtime, dtype, count, self.device)
 
-    def ensure_remainder(self) -> None:
-        """Gives a 16-bit weight a remainder of zeros, unless it has one."""
-        if self.remainder is None and (dtype := remainder_dtype(self.dtype)) is not None:
-            self.remainder = self.new_state(dtype, self.count)
+    def let_stay_on_gpu(self) -> None:
+        """For state that operators update. It takes only the room that nothing else needs."""
+        if (
+            self.role is Role.STATE
+            and self.runtime.gpu_cache is not None
+            and self.device.type != "cpu"
+        ):
+            self.stored.kind = _native.Kind.STATE
+
+    def new_coded(self, format: _native.Format) -> Storage:
+        """Zeros in that format, one for each element of this weight."""
+        dtype = torch.int8 if format is codes.SHORT_MASTER else torch.uint8
+        coded = Storage(self.runtime, dtype, format.size_bytes(self.count), self.device)
+        coded.stored, coded.format = self.runtime.store.create_coded(format, self.count), format
+        return coded
+
+    def ensure_remainder(self, is_short: bool | None = None) -> None:
+        """Gives a 16-bit weight a remainder of zeros, unless it has one. `is_short` converts that
+        of a bf16 weight, and None leaves it as it is."""
+        old, dtype = self.remainder, remainder_dtype(self.dtype)
+        was_short = old is not None and old.dtype is torch.int8
+        is_short = self.dtype is torch.bfloat16 and (was_short if is_short is None else is_short)
+        if dtype is None or (old is not None and is_short == was_short):
+            return
+        new = self.new_coded(codes.SHORT_MASTER) if is_short else self.new_state(dtype, self.count)
+        if old is not None:
+            convert = codes.shortened if is_short else codes.widened
+            for begin in range(0, self.count, _PIECE_ELEMENTS):
+                span = min(_PIECE_ELEMENTS, self.count - begin), begin
+                low = old.read(View.flat(torch.int16 if is_short else torch.int8, *span))
+                new.fill(View.flat(torch.int8 if is_short else torch.int16, *span), convert(low))
+        self.remainder = new
 
     def new_gradient(self, dtype: torch.dtype, count: int) -> Storage:
         """A gradient of this weight, or a successor to this gradient."""
@@ -187,7 +219,10 @@ class Storage:
         copy = create(runtime, dtype, self.count, device)
         copy.fill(copy.whole, self.read(self.whole))
         if self.remainder is not None and dtype == self.dtype:
-            copy.remainder = self.remainder.copy(runtime, self.remainder.dtype, device)
+            old = self.remainder
+            copy.ensure_remainder(is_short=old.dtype is torch.int8)
+            assert copy.remainder is not None
+            copy.remainder.fill(old.whole, old.read(old.whole))
         return copy
 
     def lazy_copy(self, view: View, layout: View) -> Storage:
@@ -203,6 +238,7 @@ class Storage:
         self.for_reading()
         moved = Storage(self.runtime, self.dtype, self.count, device)
         moved.stored, moved.factor, moved.role = self.stored, self.factor, self.role
+        moved.format, moved.is_table, self.format = self.format, self.is_table, None
         moved.remainder = self.remainder and self.remainder.moved(device)
         self.stored, self.factor, self.remainder, self.addresses = None, 1.0, None, None
         self.role, self.link = Role.STATE, None

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from overspill import _native
+from overspill.core.model.placement import StateKind
 from overspill.core.paging.storage import native_type
 from overspill.finetune.model import towers
 
@@ -66,7 +67,9 @@ def running_modules(model: Any) -> list[Any]:
     return [m for m in model.modules() if not idle or set(map(id, m.parameters())) - idle]
 
 
-def dissect(model: Any, gradient_dtype: torch.dtype | None, recomputes: bool) -> Anatomy:
+def dissect(
+    model: Any, gradient_dtype: torch.dtype | None, recomputes: bool, kinds: dict[int, StateKind]
+) -> Anatomy:
     text, modules = layer_config(model).get_text_config(), running_modules(model)
     anatomy = Anatomy(recomputes=recomputes, width=_number(text, "hidden_size"))
     anatomy.vocabulary = _number(text, "vocab_size")
@@ -81,7 +84,9 @@ def dissect(model: Any, gradient_dtype: torch.dtype | None, recomputes: bool) ->
                 native_type(gradient_dtype or parameter.dtype) if parameter.requires_grad else None
             )
             anatomy.weights.append(
-                _native.PlannedWeight(parameter.numel(), native_type(parameter.dtype), gradient)
+                _native.PlannedWeight(
+                    parameter.numel(), native_type(parameter.dtype), gradient, *kinds[id(parameter)]
+                )
             )
 
     layers = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]

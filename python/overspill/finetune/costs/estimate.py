@@ -8,6 +8,7 @@ import torch
 
 from overspill import _native
 from overspill._native import ConfigError, format_size
+from overspill.base import wear
 from overspill.config import Config
 from overspill.finetune import team
 from overspill.finetune.console import counted, warn
@@ -44,11 +45,14 @@ class Estimate:
             "output": self.output_bytes,
         }
         shares = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)
+        written = format_size(self.written_bytes)
+        share = 100 * self.written_bytes / wear.RATED_BYTES
+        life = "under 0.1%" if share < 0.1 else f"{share:,.1f}%"
         rows = {
             "time": time,
             "peak memory": memory,
             "disk space": f"{format_size(sum(parts.values()))} ({shares})",
-            "written to the SSD": format_size(self.written_bytes),
+            "written to the SSD": f"{written}, {life} of the life of {wear.DRIVE}",
         }
         return "\n".join(["Expected:", *(f"  {name:<20}{text}" for name, text in rows.items())])
 

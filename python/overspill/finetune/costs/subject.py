@@ -9,7 +9,7 @@ from overspill import _native
 from overspill.config import Config
 from overspill.core.interleaving.costs import Costs
 from overspill.core.interleaving.units import wished_window_bytes
-from overspill.core.model.placement import DTYPES, state_bytes
+from overspill.core.model.placement import DTYPES, state_kinds
 from overspill.finetune.costs.activations import ActivationEstimator, Activations
 from overspill.finetune.costs.anatomy import dissect
 
@@ -31,9 +31,9 @@ class Subject:
     ) -> None:
         self.dtype, self.on_gpu = dtype, on_gpu
         gradient_dtype = DTYPES.get(config.grad_accum_dtype or "")
-        self.anatomy = dissect(model, gradient_dtype, recomputes)
+        kinds = state_kinds(model, config.optimizer, config.has_8bit_state)
+        self.anatomy = dissect(model, gradient_dtype, recomputes, kinds)
         self._estimator = ActivationEstimator(model, self.anatomy, dtype, on_gpu=on_gpu)
-        self.moments = _native.moment_count(config.optimizer.rule) if config.optimizer else 2
         parameters = list(model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._interleaves, self._sizes = config.interleaves, Costs.sizes_of(parameters)
@@ -43,7 +43,7 @@ class Subject:
         self.weight_bytes = sum(parameter.nbytes for parameter in parameters)
         self.trained_bytes = sum(parameter.nbytes for parameter in trained)
         self.largest_bytes = max(parameter.nbytes for parameter in parameters)
-        self.optimizer_bytes = sum(state_bytes(p.numel(), p.dtype, self.moments) for p in trained)
+        self.optimizer_bytes = sum(kinds[id(p)].size_bytes(p.numel(), p.dtype) for p in trained)
 
     def plan_store(self, job: _native.PlannedJob, batches: Batches) -> _native.StorePlan:
         """Also sets the job's order of micro-batches, as `accumulate` would choose it."""
@@ -77,7 +77,7 @@ class Subject:
         if batches.tokens * batches.accumulation > 1 << 32:
             raise _native.ConfigError("A rank's step has over 2^32 tokens. Lower the batch sizes.")
         job = _native.PlannedJob()
-        job.weights, job.uses, job.moments = self.anatomy.weights, self.anatomy.uses, self.moments
+        job.weights, job.uses = self.anatomy.weights, self.anatomy.uses
         job.tokens, job.accumulation = batches.tokens, batches.accumulation
         job.ranks, job.local_ranks, job.on_gpu = ranks, local_ranks, self.on_gpu
         job.stashed_bytes = self.activations(batches).kept_bytes if on_disk else 0

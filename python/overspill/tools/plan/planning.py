@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from overspill import _native
+from overspill.base import wear
 from overspill.config import Config
 from overspill.core.cache.budget import usual_bytes
 from overspill.core.device import choose_device
@@ -90,6 +91,7 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
         "tokens_to_hide_disk": time.tokens_to_hide_disk,
         "micro_batches_to_hide_disk": time.micro_batches_to_hide_disk,
         "written_terabytes_per_day": time.written_bytes_per_day / 1e12,
+        "steps_in_drive_life": wear.steps_in_life(step.written_bytes * job.local_ranks),
         "notes": notes,
     }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from overspill._native import format_size
+from overspill.base import wear
 
 _MIB = 1 << 20
 
@@ -63,6 +64,8 @@ def _rows(plan: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     yield "Tokens that hide the disk", f"{hiding:,}", remark
     daily = f"{_three_digits(plan['written_terabytes_per_day'])} TB"
     yield "Written in a day", daily, "compare the drives' rated endurance (TBW)"
+    if (steps := plan["steps_in_drive_life"]) is not None:
+        yield "Steps in a drive's life", f"{steps:,}", f"for {wear.DRIVE}"
 
 
 def _three_digits(value: float) -> str:

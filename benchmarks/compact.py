@@ -1,0 +1,122 @@
+"""Optimizers with less state than AdamW's: their bytes, their speed, and a model of 7B."""
+
+import contextlib
+import shutil
+import time
+from dataclasses import replace
+from typing import Any
+
+from measure import MIB
+from results import BUDGETS, WARM_UP_STEPS, Findings, Options, Row, check_losses, take_turns
+from trainer import Trainer
+from training import FEW_TOKENS, traffic_of, warmed_up
+from workloads import ADAMW, Workload
+
+_EIGHT_BIT = {"optimizer_state": "8bit"}
+_LEAST_MEMORY = "64MiB"  # for the 0.2B model in bf16, of which nothing then stays in RAM
+_TENSORS, _ELEMENTS = 8, 4 << 20
+_LARGE_DISK_BYTES = 56e9
+
+
+def traffic(options: Options) -> Findings:
+    found, usual = (
+        Findings(),
+        Workload("overspill", "0.2B", options.folder, _LEAST_MEMORY, "bfloat16"),
+    )
+    for name, changes, limits in (
+        ("AdamW", {}, (None, None)),
+        ("8-bit AdamW", {"tuning": _EIGHT_BIT}, (17.5, 8)),
+        ("Adafactor", {"optimizer": "Adafactor"}, (None, None)),
+        ("Muon", {"optimizer": "Muon"}, (None, None)),
+    ):
+        with contextlib.ExitStack() as stack:
+            trainer = warmed_up(stack, replace(usual, **changes))
+            seconds = found.median(name, [trainer.step(FEW_TOKENS).seconds for _ in range(3)])
+        read, written = (each / trainer.parameters for each in traffic_of(trainer))
+        measured = f"{seconds:.2f} s, {trainer.steps[-1].peak_bytes / MIB:.0f} MiB"
+        found.rows += [
+            Row(f"{name} in bf16: bytes a parameter", measured, read + written, at_most=limits[0]),
+            Row(f"{name} in bf16: of those, written", "", written, at_most=limits[1]),
+        ]
+    return found
+
+
+def beside_deepspeed(options: Options) -> Findings:
+    found, own = Findings(), Workload("overspill", "0.2B", options.folder, BUDGETS["0.2B"])
+    with contextlib.ExitStack() as stack:
+        trainers = {
+            "8-bit": warmed_up(stack, replace(own, tuning=_EIGHT_BIT)),
+            "fp32": warmed_up(stack, own),
+            "DeepSpeed": warmed_up(stack, Workload("deepspeed-fastest", "0.2B", options.folder)),
+        }
+        seconds = take_turns(trainers, FEW_TOKENS, options.rounds)
+        check_losses(trainers["DeepSpeed"], trainers["fp32"])
+        check_losses(trainers["DeepSpeed"], trainers["8-bit"], tolerance=0.02)
+    coded, full, peer = (found.median(name, seconds[name]) for name in trainers)
+    work = f"0.2B, {FEW_TOKENS} tokens: speed with 8-bit state over DeepSpeed's with fp32"
+    measured = f"{coded:.2f} s; with fp32 state {full:.2f} s, DeepSpeed {peer:.2f} s"
+    found.rows = [Row(work, measured, peer / coded, at_least=2.5)]
+    return found
+
+
+def seven_billion(options: Options) -> Findings:
+    """Of 2 GiB, PyTorch and transformers take about 0.4."""
+    if shutil.disk_usage(options.folder).free < _LARGE_DISK_BYTES:
+        raise RuntimeError(f"This needs {_LARGE_DISK_BYTES / 1e9:.0f} GB free in {options.folder}.")
+    workload = Workload("overspill", "7B", options.folder, "1GiB", "bfloat16", True)
+    with Trainer(replace(workload, tuning=_EIGHT_BIT)) as trainer:
+        take_turns({"7B": trainer}, FEW_TOKENS, WARM_UP_STEPS + 1)
+        check_losses(trainer)
+    last = trainer.steps[-1]
+    work = f"{trainer.parameters / 1e9:.1f}B in bf16, 8-bit state: GiB above the imports"
+    measured = (
+        f"{last.peak_bytes / MIB:,.0f} MiB, {last.stats['disk_bytes'] / 1e9:.0f} GB on disk, "
+        f"{last.seconds:.0f} s a step, losses {[round(each.loss, 2) for each in trainer.steps]}"
+    )
+    return Findings([Row(work, measured, last.peak_bytes / MIB / 1024, at_most=1.6)])
+
+
+def beside_other_kernels(options: Options) -> Findings:
+    import bitsandbytes
+    import torch
+    import torchao.optim
+
+    import overspill
+
+    def weights() -> Any:
+        torch.manual_seed(0)
+        model = torch.nn.ParameterList(torch.randn(_ELEMENTS) for _ in range(_TENSORS))
+        for weight in model:
+            weight.grad = torch.randn(_ELEMENTS)
+        return model
+
+    config = {"overspill": {"memory": "2GiB", "paths": [options.folder]}}
+    models = [overspill.spill(weights(), config), weights(), weights()]
+    kinds = {
+        "Overspill": overspill.AdamW8bit,
+        "bitsandbytes": bitsandbytes.optim.AdamW8bit,
+        "torchao": torchao.optim.AdamW8bit,
+    }
+    optimizers = {
+        name: kind(list(model), **{**ADAMW, "lr": 1e-2})
+        for (name, kind), model in zip(kinds.items(), models, strict=True)
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in optimizers}
+    for _ in range(WARM_UP_STEPS + 3 * options.rounds):
+        for name, optimizer in optimizers.items():
+            time.sleep(0.05)  # until OpenMP's threads have stopped spinning
+            start = time.perf_counter()
+            optimizer.step()
+            seconds[name].append(time.perf_counter() - start)
+            assert overspill.stats(models[0])["pending_tasks"] == 0
+    for model in models[1:]:
+        first = weights()[0]
+        assert torch.cosine_similarity(model[0] - first, models[0][0] - first, 0) > 0.98
+
+    found, count = Findings(), _TENSORS * _ELEMENTS
+    rates = {x: count / found.median(x, y[WARM_UP_STEPS:]) / 1e9 for x, y in seconds.items()}
+    measured = ", ".join(f"{name} {rate:.2f}" for name, rate in rates.items())
+    ratio = rates["Overspill"] / max(rates["bitsandbytes"], rates["torchao"])
+    work = "8-bit AdamW in RAM: speed over the faster peer's"
+    found.rows.append(Row(work, f"{measured} billion parameters a second", ratio, at_least=1))
+    return found

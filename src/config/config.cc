@@ -102,6 +102,11 @@ Config build_config(ConfigDocuments documents) {
   config.dataloader_drop_last = settings.take("dataloader_drop_last").flag().value_or(false);
   config.steps_per_print = read_steps_per_print(settings);
   config.optimizer = read_optimizer(settings);
+  if (config.has_8bit_state == true && config.optimizer && config.optimizer->name != "Adam" &&
+      config.optimizer->name != "AdamW") {
+    settings.warn("`optimizer_state: 8bit` is for Adam and AdamW, and changes nothing in " +
+                  config.optimizer->name + ".");
+  }
   config.schedule = read_schedule(settings);
   check_monitors(settings);
   std::move(settings).finish(config);

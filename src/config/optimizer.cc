@@ -66,7 +66,7 @@ void read_muon(Settings& settings, OptimizerConfig& config) {
   using enum Hyperparameter::Kind;
   UpdateRule& adam = config.rule;
   const std::optional<double> rate = param(settings, "lr").amount();
-  adam.lr = rate.value_or(0.02);
+  adam.lr = rate.value_or(param(settings, "muon_lr").amount().value_or(0.02));
   adam.weight_decay = param(settings, "weight_decay").amount().value_or(0);
   adam.set("betas", read_value(param(settings, "betas"), kBetas, {0.9, 0.95}));
   adam.set("eps", read_value(param(settings, "eps"), kAmount, 1e-10));
@@ -90,10 +90,11 @@ std::string named_algorithm(const Setting& type) {
   for (const std::string_view known : names) {
     if (name == folded(known)) return std::string(known);
   }
-  type.fail(
-      fmt::format("is {}, which Overspill does not have. Use one of: {}. Or "
-                  "remove the optimizer block, and pass your own to initialize as optimizer=.",
-                  type.value().describe(), fmt::join(names, ", ")));
+  type.fail(fmt::format(
+      "is {}, which Overspill does not have. Use one of: {}. Or "
+      "remove the optimizer block, and pass your own to initialize as optimizer=.{}",
+      type.value().describe(), fmt::join(names, ", "),
+      name.ends_with("8bit") ? " For 8-bit AdamW, set overspill.optimizer_state." : ""));
 }
 
 // Overrides alone, such as a learning rate from the command line, imply AdamW.

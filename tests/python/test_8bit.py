@@ -2,10 +2,12 @@
 
 import copy
 import json
+from pathlib import Path
 
 import hf_support
 import pytest
 import ranks_support as ranks
+import safetensors.torch
 import support
 import torch
 from interleaving_support import traffic
@@ -202,6 +204,26 @@ def test_a_run_goes_on_in_the_other_format(before, after, dtype, tmp_path):
     assert ("exp_avg" in second.state[other[2].weight]) == (after is not overspill.AdamW8bit)
 
 
+def test_a_stored_checkpoint_of_version_2_loads_as_the_manual_says(tmp_path):
+    folder, stored = Path(__file__).parents[1] / "data" / "checkpoint-v2", {}
+    for file in folder.glob("last/*.safetensors"):
+        stored |= safetensors.torch.load_file(file)
+    model = overspill.spill(torch.nn.Linear(130, 127, dtype=torch.bfloat16), roomy(tmp_path))
+    overspill.load_checkpoint(folder, model, overspill.AdamW(model.parameters()))
+    high, low = stored["model/weight"].view(torch.int16).int(), stored["remainder/weight"].int()
+    expected = ((high << 16) + 256 * low).view(torch.float32)
+    assert low.any()
+    assert_identical(masters.read(model.weight).view(-1), expected.view(-1))
+
+    plain = torch.nn.Linear(130, 127, dtype=torch.bfloat16)
+    overspill.load_checkpoint(folder, plain, optimizer := torch.optim.AdamW(plain.parameters()))
+    for name, kind in {"exp_avg": torch.int8, "exp_avg_sq": torch.uint8}.items():
+        rows = stored[f"optimizer/{name}_codes/weight"].view(-1, 68)
+        roots = rows[:, 4:].view(kind) * rows[:, :4].contiguous().view(torch.float32)
+        values = (roots**4 * roots.sign()).view(-1)[: 130 * 127].view(127, 130)
+        torch.testing.assert_close(optimizer.state[plain.weight][name], values.bfloat16())
+
+
 def test_an_edit_clears_a_short_remainder(tmp_path):
     model, optimizer = start(tmp_path)
     train(model, optimizer, mlp_loss)
@@ -248,6 +270,11 @@ def test_the_trainers_names_need_no_other_package(name, tmp_path):
     hf_support.trained(trainer)
     state = trainer.optimizer.state[trainer.model.lm_head.weight]
     assert ("exp_avg_codes" in state) == ("8bit" in name)
+
+
+def test_the_trainers_other_low_bit_names_are_refused(tmp_path):
+    with pytest.raises(overspill.ConfigError, match=r"lion_8bit.*adamw_8bit"):
+        hf_support.our_trainer(tmp_path, tiny("llama"), optim="lion_8bit").train()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import io
+import json
 
 import hf_support
 import pytest
@@ -16,6 +18,8 @@ import overspill
 from overspill.core.optim import masters, pieces
 from overspill.core.optim.adoption import adopted
 from overspill.core.paging import PagedTensor
+from overspill.finetune import settings
+from overspill.finetune.options import parse_options
 
 THEIRS = transformers.optimization.Adafactor
 ABSOLUTE = {"lr": 1e-2, "relative_step": False, "scale_parameter": False}
@@ -175,6 +179,67 @@ def test_a_configs_muon_leaves_embeddings_the_head_and_vectors_to_adamw(tmp_path
     torch.testing.assert_close(masters_of(engine.module), masters_of(plain), rtol=1e-6, atol=1e-6)
 
 
+def rates_of(model, folder, params, groups=None, **keys):
+    """Each parameter's rule and rate, by its name."""
+    config = {"optimizer": {"type": "Muon", "params": params}, **roomy(folder), **keys}
+    engine, optimizer, *_ = overspill.initialize(
+        model=model, model_parameters=groups, config=config
+    )
+    support.run_engine(engine, support.language_loss)
+    found = {p: (g["use_muon"], g["lr"]) for g in optimizer.param_groups for p in g["params"]}
+    return {name: found[p] for name, p in model.named_parameters() if p in found}
+
+
+def test_a_schedule_keeps_muons_two_rates_and_gpt2s_tables_take_adamw(tmp_path):
+    schedule = {"type": "WarmupLR", "params": {"warmup_num_steps": 2, "warmup_max_lr": 0.01}}
+    found = rates_of(tiny("gpt2"), tmp_path, {"muon_lr": 0.01, "adam_lr": 1e-4}, scheduler=schedule)
+    assert found["transformer.h.0.mlp.c_fc.weight"] == (True, 0.01)
+    assert found["transformer.wte.weight"] == found["transformer.wpe.weight"]
+    assert found["transformer.wte.weight"] == (False, pytest.approx(1e-4))
+
+
+def test_a_group_that_chooses_its_rule_gets_that_rules_rate(tmp_path):
+    model = tiny("llama")
+    groups = [
+        {"params": model.model.layers.parameters(), "use_muon": False},
+        {"params": [model.lm_head.weight, model.model.norm.weight], "use_muon": True},
+    ]
+    found = rates_of(model, tmp_path, {}, groups)
+    assert found.pop("lm_head.weight") == (True, 0.02)
+    assert set(found.values()) == {(False, 3e-4)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "block", "expected"),
+    [
+        ("--optimizer muon", {"type": "Adam", "params": {"lr": 1, "amsgrad": True}}, (1e-3, 5e-5)),
+        ("--lr 2e-4", {"type": "Muon", "params": {"muon_lr": 0.02, "adam_lr": 1}}, (2e-4, 1e-5)),
+        ("", {"type": "Muon", "params": {"muon_lr": 0.02, "adam_lr": 1e-3}}, (0.02, 1e-3)),
+        ("--optimizer adamw", {"type": "Muon", "params": {"muon_lr": 0.02}}, (5e-5, 5e-5)),
+        ("--optimizer adafactor", {"type": "AdamW", "params": {"betas": [0, 0]}}, (1e-3, 1e-3)),
+        ("--optimizer adamw-8bit", {"type": "Adam", "params": {"lr": 0.5}}, (0.5, 0.5)),
+    ],
+)
+def test_finetunes_flags_beat_the_config(flags, block, expected, tmp_path):
+    (file := tmp_path / "config.json").write_text(json.dumps({"optimizer": block}))
+    arguments = f"model --data text --output {tmp_path} --config {file} {flags}"
+    found = settings.resolve_config(parse_options(arguments.split())).optimizer
+    rates = [found.options.get(name, found.rule.lr) for name in ("muon_lr", "adam_lr")]
+    assert rates == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("cases", [("adafactor", "trainer"), ("trainer", "adafactor")])
+def test_each_adafactor_refuses_the_others_state(cases, tmp_path):
+    first, second = (start(each, torch.float32, roomy(tmp_path)) for each in cases)
+    step_on_noise(*first, torch.float32)
+    overspill.save_checkpoint(tmp_path / "run", *first)
+    with pytest.raises(overspill.CheckpointError, match="the other Adafactor"):
+        overspill.load_checkpoint(tmp_path / "run", *second)
+    for optimizer in (second[1], overspill.AdamW(second[0].parameters())):
+        with pytest.raises(ValueError, match="state dict is not one of"):
+            optimizer.load_state_dict(first[1].state_dict())
+
+
 def test_muon_takes_experts_one_by_one_and_filters_together(tmp_path):
     model = torch.nn.ParameterList([torch.zeros(3, 8, 5), torch.zeros(6, 2, 3, 3), torch.zeros(7)])
     plain = torch.nn.ParameterList([*(torch.zeros(8, 5) for _ in range(3)), torch.zeros(6, 18)])
@@ -234,7 +299,11 @@ def test_torchs_own_optimizers_keep_their_state_in_the_store(kind, tmp_path):
     overspill.load_checkpoint(tmp_path / "run", model, second := kind(model.parameters(), lr=1e-3))
     train(model, second, mlp_loss, steps=2, start=2, clip=1e9)
     support.assert_same_weights(model, plain)
-    for optimizer in (first, second):
+    torch.save(second.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    (third := kind(model.parameters())).load_state_dict(torch.load(file))
+    assert_identical(third.state_dict()["state"], second.state_dict()["state"])
+    for optimizer in (first, second, third):
         large = [x for state in optimizer.state.values() for x in state.values() if x.dim()]
         assert large and all(isinstance(each, PagedTensor) for each in large)
     assert type(torch.zeros_like(model[0].weight)) is torch.Tensor

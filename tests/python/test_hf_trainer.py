@@ -279,8 +279,8 @@ def test_model_init_and_a_second_run(tmp_path):
 
 
 def test_an_optimizer_without_masters_is_refused_for_16_bits(tmp_path):
-    with pytest.raises(overspill.ConfigError, match="Adafactor"):
-        our_trainer(tmp_path, tiny("llama"), bf16=True, optim="adafactor").train()
+    with pytest.raises(overspill.ConfigError, match="RMSprop"):
+        our_trainer(tmp_path, tiny("llama"), bf16=True, optim="rmsprop").train()
 
 
 def test_arguments_need_no_deepspeed_and_stay_plain_data(tmp_path, monkeypatch):

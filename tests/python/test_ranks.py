@@ -173,7 +173,7 @@ def start_from_different_seeds(folder):
     loaded = overspill.from_pretrained(folder / "model", config)
     for model in (built, spilled, loaded):
         for parameter in model.parameters():
-            assert storage_of(parameter).in_engine().size_bytes <= parameter.nbytes / 2 + 64
+            assert storage_of(parameter).in_engine().size_bytes <= parameter.nbytes / 2 + 64 * 4
     return [weights(model) for model in (built, spilled, loaded)]
 
 

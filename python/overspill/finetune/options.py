@@ -19,6 +19,7 @@ from overspill.base.commands import Parser, dtype_name, flag_type, path
 
 DEFAULT_SEQ_LEN = 512
 DEFAULT_LR = 5e-5
+RELATIVE_RATE_FACTOR = 20  # at one rate, Adafactor's and Muon's steps are that much below AdamW's
 DEFAULT_LORA_LR = 2e-4
 DEFAULT_SAVE_MINUTES = 15
 
@@ -167,7 +168,8 @@ class _TrainingFlags:
     lr: float | None = flag(
         "X",
         _positive,
-        f"learning rate (default: {DEFAULT_LR:g}, or {DEFAULT_LORA_LR:g} with --lora)",
+        f"learning rate (default: {DEFAULT_LR:g}, or {DEFAULT_LORA_LR:g} with --lora; "
+        f"{RELATIVE_RATE_FACTOR} times that for adafactor and muon)",
     )
     schedule: str | None = _choice(
         "constant linear cosine",

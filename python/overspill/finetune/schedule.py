@@ -64,7 +64,11 @@ def describe(config: Config, options: Options, steps: int) -> None:
     assert config.optimizer is not None
     sequences = counted(config.batch_sizes(team.size()).total or 1, "sequence")
     is_configs = config.schedule is not None and not options.schedule
-    rate = "the config's schedule" if is_configs else f"--lr {config.optimizer.rule.lr:g}"
+    own, usual = config.optimizer.options, config.optimizer.rule.lr
+    rate = f"--lr {own.get('muon_lr', usual):g}"
+    if config.optimizer.name == "Muon":
+        rate += f" for Muon and {own.get('adam_lr', usual):g} for AdamW"
+    rate = "the config's schedule" if is_configs else rate
     note(f"{counted(steps, 'step')} of {sequences}, with {rate}.")
     written = config.written("scheduler.params.warmup_num_steps") if is_configs else None
     warmup = int(written) if written and written.isdecimal() else _warmup_steps(options, steps)

@@ -10,10 +10,14 @@ from overspill._native import ConfigError
 from overspill.base import extras
 from overspill.config import Config, load_config
 from overspill.finetune import team
-from overspill.finetune.options import DEFAULT_LORA_LR, DEFAULT_LR, Options, Shape
+from overspill.finetune.options import (
+    DEFAULT_LORA_LR,
+    DEFAULT_LR,
+    RELATIVE_RATE_FACTOR,
+    Options,
+    Shape,
+)
 
-# Adafactor's rate is relative to a weight's RMS, which is about a twentieth.
-_RATE_FACTORS = {"Adafactor": 20}
 _SCHEDULE_RATE_KEYS = ("warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr")
 
 
@@ -30,13 +34,7 @@ def resolve_shape(options: Shape, ranks: int) -> Config:
         extras.require("peft", "--lora")
     config = load_config(options.config)
     config = _override(config, {"managed_gradient_accumulation": True})
-    if options.optimizer:
-        state = "8bit" if options.optimizer == "adamw-8bit" else "fp32"
-        keys = {
-            "optimizer": {"type": options.optimizer.removesuffix("-8bit")},
-            "overspill": {"optimizer_state": state},
-        }
-        config = _override(config, keys)
+    config = _with_optimizer(config, options.optimizer) if options.optimizer else config
     config = _with_batch_sizes(_with_storage(config, options), options, ranks)
     return with_dtype(config, options.dtype) if options.dtype else config
 
@@ -103,12 +101,29 @@ def _with_batch_sizes(config: Config, options: Shape, ranks: int) -> Config:
     return _override(config, keys)
 
 
+def _with_optimizer(config: Config, choice: str) -> Config:
+    """Of another rule's settings, only the weight decay and the clipping mean the same."""
+    name, block = choice.removesuffix("-8bit"), config.optimizer
+    if block and block.name.lower().removesuffix("w") != name.removesuffix("w"):
+        keys = json.loads(config.to_json())
+        params = keys["optimizer"].get("params") or {}
+        kept = params.keys() & {"weight_decay", "max_grad_norm"}
+        keys["optimizer"]["params"] = {key: params[key] for key in kept}
+        config = load_config(keys)
+    state = "8bit" if choice == "adamw-8bit" else "fp32"
+    return _override(config, {"optimizer": {"type": name}, "overspill": {"optimizer_state": state}})
+
+
 def _with_learning_rate(config: Config, options: Options) -> Config:
-    rate = options.lr
-    if rate is None and not (config.optimizer and config.optimizer.lr_given):
-        name = config.optimizer.name if config.optimizer else ""
-        rate = (DEFAULT_LORA_LR if options.lora else DEFAULT_LR) * _RATE_FACTORS.get(name, 1)
-    config = _override(config, {"optimizer": {"params": {"lr": rate}}})
+    block, rates = config.optimizer, {"lr": options.lr}
+    factor = RELATIVE_RATE_FACTOR if block and block.name in ("Adafactor", "Muon") else 1
+    if options.lr is None and not (block and (block.lr_given or "muon_lr" in block.options)):
+        rates["lr"] = factor * (DEFAULT_LORA_LR if options.lora else DEFAULT_LR)
+    if block and block.name == "Muon" and (rate := rates["lr"]):
+        rates["muon_lr"] = rate
+        if options.lr or config.written("optimizer.params.adam_lr") in (None, '"auto"'):
+            rates["adam_lr"] = rate / factor
+    config = _override(config, {"optimizer": {"params": rates}})
     if options.lr and config.schedule:
         # A schedule may have a rate of its own, and refuses the keys of the other schedules.
         for key in _SCHEDULE_RATE_KEYS:

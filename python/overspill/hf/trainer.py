@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import inspect
 import logging
+import re
 import warnings
 from typing import Any
 
@@ -14,6 +15,7 @@ import transformers
 from accelerate.utils import DistributedType
 
 from overspill import _native
+from overspill._native import ConfigError
 from overspill.base.attributes import replaced
 from overspill.config import Config, ConfigSource
 from overspill.core import monitors
@@ -117,6 +119,15 @@ class TrainerMixin(CheckpointsMixin):
             chosen = kind, {"lr": given.learning_rate, **settings}
             with replaced(self, optimizer_cls_and_kwargs=chosen):
                 return super().create_optimizer(*args, **kwargs)
+        if (
+            block is None
+            and is_open
+            and re.search(r"^(paged|lion|ademamix)|bnb|\dbit", name := self.args.optim.value)
+        ):
+            raise ConfigError(
+                f"optim={name!r} has kernels that cannot reach paged weights. Use adamw_torch, "
+                f"adafactor or one of {', '.join(_OPTIMIZERS)}."
+            )
         if block is None or not is_open:
             return super().create_optimizer(*args, **kwargs)
         if not self.args.optim.startswith("adamw_torch"):

@@ -206,7 +206,8 @@ class RandomOwner {
   }
 
   [[nodiscard]] uint64_t widest_gap_between_pins() const {
-    const auto [window_bytes, resident_bytes] = areas_;
+    const uint64_t window_bytes = areas_.window_bytes;
+    const uint64_t resident_bytes = areas_.resident_bytes;
     std::set<std::pair<uint64_t, uint64_t>> pinned{{resident_bytes + window_bytes, 0}};
     for (const PlainTenant& slot : slots_) {
       if (slot.pins > 0 && !slot.resident()) pinned.emplace(slot.offset_bytes(), slot.room_bytes);
@@ -222,7 +223,8 @@ class RandomOwner {
 
   // Each tenant lies in its own area, no two overlap, and the totals are true.
   void check_layout() const {
-    const auto [window_bytes, resident_bytes] = areas_;
+    const uint64_t window_bytes = areas_.window_bytes;
+    const uint64_t resident_bytes = areas_.resident_bytes;
     std::vector<bool> taken((window_bytes + resident_bytes) / kUnitBytes);
     uint64_t placed_bytes = 0;
     uint64_t staying_bytes = 0;

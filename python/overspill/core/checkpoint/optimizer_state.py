@@ -13,6 +13,7 @@ from overspill.core.checkpoint.tensors import Collector, Reader
 from overspill.core.optim import coded
 from overspill.core.optim.base import PagedOptimizer
 from overspill.core.optim.decay_groups import SPARED_GROUP
+from overspill.core.optim.hyperparameters import are_of_two_rules
 from overspill.core.optim.state import new_moment
 from overspill.core.paging import PagedTensor, stock_state, storage_of
 
@@ -118,6 +119,11 @@ class Restorer:
                 f"{type(run.optimizer).__name__}. {_CURE}"
             )
         self._settings = list(self._match_groups(run, saved["groups"], sources))
+        if saved["kind"] == "Adafactor" and any(are_of_two_rules(*x) for x in self._settings):
+            raise _native.CheckpointError(
+                f"{reader.path} has the state of the other Adafactor: torch.optim's and "
+                f"transformers' are different rules. {_CURE}"
+            )
         self._state_dict = saved.get("state_dict")
         if self._state_dict is not None:  # a state dict knows parameters by their positions
             order = [[sources.get(run.names[id(p)]) for p in g["params"]] for g in run.groups]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -118,12 +119,10 @@ class StateKind(NamedTuple):
 
 
 def hidden_matrices(model: torch.nn.Module) -> set[int]:
-    """The ids of Muon's weights. DeepSpeed tells embeddings and the output layer by their names."""
-    return {
-        id(parameter)
-        for name, parameter in model.named_parameters()
-        if parameter.dim() > 1 and "embed" not in name.lower() and "lm_head" not in name.lower()
-    }
+    """The ids of Muon's weights. DeepSpeed goes by names alone, and so takes GPT-2's tables."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    outer = {id(each) for name, each in named if re.search("embed|lm_head", name.lower())}
+    return {id(each) for _, each in named if each.dim() > 1} - outer - tables_of(model)
 
 
 def state_kinds(

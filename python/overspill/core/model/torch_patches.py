@@ -121,6 +121,8 @@ _PATCHES: list[Patch] = [
         rank_optimizers.enrolling_new_parameters,
         _find_older_objects,
     ),
+    # These two keep torch.optim's state in the store.
+    Wrapper(torch.optim.Optimizer, "load_state_dict", stock_state.paging_loaded_state),
     Wrapper(*torch_internals.SGD_GROUP, stock_state.with_paged_momentum),
     *(Wrapper(owner, name, _refusing_paged) for owner, name in torch_internals.SCRIPT_SAVES),
 ]

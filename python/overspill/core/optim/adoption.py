@@ -24,7 +24,7 @@ from overspill.core.ranks import job
 _NATIVE_PACKAGES = {
     "deepspeed": "Import it from overspill.ops, in the place of deepspeed.ops.",
     **dict.fromkeys(
-        ("apex", "bitsandbytes", "transformer_engine"),
+        ("apex", "bitsandbytes", "torchao", "transformer_engine"),
         "Use overspill.AdamW or overspill.AdamW8bit, whose state is on disk.",
     ),
 }

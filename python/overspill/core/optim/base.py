@@ -95,6 +95,12 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch.optim, keeps the moments of 16-bit weights in fp32."""
+        pairs = zip(self.param_groups, state_dict["param_groups"], strict=False)
+        if any(hyperparameters.are_of_two_rules(*pair) for pair in pairs):
+            raise hyperparameters.HyperparameterError(
+                f"This state dict is not one of {type(self).__name__}. Load it into the optimizer "
+                "that made it."
+            )
         with self.register_load_state_dict_pre_hook(
             lambda _, loaded: state.with_casts_prevented(self, loaded)
         ):

@@ -15,6 +15,13 @@ class HyperparameterError(_native.ConfigError, ValueError):
     """Also a ValueError, which is what torch.optim raises."""
 
 
+def are_of_two_rules(first: ParamGroup, second: ParamGroup) -> bool:
+    """Tells the two Adafactors and Muon from each other and from the rest, by a setting of each."""
+    return any(
+        (name in first) != (name in second) for name in ("beta2_decay", "decay_rate", "ns_steps")
+    )
+
+
 def defaults_of(kernel: _native.Kernel) -> ParamGroup:
     # torch.optim writes a zero as an int, and state dicts show the difference.
     values = {each.name: each.default for each in kernel.hyperparameters}

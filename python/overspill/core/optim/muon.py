@@ -17,6 +17,7 @@ from overspill.core.optim.base import PagedOptimizer
 from overspill.core.optim.eager import EagerUpdate, require_amounts
 from overspill.core.optim.hyperparameters import HyperparameterError, ParamGroup
 from overspill.core.optim.pieces import Pieces
+from overspill.core.optim.schedule import RATE_FACTOR
 from overspill.core.optim.update import Update
 from overspill.core.paging import PagedTensor
 from overspill.core.ranks.job import current_job
@@ -126,12 +127,18 @@ def of_config(
     hidden = {key for model in models for key in hidden_matrices(model)}
     adam = {**rule.settings, "lr": block.options.get("adam_lr", rule.lr), "use_muon": False}
     muon = {"lr": block.options.get("muon_lr", rule.lr), "use_muon": True}
+
+    def takes_muon(weight: torch.Tensor, chosen: Any) -> bool:
+        return id(weight) in hidden if chosen is None else bool(chosen) and weight.dim() > 1
+
     for group in items if items and isinstance(items[0], dict) else [{"params": items}]:
         listed = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
+        chosen = group.get("use_muon")
         for half in (muon, adam):
-            members = [x for x in listed if (id(_tensor_of(x)) in hidden) == half["use_muon"]]
+            members = [x for x in listed if takes_muon(_tensor_of(x), chosen) == half["use_muon"]]
             if members:
-                halves.append({**half, **group, "params": members})
+                own = {**half, **group, "params": members, "use_muon": half["use_muon"]}
+                halves.append({**own, RATE_FACTOR: own["lr"] / rule.lr if rule.lr else 1})
     return Muon(halves, rule.lr, rule.weight_decay, block.options["momentum"])
 
 

@@ -6,6 +6,9 @@ import torch
 
 from overspill import _native
 
+# A group's rate over the config's `lr`, which a schedule keeps. Muon's groups have it.
+RATE_FACTOR = "lr_factor"
+
 
 class ConfigScheduler:
     def __init__(
@@ -15,7 +18,10 @@ class ConfigScheduler:
         total_steps: int | None = None,
     ) -> None:
         self.optimizer = optimizer
-        rates = [float(group["lr"]) for group in optimizer.param_groups]
+        rates = [
+            float(optimizer.defaults["lr"] if RATE_FACTOR in group else group["lr"])
+            for group in optimizer.param_groups
+        ]
         self._schedule = _native.Schedule(config, rates, total_steps)
         self.step(-1)
 
@@ -26,8 +32,10 @@ class ConfigScheduler:
         self.last_batch_iteration: int = last_batch_iteration
         update = last_batch_iteration + 2
         groups = self.optimizer.param_groups
-        for group, rate in zip(groups, self._schedule.rates(update), strict=False):
-            group["lr"] = rate
+        rates = self._schedule.rates(update)
+        is_one_rate = len(set(rates)) == 1  # or the schedule lists a rate for each group
+        for group, rate in zip(groups, rates, strict=False):
+            group["lr"] = rate * group.get(RATE_FACTOR, 1) if is_one_rate else rate
         for group, betas in zip(groups, self._schedule.betas(update) or (), strict=False):
             if "betas" in group:
                 group["betas"] = betas

@@ -54,6 +54,19 @@ def with_paged_momentum(init_group: Callable[..., Any]) -> Callable[..., Any]:
     return provide_and_init
 
 
+def paging_loaded_state(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def load_and_page(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        load(optimizer, *args, **kwargs)
+        for weight, state in optimizer.state.items() if is_stock(type(optimizer).step) else ():
+            for name, value in state.items() if isinstance(weight, PagedTensor) else ():
+                is_dense = type(value) is torch.Tensor and not value.is_sparse and value.dim() > 0
+                if is_dense and (value.shape, value.dtype) == (weight.shape, weight.dtype):
+                    state[name] = _zeros_like(weight).copy_(value)
+
+    return load_and_page
+
+
 def _zeros_like(like: PagedTensor) -> PagedTensor:
     view = View.of(like).packed()
     storage = storage_of(like).new_state(view.dtype, view.numel)

@@ -97,13 +97,13 @@ struct PlannedSpeeds {
   double disk_pace_beside_compute = 1;
   double memory_bytes_per_second = 0;
   double network_bytes_per_second = 0;  // sent by all of the host's ranks
-  double link_bytes_per_second = 0;     // between the host and one GPU, in each direction
-  double gpu_update_bytes_per_second = 0;
-  double host_seconds = 0;     // that Python takes to queue a micro-batch for a GPU
-  double forward_seconds = 0;  // of a micro-batch's arithmetic
+  double forward_seconds = 0;           // of a micro-batch's arithmetic
   double backward_seconds = 0;
   double forward_seconds_per_token = 0;  // in a large micro-batch
   double backward_seconds_per_token = 0;
+  double link_bytes_per_second = 0;  // between the host and one GPU, in each direction
+  double gpu_update_bytes_per_second = 0;
+  double host_seconds = 0;  // that Python takes to queue a micro-batch for a GPU
 };
 
 struct TimePlan {

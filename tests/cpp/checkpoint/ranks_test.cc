@@ -38,7 +38,7 @@ Floats read_shard(Checkpoint& checkpoint, const std::string& name, Shard shard) 
 
 class Ranks : public testing::Test {
  protected:
-  static constexpr uint64_t kCount = 96;  // three ranks have 32 each
+  static constexpr uint64_t kCount = 192;  // three ranks have 64 each
 
   SaveResult save(Rank& rank, const std::string& tag, Entries entries,
                   std::optional<Engine> engine = {}) const {
@@ -90,10 +90,10 @@ class Ranks : public testing::Test {
 
 TEST(Shards, AreAlignedAndMayBeEmpty) {
   EXPECT_EQ(shard_length(0, 3), 0);
-  EXPECT_EQ(shard_length(48, 3), 16);
-  EXPECT_EQ(shard_length(49, 3), 32);
-  EXPECT_EQ(shard_of(49, 1, 3), (Shard{32, 49}));
-  EXPECT_EQ(shard_of(49, 2, 3), (Shard{49, 49}));
+  EXPECT_EQ(shard_length(192, 3), 64);
+  EXPECT_EQ(shard_length(193, 3), 128);
+  EXPECT_EQ(shard_of(193, 1, 3), (Shard{128, 193}));
+  EXPECT_EQ(shard_of(193, 2, 3), (Shard{193, 193}));
 }
 
 TEST_F(Ranks, WhatAnyNumberSavesAnyNumberLoads) {
@@ -208,15 +208,15 @@ TEST_F(Ranks, SharesThatDoNotFitAreRefused) {
     return error;
   };
   EXPECT_TRUE(
-      mentions(refusal([](Entries& all, auto&) { all.clear(); }), {"64 to 96 of a", "rank 2"}));
+      mentions(refusal([](Entries& all, auto&) { all.clear(); }), {"128 to 192 of a", "rank 2"}));
   EXPECT_TRUE(
       mentions(refusal([](Entries& all, auto&) { all[0].range.reset(); }), {"Both", "rank 2"}));
   EXPECT_TRUE(mentions(refusal([](Entries& all, auto&) { all[0].info.dtype = "I32"; }),
-                       {"I32 [96] on rank 2"}));
-  EXPECT_TRUE(mentions(refusal([](Entries& all, auto&) { all[0].info.shape = {2, 48}; }),
-                       {"[2, 48] on rank 2"}));
-  EXPECT_TRUE(
-      mentions(refusal([](Entries& all, auto&) { all[0].range->end = 97; }), {on(2), "64 to 97"}));
+                       {"I32 [192] on rank 2"}));
+  EXPECT_TRUE(mentions(refusal([](Entries& all, auto&) { all[0].info.shape = {2, 96}; }),
+                       {"[2, 96] on rank 2"}));
+  EXPECT_TRUE(mentions(refusal([](Entries& all, auto&) { all[0].range->end = 193; }),
+                       {on(2), "128 to 193"}));
   EXPECT_TRUE(mentions(refusal([](auto&, std::string& tag) { tag = "two"; }), {on(2), "The tag"}));
   const Entries half{shard_entry("a", kCount, {0, 2}, 0)};
   EXPECT_THROW(Save(std::nullopt, half, {root, "one"}).run(), CheckpointError);
@@ -300,7 +300,7 @@ TEST_F(Ranks, EachLinksItsOwnUnchangedFrozenFile) {
   for (const size_t rank : {0, 1, 2}) {
     entries.push_back({"a",
                        {"F32", {kCount}},
-                       rig.weight(ramp(32, rank * 32)),
+                       rig.weight(ramp(64, rank * 64)),
                        Part::kFrozen,
                        shard_of(kCount, rank, 3)});
   }
@@ -327,7 +327,7 @@ TEST_F(Ranks, EachVerifiesOnlyItsShare) {
   }
   EXPECT_EQ(cluster.run([&](Rank& rank) { open_checkpoint(root, {.peers = rank.peers}, rank.io); }),
             "");
-  EXPECT_EQ(opened, (std::array<std::string, 2>{"01", "12"}));
+  EXPECT_EQ(opened, (std::array<std::string, 2>{"01", "2"}));
 }
 
 TEST_F(Ranks, DamageThatOneRankSeesCountsForAll) {
@@ -388,7 +388,7 @@ TEST_F(Ranks, AllMustOpenTheSameThing) {
 TEST_F(Ranks, OneProcessReadsMoreFilesThanItMayOpen) {
   constexpr size_t kRanks = 40;
   constexpr size_t kTensors = 30;
-  constexpr uint64_t kElements = 16 * kRanks;
+  constexpr uint64_t kElements = 64 * kRanks;
   std::mutex one_writer;  // the ranks share this process's descriptors
   ASSERT_EQ(Cluster(kRanks).run([&](Rank& rank) {
     Entries entries;

@@ -57,8 +57,10 @@ TEST(Keys, EveryHonouredKeyIsRead) {
       ("{fp16: true, torch_autocast: {enabled: true, dtype: fp16}, optimizer: {type: Adam}, "
        "zero_optimization: {offload_param: {device: nvme}, offload_optimizer: {device: nvme}}, "
        "scheduler: {type: WarmupDecayLR}}"),
-      "{scheduler: {type: WarmupCosineLR}}", "{scheduler: {type: LRRangeTest}}",
+      "{scheduler: {type: WarmupCosineLR}}",
+      "{scheduler: {type: LRRangeTest}}",
       "{scheduler: {type: AnnealingLR}}",
+      "{optimizer: {type: Muon}}",
       "{scheduler: {type: OneCycle, params: {cycle_min_lr: 1, cycle_max_lr: 2}}}"};
   for (const Kernel* kernel : kernels()) {
     bases.push_back(nested("optimizer.type", std::string(kernel->name)));

@@ -2,19 +2,16 @@
 
 import contextlib
 import shutil
-import time
 from dataclasses import replace
-from typing import Any
 
 from measure import MIB
 from results import BUDGETS, WARM_UP_STEPS, Findings, Options, Row, check_losses, take_turns
 from trainer import Trainer
 from training import FEW_TOKENS, traffic_of, warmed_up
-from workloads import ADAMW, Workload
+from workloads import Workload
 
 _EIGHT_BIT = {"optimizer_state": "8bit"}
 _LEAST_MEMORY = "64MiB"  # for the 0.2B model in bf16, of which nothing then stays in RAM
-_TENSORS, _ELEMENTS = 8, 4 << 20
 _LARGE_DISK_BYTES = 56e9
 
 
@@ -74,49 +71,3 @@ def seven_billion(options: Options) -> Findings:
         f"{last.seconds:.0f} s a step, losses {[round(each.loss, 2) for each in trainer.steps]}"
     )
     return Findings([Row(work, measured, last.peak_bytes / MIB / 1024, at_most=1.6)])
-
-
-def beside_other_kernels(options: Options) -> Findings:
-    import bitsandbytes
-    import torch
-    import torchao.optim
-
-    import overspill
-
-    def weights() -> Any:
-        torch.manual_seed(0)
-        model = torch.nn.ParameterList(torch.randn(_ELEMENTS) for _ in range(_TENSORS))
-        for weight in model:
-            weight.grad = torch.randn(_ELEMENTS)
-        return model
-
-    config = {"overspill": {"memory": "2GiB", "paths": [options.folder]}}
-    models = [overspill.spill(weights(), config), weights(), weights()]
-    kinds = {
-        "Overspill": overspill.AdamW8bit,
-        "bitsandbytes": bitsandbytes.optim.AdamW8bit,
-        "torchao": torchao.optim.AdamW8bit,
-    }
-    optimizers = {
-        name: kind(list(model), **{**ADAMW, "lr": 1e-2})
-        for (name, kind), model in zip(kinds.items(), models, strict=True)
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in optimizers}
-    for _ in range(WARM_UP_STEPS + 3 * options.rounds):
-        for name, optimizer in optimizers.items():
-            time.sleep(0.05)  # until OpenMP's threads have stopped spinning
-            start = time.perf_counter()
-            optimizer.step()
-            seconds[name].append(time.perf_counter() - start)
-            assert overspill.stats(models[0])["pending_tasks"] == 0
-    for model in models[1:]:
-        first = weights()[0]
-        assert torch.cosine_similarity(model[0] - first, models[0][0] - first, 0) > 0.98
-
-    found, count = Findings(), _TENSORS * _ELEMENTS
-    rates = {x: count / found.median(x, y[WARM_UP_STEPS:]) / 1e9 for x, y in seconds.items()}
-    measured = ", ".join(f"{name} {rate:.2f}" for name, rate in rates.items())
-    ratio = rates["Overspill"] / max(rates["bitsandbytes"], rates["torchao"])
-    work = "8-bit AdamW in RAM: speed over the faster peer's"
-    found.rows.append(Row(work, f"{measured} billion parameters a second", ratio, at_least=1))
-    return found

@@ -71,7 +71,7 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "aio-handle": aio_handle.beside_deepspeed,
     "saving": saving.beside_peers,
     "kernel": kernel.beside_other_kernels,
-    "8bit-kernel": compact.beside_other_kernels,
+    "8bit-kernel": kernel.beside_other_8bit_kernels,
 }
 
 

@@ -46,10 +46,14 @@ def batch_elements(window_bytes: int) -> int:
     return max(1, elements // _LEAST_ELEMENTS) * _LEAST_ELEMENTS
 
 
-def hold_room(cache: DeviceCache, count: int) -> tuple[int, torch.Tensor]:
-    """The elements of the largest batch whose temporaries fit now, and an allocation of that room.
-    `count` is of all the weights to update."""
+def hold_room(cache: DeviceCache, count: int, coming_bytes: int = 0) -> tuple[int, object]:
+    """The elements of the largest batch whose temporaries fit now, and if room is short, an
+    allocation that holds theirs against `coming_bytes`. `count` is of all the weights to update."""
     elements = batch_elements(cache.memory.window.size_bytes)
+    # Twice their size allows for the allocator's gaps.
+    wanted_bytes = 2 * min(elements, count) * BYTES_FOR_AN_ELEMENT
+    if wanted_bytes + coming_bytes <= cache.device.available_bytes():
+        return elements, None
     while True:
         size_bytes = min(elements, count) * BYTES_FOR_AN_ELEMENT
         try:

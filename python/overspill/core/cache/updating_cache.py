@@ -105,12 +105,11 @@ class UpdatingCache(DeviceCache, ABC):
             by_terms.setdefault(terms, []).append(update)
         try:
             # New residents must not take the room of the temporaries.
-            limit, room = updates.hold_room(self, sum(each.weight.count for _, each in due))
-            residents = {
-                tensor: self._resident_values(tensor, tensor is not update.gradient)
-                for _, update in due
-                for tensor in update.operands
-            }
+            written = {x: x is not each.gradient for _, each in due for x in each.operands}
+            coming_bytes = sum(each.size_bytes for each in written if each.buffer is None)
+            count = sum(each.weight.count for _, each in due)
+            limit, room = updates.hold_room(self, count, coming_bytes)
+            residents = {x: self._resident_values(x, writes) for x, writes in written.items()}
             del room
             for terms, alike in by_terms.items():
                 batch = updates.Batch(self, terms, residents, limit)

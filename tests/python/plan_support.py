@@ -14,6 +14,9 @@ from overspill.tools.plan.options import parse_options
 from overspill.tools.plan.planning import make_plan
 
 UNTIMED = ("--disk-speed", "1GB", "--tflops", "1")
+# The first step makes the state, the second shows read-ahead its order, and the third may still
+# waste a guess.
+_SETTLING_STEPS = 3
 _LLAMA = {
     "hidden_size": 256,
     "intermediate_size": 768,
@@ -64,14 +67,14 @@ def _train(arguments, steps=2):
     sizes = config.batch_sizes(options.ranks)
     generator = torch.Generator().manual_seed(engine.global_rank)
     history = []
-    for _ in range(2 + steps):
+    for _ in range(_SETTLING_STEPS + steps):
         shape = (sizes.accumulation, sizes.micro, options.seq_len)
         batches = torch.randint(model.config.vocab_size, shape, generator=generator)
         engine.accumulate(lambda x: engine(input_ids=x, labels=x, use_cache=False).loss, batches)
         while (stats := overspill.stats(model))["pending_tasks"]:
             time.sleep(0.001)
         history.append(stats)
-    before, after = history[1], history[-1]
+    before, after = history[_SETTLING_STEPS - 1], history[-1]
     return {
         "disk_bytes": after["disk_bytes"],
         "read_bytes": (after["bytes_read"] - before["bytes_read"]) / steps,

@@ -186,7 +186,7 @@ class DeviceCache:
         self._unwritten: weakref.WeakSet[CachedTensor] = weakref.WeakSet()  # until the hold ends
         self._largest_bytes = self._operand_bytes = 0
         self._hits = self._misses = 0
-        self._has_more_guesses = False
+        self._has_more_guesses = self._is_holding = False
 
     def shard_length(self, count: int) -> int:
         return count if self.ranks.size == 1 else _native.shard_length(count, self.ranks.size)
@@ -280,11 +280,13 @@ class DeviceCache:
         with self.lock:
             self.end_hold()
             self._residency.begin_hold()
+            self._is_holding = True
 
     def end_hold(self) -> None:
         with self.lock:
             self._catch_up()
             self._residency.end_hold()
+            self._is_holding = False
             for tensor in sorted(self._unwritten, key=attrgetter("key"), reverse=True):
                 if tensor.is_dirty:
                     tensor.write_back()

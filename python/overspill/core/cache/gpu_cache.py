@@ -38,7 +38,10 @@ class GpuCache(UpdatingCache):
         gradient.family = weight.family = weight.family or Family()
         with self.lock:
             self._mark_trained(weight)
-            self.memory.tier.set_need(weight.family, gradient.kind, gradient.slot.room_bytes)
+            # Micro-batches that take turns are done with a carry when its unit is.
+            is_brief = gradient.kind is Kind.CARRY and self._is_holding
+            need_bytes = 0 if is_brief else gradient.slot.room_bytes
+            self.memory.tier.set_need(weight.family, gradient.kind, need_bytes)
             self._norms.expect(gradient)
         return gradient
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import accumulation
 import aio_handle
+import bases
 import compact
 import drive
 import fake_gpu
@@ -62,6 +63,10 @@ PARTS: dict[str, Callable[[Options], Findings]] = {
     "8bit-bytes": compact.traffic,
     "8bit-deepspeed": compact.beside_deepspeed,
     "7B": compact.seven_billion,
+    "bases-bytes": bases.traffic,
+    "soup": bases.beside_soup,
+    "large-tensor": bases.large_tensor,
+    "full-width": bases.full_width,
     "plan": planning.beside_real_runs,
     "tune": planning.tuned_beside_defaults,
     "soak": soak.stays_flat,

@@ -72,7 +72,8 @@ struct Entry {
   std::variant<TensorRef, Producer> source;
   Part part = Part::kWeights;
   // The source has just these elements, from its byte 0 on. The entries of all ranks must cover
-  // each tensor exactly, so one without a range comes from one rank only.
+  // each tensor exactly, so one without a range comes from one rank only. A rank gives its
+  // ranges of one tensor in ascending order.
   std::optional<Shard> range{};
 };
 

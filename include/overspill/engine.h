@@ -181,7 +181,11 @@ class Engine {
   // that a job that cannot work is refused before it starts. `new_state_bytes` of them are
   // optimizer state, which is the last to get memory. `largest_tensor_bytes` is 0 if none of them
   // are weights; weights that are made later then ask for space of their own.
-  void expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes = 0);
+  // `new_borrowed_bytes` of them are weights with a source, which need no space.
+  void expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes = 0,
+              uint64_t new_borrowed_bytes = 0);
+  // Has later calls of `expect` count a weight with a source, which is about to be trained.
+  void expect_writes(const TensorRef& tensor);
 
   // Takes at least this much out of the budget for the device cache, in which the caller gathers
   // whole tensors from shards. Returns how much that cache may have in all.
@@ -234,6 +238,8 @@ class Engine {
 
   // Starts to read the tensors that are expected next.
   void read_ahead();
+  // Starts to read a tensor whose use is no part of the order, if room comes cheaply.
+  void prefetch(const TensorRef& tensor);
 
   // Call after the last defer_update of a step. Reads ahead, applies the updates that need
   // no I/O, and ends the meter's step. Beside a device, it only starts those updates.

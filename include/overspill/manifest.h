@@ -41,6 +41,9 @@ struct FileRecord {
   std::vector<Piece> pieces;
 };
 
+// Whether it has several pieces of one tensor, which takes version 2.
+bool repeats_a_tensor(const FileRecord& file);
+
 struct Manifest {
   uint64_t version = 1;  // the lowest whose readers understand its tensors
   std::string tag;       // that it was saved under

@@ -31,12 +31,13 @@ class Mirror {
 
   // Copies the tensor's current values to the address, if they have changed since the last fill.
   void fill();
-  void fill(std::span<std::byte> values);
+  // The values may come in parts, in order. Each but the last is a multiple of 2 MiB.
+  void fill(std::span<std::byte> values, uint64_t offset_bytes = 0);
   // Whether anything has been written through the address since fill().
   [[nodiscard]] bool changed() const;
 
  private:
-  void copy_in(std::span<std::byte> values, uint64_t generation);
+  void copy_in(std::span<std::byte> values, uint64_t offset_bytes, uint64_t generation);
 
   Engine engine_;
   TensorRef tensor_;

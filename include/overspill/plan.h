@@ -21,6 +21,7 @@ struct PlannedWeight {
   size_t moments = 2;
   bool has_8bit_state = false;  // for Adam's first two moments
   bool is_eager = false;        // updated inside step(), so the forward pass reads it again
+  bool is_in_place = false;     // frozen, and read from the model's own files
 };
 
 enum class UseKind : uint8_t {
@@ -33,6 +34,7 @@ struct PlannedUse {
   size_t weight = 0;
   UseKind kind = UseKind::kFactor;
   std::optional<size_t> recomputed_layer;  // under gradient checkpointing
+  double token_share = 1;  // the chance that a token needs the weight, as for a tile of one expert
 };
 
 struct PlannedJob {
@@ -85,8 +87,9 @@ uint64_t least_memory_bytes(const PlannedJob& job);
 uint64_t memory_bytes_to_hold_all(const PlannedJob& job);
 
 // Runs a few steps through the residency policy of the engine and of the device cache, with no
-// data. Throws ConfigError, naming the minimum, for a budget that is too small.
-StorePlan plan_store(const PlannedJob& job);
+// data. Throws ConfigError, naming the minimum, for a budget that is too small. Without the
+// traffic, it gives only the sizes, and is quick.
+StorePlan plan_store(const PlannedJob& job, bool with_traffic = true);
 
 // A host's speeds, with all of its ranks at work.
 struct PlannedSpeeds {

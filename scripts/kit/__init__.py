@@ -1,7 +1,8 @@
 """What runs on the GPU machine: installs Overspill, tests it and measures it.
 
 The machine is x86-64, with Python 3.12, PyTorch 2.11, transformers 5.17, pip and psutil. The tests
-need accelerate, PEFT, pytest, pytest-timeout and pytest-xdist; Liger needs Triton; and TRL needs
+need accelerate, PEFT, pytest, pytest-timeout and pytest-xdist; NF4 needs bitsandbytes, which is too
+large to carry; Liger needs Triton; and TRL needs
 aiohttp, pandas, pyarrow 21, requests and xxhash. DeepSpeed needs g++, Python's headers, einops,
 msgpack, ninja, py-cpuinfo and setuptools, but no nvcc. A run needs no root, and installs nothing
 into the machine's environment. The tree's python/ is laid over the wheel, so a Python file can be

@@ -118,7 +118,7 @@ class PassTimer {
   TimePlan plan_;
 };
 
-StorePlan plan_passes(const PlannedJob& job, const Footprint& footprint) {
+StorePlan plan_passes(const PlannedJob& job, const Footprint& footprint, bool with_traffic) {
   const Demand demand = demand_of(job);
   const Layout layout = divide_budget(job.memory_bytes / job.local_ranks, demand, footprint);
   StorePlan plan;
@@ -129,14 +129,20 @@ StorePlan plan_passes(const PlannedJob& job, const Footprint& footprint) {
       std::min(job.stashed_bytes, job.is_interleaved ? plan.capacity.spare_bytes : 0);
   plan.stash_bytes = stashed_bytes * job.local_ranks;
   plan.state_bytes = footprint.total_bytes * job.local_ranks;
+  uint64_t borrowed_bytes = 0;
+  for (const PlannedWeight& weight : job.weights) {
+    if (weight.is_in_place) borrowed_bytes += stored_shard(job, weight).weight_bytes;
+  }
   plan.disk_bytes =
-      (disk_bytes_for(footprint.total_bytes, layout, demand.largest_tensor_bytes) + stashed_bytes) *
+      (disk_bytes_for(footprint.total_bytes, layout, demand.largest_tensor_bytes, borrowed_bytes) +
+       stashed_bytes) *
       job.local_ranks;
 
   const GpuPlaces places = gpu_places_of(job);
   plan.gpu_bytes = places.resident_bytes;
   plan.gpu_update_bytes = places.gpu_update_bytes;
   plan.host_update_bytes = places.host_update_bytes;
+  if (!with_traffic) return plan;
 
   const size_t micro_steps = std::min(job.accumulation, kMostModelledMicroSteps);
   std::vector<Request> requests = requests_of(job, micro_steps);
@@ -194,10 +200,10 @@ uint64_t memory_bytes_to_hold_all(const PlannedJob& job) {
   return budget_bytes * job.local_ranks;
 }
 
-StorePlan plan_store(const PlannedJob& job) {
+StorePlan plan_store(const PlannedJob& job, bool with_traffic) {
   check_job(job);
   // The carries' room is reserved in any order of the micro-batches.
-  return plan_passes(by_passes(job), footprint_of(job));
+  return plan_passes(by_passes(job), footprint_of(job), with_traffic);
 }
 
 TimePlan plan_time(const PlannedJob& job, const StorePlan& store, const PlannedSpeeds& speeds) {

@@ -48,7 +48,8 @@ class RequestWriter {
 
   void read(const PlannedUse& use) {
     // The ranks gather whole tensors, and the host never sees the indices of a lookup on a GPU.
-    const double part = job_.ranks > 1 || job_.on_gpu ? 1 : part_used(use, 1);
+    const bool is_whole = job_.ranks > 1 || (job_.on_gpu && use.kind == UseKind::kLookup);
+    const double part = is_whole ? 1 : part_used(use, 1);
     requests_.push_back({Request::Kind::kWeight, use.weight, part});
   }
 
@@ -66,10 +67,10 @@ class RequestWriter {
 
   // Tokens are taken to be equally likely. Those of real text cluster, and touch fewer chunks.
   [[nodiscard]] double part_used(const PlannedUse& use, size_t ranks) const {
-    if (use.kind != UseKind::kLookup) return 1;
     const auto chunks = static_cast<double>(
         divide_up(job_.weights[use.weight].count, EngineOptions().chunk_elements));
-    return 1 - std::pow(1 - 1 / chunks, static_cast<double>(job_.tokens * ranks));
+    const double chance = use.token_share / (use.kind == UseKind::kLookup ? chunks : 1);
+    return 1 - std::pow(1 - chance, static_cast<double>(job_.tokens * ranks));
   }
 
   const PlannedJob& job_;

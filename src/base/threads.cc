@@ -1,6 +1,9 @@
 #include "base/threads.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <vector>
@@ -66,6 +69,22 @@ void run_together(size_t count, const std::function<void(size_t)>& action,
   if (failed && stop) stop();
   for (std::thread& thread : threads) thread.join();
   if (failure) std::rethrow_exception(failure);
+}
+
+void run_on_openmp_team(size_t count, const std::function<void(size_t)>& action) {
+  struct Work {
+    size_t count;
+    const std::function<void(size_t)>& action;
+    std::atomic<size_t> next = 0;
+  } work{count, action};
+  const auto take_parts = [](void* shared) {
+    Work& own = *static_cast<Work*>(shared);
+    for (size_t part = own.next++; part < own.count; part = own.next++) own.action(part);
+  };
+  using Parallel = void (*)(void (*)(void*), void* data, unsigned threads, unsigned flags);
+  static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  // Zero is the usual size of the team. Any other would start or end threads.
+  parallel != nullptr&& count > 1 ? parallel(take_parts, &work, 0, 0) : take_parts(&work);
 }
 
 }  // namespace overspill

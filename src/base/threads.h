@@ -69,4 +69,9 @@ void run_together(size_t count, const std::function<void(size_t)>& action,
                   const std::function<void()>& stop = {},
                   const std::function<void()>& check_interrupt = {});
 
+// For short work between two of PyTorch's operators: runs action(0) to action(count - 1) on this
+// thread's OpenMP team, which would otherwise spin. Without OpenMP in the process, this thread runs
+// them all. The action must not throw.
+void run_on_openmp_team(size_t count, const std::function<void(size_t)>& action);
+
 }  // namespace overspill

@@ -14,6 +14,7 @@
 #include "base/process_memory.h"
 #include "bindings/bindings.h"
 #include "overspill/config.h"
+#include "overspill/file_source.h"
 #include "overspill/mirror.h"
 #include "overspill/stash.h"
 
@@ -27,6 +28,26 @@ using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::device::cpu>;
 
 using AccessTuple =
     std::tuple<const TensorHandle*, AccessMode, std::vector<std::pair<uint64_t, uint64_t>>>;
+
+struct SourceFileHandle {
+  std::shared_ptr<const SourceFile> file;
+};
+using RunTuple = std::tuple<const SourceFileHandle*, uint64_t, uint64_t>;
+
+TensorHandle create_weight(Engine& engine, DType type, uint64_t count,
+                           const std::vector<RunTuple>& tuples) {
+  if (tuples.empty()) return {engine.create_weight(type, count)};
+  std::vector<FileRun> runs;
+  runs.reserve(tuples.size());
+  for (const auto& [handle, offset_bytes, size_bytes] : tuples) {
+    runs.push_back({handle->file, offset_bytes, size_bytes});
+  }
+  auto source = std::make_shared<FileSource>(std::move(runs));
+  if (source->size_bytes() != plain_format(type).size_bytes(count)) {
+    throw Error("A weight's runs of bytes do not add up to its size.");
+  }
+  return {engine.create_weight(type, count, std::move(source))};
+}
 
 TensorRef unwrap(const TensorHandle* handle) {
   return handle != nullptr ? handle->tensor : nullptr;
@@ -121,9 +142,39 @@ void bind_handles(nb::module_& module) {
       .def("bytes", &bytes_of<Mirror>)
       .def("fill", nb::overload_cast<>(&Mirror::fill), ReleaseGil())
       .def(
-          "fill", [](Mirror& self, const Memory& values) { self.fill(span_of(values)); },
-          "values"_a.noconvert(), ReleaseGil())
+          "fill",
+          [](Mirror& self, const Memory& values, uint64_t offset_bytes) {
+            self.fill(span_of(values), offset_bytes);
+          },
+          "values"_a.noconvert(), "offset_bytes"_a = 0, ReleaseGil())
       .def("changed", &Mirror::changed, ReleaseGil());
+}
+
+void bind_source_file(nb::module_& module) {
+  using Handle = SourceFileHandle;
+  nb::class_<Handle>(module, "SourceFile")
+      .def(
+          "__init__",
+          [](Handle* self, const std::filesystem::path& path) {
+            new (self) Handle{std::make_shared<SourceFile>(path)};
+          },
+          "path"_a)
+      .def_prop_ro("name", [](const Handle& self) { return readable(self.file->file().name()); })
+      .def_prop_ro("size_bytes", [](const Handle& self) { return self.file->size_bytes(); })
+      .def_prop_ro("modified_nanoseconds",
+                   [](const Handle& self) { return self.file->modified_nanoseconds(); })
+      .def(
+          "is_as_good_as",
+          [](const Handle& self, const std::vector<std::filesystem::path>& folders) {
+            return self.file->is_as_good_as(folders);
+          },
+          "folders"_a)
+      .def(
+          "read",
+          [](const Handle& self, uint64_t offset_bytes, const Memory& target) {
+            self.file->read(offset_bytes, span_of(target));
+          },
+          "offset_bytes"_a, "target"_a.noconvert(), ReleaseGil());
 }
 
 void bind_stash(nb::module_& module) {
@@ -172,6 +223,7 @@ void bind_meter(nb::module_& module) {
 
 void bind_engine(nb::module_& module) {
   bind_handles(module);
+  bind_source_file(module);
   bind_stash(module);
   bind_meter(module);
   module.def("check_budget", &check_budget, "memory_bytes"_a, "largest_tensor_bytes"_a,
@@ -230,7 +282,15 @@ void bind_engine(nb::module_& module) {
           "`end_a_copy` is borrowed, and must outlive the engine's tensors.")
       .def("notes", &Engine::notes)
       .def("expect", &Engine::expect, "largest_tensor_bytes"_a, "new_bytes"_a,
-           "new_state_bytes"_a = 0, ReleaseGil())
+           "new_state_bytes"_a = 0, "new_borrowed_bytes"_a = 0, ReleaseGil())
+      .def(
+          "expect_writes",
+          [](Engine& self, const TensorHandle& handle) { self.expect_writes(handle.tensor); },
+          "tensor"_a)
+      .def(
+          "prefetch",
+          [](Engine& self, const TensorHandle& handle) { self.prefetch(handle.tensor); },
+          "tensor"_a)
       .def("set_aside", &Engine::set_aside, "largest_tensor_bytes"_a, "cache_bytes"_a, ReleaseGil())
       .def("capacity", &Engine::capacity)
       .def("widen_window", &Engine::widen_window, "window_bytes"_a, ReleaseGil())
@@ -243,12 +303,8 @@ void bind_engine(nb::module_& module) {
                    })
       .def("throw_if_failed", &Engine::throw_if_failed, ReleaseGil())
       .def_prop_ro("meter", &Engine::meter)
-      .def(
-          "create_weight",
-          [](Engine& self, DType type, uint64_t count) {
-            return TensorHandle{self.create_weight(type, count)};
-          },
-          "type"_a, "count"_a, ReleaseGil())
+      .def("create_weight", &create_weight, "type"_a, "count"_a, "runs"_a = std::vector<RunTuple>(),
+           ReleaseGil())
       .def(
           "create_state",
           [](Engine& self, DType type, uint64_t count) {

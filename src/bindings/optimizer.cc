@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
+#include "overspill/decode.h"
 #include "overspill/error.h"
 #include "overspill/format.h"
 #include "overspill/size.h"
@@ -98,6 +99,19 @@ void bind_kernels(nb::module_& module) {
       .def_prop_ro("conflict", &conflict_of);
 }
 
+using Extents = std::pair<size_t, size_t>;
+
+void decode_blocks(const Memory& codes, const Memory& table, const Memory& scales,
+                   const Memory& out, DType type, Extents shape, Extents block,
+                   bool is_high_first) {
+  const auto floats = [](const Memory& bytes) {
+    return std::span(reinterpret_cast<const float*>(bytes.data()), bytes.size() / sizeof(float));
+  };
+  decode({std::span(codes.data(), codes.size()), floats(table), floats(scales), shape.first,
+          shape.second, block.first, block.second, is_high_first},
+         type, span_of(out));
+}
+
 }  // namespace
 
 void bind_optimizer(nb::module_& module) {
@@ -123,6 +137,9 @@ void bind_optimizer(nb::module_& module) {
                             factor);
       },
       "dtype"_a, "sum"_a.noconvert(), "carry"_a.noconvert(), "part"_a, "factor"_a, ReleaseGil());
+  module.def("decode_blocks", &decode_blocks, "codes"_a.noconvert(), "table"_a.noconvert(),
+             "scales"_a.noconvert(), "out"_a.noconvert(), "dtype"_a, "shape"_a, "block"_a,
+             "is_high_first"_a, ReleaseGil());
   nb::class_<Format>(module, "Format")
       .def_ro("name", &Format::name)
       .def_ro("block_elements", &Format::block_elements)

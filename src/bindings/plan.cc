@@ -16,16 +16,16 @@ namespace {
 
 void bind_planned_job(nb::module_& module) {
   nb::class_<PlannedWeight>(module, "PlannedWeight")
-      .def(nb::init<uint64_t, DType, std::optional<DType>, size_t, bool, bool>(), "count"_a,
+      .def(nb::init<uint64_t, DType, std::optional<DType>, size_t, bool, bool, bool>(), "count"_a,
            "type"_a, "gradient_type"_a.none(), "moments"_a = 2, "has_8bit_state"_a = false,
-           "is_eager"_a = false);
+           "is_eager"_a = false, "is_in_place"_a = false);
   nb::enum_<UseKind>(module, "UseKind")
       .value("FACTOR", UseKind::kFactor)
       .value("TERM", UseKind::kTerm)
       .value("LOOKUP", UseKind::kLookup);
   nb::class_<PlannedUse>(module, "PlannedUse")
-      .def(nb::init<size_t, UseKind, std::optional<size_t>>(), "weight"_a, "kind"_a,
-           "recomputed_layer"_a.none());
+      .def(nb::init<size_t, UseKind, std::optional<size_t>, double>(), "weight"_a, "kind"_a,
+           "recomputed_layer"_a.none(), "token_share"_a = 1.0);
   nb::class_<PlannedJob>(module, "PlannedJob")
       .def(nb::init<>())
       .def_rw("weights", &PlannedJob::weights)
@@ -110,7 +110,7 @@ void bind_plan(nb::module_& module) {
   module.attr("MOST_INTERLEAVED") = kMostInterleaved;
   module.def("least_memory_bytes", &least_memory_bytes, "job"_a);
   module.def("memory_bytes_to_hold_all", &memory_bytes_to_hold_all, "job"_a);
-  module.def("plan_store", &plan_store, "job"_a);
+  module.def("plan_store", &plan_store, "job"_a, "with_traffic"_a = true);
   module.def("plan_time", &plan_time, "job"_a, "store"_a, "speeds"_a);
 }
 

@@ -89,8 +89,9 @@ uint64_t DataFile::locate_pieces(const Disk& disk, const FileRecord& record,
     throw Damage(file_->name(), "is damaged: its header fails its checksum");
   }
   const auto stored = parse_header(header, record.size_bytes, file_->name());
+  PieceNames names;
   for (const Piece& piece : record.pieces) {
-    const auto found = stored.find(piece.tensor);
+    const auto found = stored.find(names.next(piece.tensor, piece.begin));
     const TensorInfo wanted =
         as_stored({tensors.at(piece.tensor).dtype, {piece.end - piece.begin}});
     if (found == stored.end() || found->second.info.dtype != wanted.dtype ||

@@ -37,11 +37,8 @@ FileRecord parse_file(const Json& json) {
     throw Malformed(
         fmt::format("{:.200} is not the name of a file in its folder", quoted_text(file.name)));
   }
-  std::set<std::string> names;
   for (const Json& piece : field(json, "pieces", Type::array)) {
-    if (!names.insert(file.pieces.emplace_back(parse_piece(piece)).tensor).second) {
-      throw Malformed(fmt::format("{} has two pieces of one tensor", file.name));
-    }
+    file.pieces.push_back(parse_piece(piece));
   }
   return file;
 }
@@ -51,6 +48,9 @@ void check_coverage(const Manifest& manifest) {
   std::set<std::string> file_names;
   for (const FileRecord& file : manifest.files) {
     if (!file_names.insert(file.name).second) throw Malformed(file.name + " is listed twice");
+    if (manifest.version < 2 && repeats_a_tensor(file)) {
+      throw Malformed(fmt::format("{} has two pieces of one tensor", file.name));
+    }
     for (const Piece& piece : file.pieces) {
       if (!manifest.tensors.contains(piece.tensor) || piece.end < piece.begin) {
         throw Malformed(fmt::format("a piece of {:.200} belongs to no tensor", piece.tensor));
@@ -123,6 +123,12 @@ std::string to_text(const FileRecord& file) {
 }
 
 }  // namespace
+
+bool repeats_a_tensor(const FileRecord& file) {
+  std::set<std::string_view> names;
+  return !std::ranges::all_of(file.pieces,
+                              [&](const Piece& each) { return names.insert(each.tensor).second; });
+}
 
 std::string to_text(const Manifest& manifest) {
   std::vector<std::string> tensors;

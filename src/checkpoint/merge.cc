@@ -56,7 +56,10 @@ bool is_8bit_state(const std::pair<const std::string, TensorInfo>& tensor) {
 Manifest merge_rank_manifests(std::vector<Manifest> rank_manifests) {
   Manifest whole;
   for (const Manifest& each : rank_manifests) {
-    if (std::ranges::any_of(each.tensors, is_8bit_state)) whole.version = 2;
+    if (std::ranges::any_of(each.tensors, is_8bit_state) ||
+        std::ranges::any_of(each.files, repeats_a_tensor)) {
+      whole.version = 2;
+    }
   }
   std::map<std::string, std::vector<RankRange>> ranges;
   for (size_t rank = 0; rank < rank_manifests.size(); ++rank) {

@@ -7,7 +7,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <set>
+#include <utility>
 
 #include "checkpoint/damage.h"
 #include "checkpoint/json.h"
@@ -97,9 +97,14 @@ TensorInfo as_stored(TensorInfo info) {
 }
 
 void check_entries(const std::vector<Entry>& entries) {
-  std::set<std::string_view> names;
+  std::map<std::string_view, const Entry*> latest;
   for (const Entry& entry : entries) {
-    if (!names.insert(entry.name).second || entry.name.starts_with("padding/") ||
+    const Entry* earlier = std::exchange(latest[entry.name], &entry);
+    const bool follows =
+        earlier == nullptr ||
+        (earlier->range && entry.range && earlier->info == entry.info &&
+         earlier->range->begin < earlier->range->end && earlier->range->end <= entry.range->begin);
+    if (!follows || entry.name.starts_with("padding/") || entry.name.starts_with("piece/") ||
         entry.name == "__metadata__") {
       throw CheckpointError(fmt::format("The name {} is taken. Rename that tensor.", entry.name));
     }
@@ -119,6 +124,10 @@ void check_entries(const std::vector<Entry>& entries) {
   }
 }
 
+std::string PieceNames::next(const std::string& tensor, uint64_t begin) {
+  return seen_.insert(tensor).second ? tensor : fmt::format("piece/{}/{}", begin, tensor);
+}
+
 FileLayout lay_out(std::span<const Entry*> entries, bool aligned) {
   const auto order = [](const Entry* entry) {
     return std::pair(~entry->info.element_bytes(), entry);
@@ -134,11 +143,13 @@ FileLayout lay_out(std::span<const Entry*> entries, bool aligned) {
                         data_bytes + info.size_bytes());
     data_bytes += info.size_bytes();
   };
+  PieceNames names;
   for (const Entry* entry : entries) {
     layout.offsets_bytes.push_back(data_bytes);
     const uint64_t count = entry->elements().end - entry->elements().begin;
     const TensorInfo& whole = entry->info;
-    append(entry->name, count == whole.count() ? whole : TensorInfo{whole.dtype, {count}});
+    append(names.next(entry->name, entry->elements().begin),
+           count == whole.count() ? whole : TensorInfo{whole.dtype, {count}});
     if (const uint64_t gap = round_up(data_bytes, kIoAlignment) - data_bytes; aligned && gap > 0) {
       append(fmt::format("padding/{}", layout.offsets_bytes.size() - 1), {"U8", {gap}});
     }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,6 +24,15 @@ void check_entries(const std::vector<Entry>& entries);
 
 // Returns `info`, but a type that safetensors lacks becomes bytes with one more dimension.
 TensorInfo as_stored(TensorInfo info);
+
+// Names the pieces of one file, in order. A tensor's first piece has the tensor's own name.
+class PieceNames {
+ public:
+  std::string next(const std::string& tensor, uint64_t begin);
+
+ private:
+  std::set<std::string> seen_;
+};
 
 struct FileLayout {
   std::string header;  // with its length before it

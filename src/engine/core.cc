@@ -81,6 +81,7 @@ void Core::add(Node& node) {
   nodes.insert(&node);
   if (node.role != Role::kStashed) tensor_bytes += node.room_bytes;
   if (node.role == Role::kWeight) weight_bytes += node.room_bytes;
+  if (node.borrowed) borrowed_bytes += node.room_bytes;
   if (node.stash_rank > 0) ranked_stash_bytes += node.room_bytes;
   frames.residency().add(node);
 }
@@ -89,8 +90,13 @@ void Core::remove(Node& node) {
   nodes.erase(&node);
   if (node.role != Role::kStashed) tensor_bytes -= node.room_bytes;
   if (node.role == Role::kWeight) weight_bytes -= node.room_bytes;
+  if (node.borrowed) borrowed_bytes -= node.room_bytes;
   if (node.stash_rank > 0) ranked_stash_bytes -= node.room_bytes;
   frames.residency().remove(node);
+}
+
+void Core::expect_writes(Node& node) {
+  if (std::exchange(node.borrowed, false)) borrowed_bytes -= node.room_bytes;
 }
 
 bool Core::can_keep_stash(uint64_t size_bytes) const {
@@ -129,7 +135,7 @@ TensorRef create_tensor(const std::shared_ptr<Core>& core, const Format& format,
                              core->options.chunk_elements, std::move(source));
   core->frames.make_resident(*node);
   // A gradient of zeros may exist beside its predecessor, so it claims space when it is written.
-  if (role != Role::kGradient) core->disk_space.claim(lock, *node);
+  if (role != Role::kGradient && !node->borrowed) core->disk_space.claim(lock, *node);
   core->add(*node);
   return std::make_shared<Tensor>(core, std::move(node));
 }

@@ -56,6 +56,7 @@ struct Core {
   // With the lock held: a node has got a Tensor, or has lost it.
   void add(Node& node);
   void remove(Node& node);
+  void expect_writes(Node& node);  // ends Node::borrowed
   // With the lock held: whether a ranked stash may have so much more of the resident room.
   [[nodiscard]] bool can_keep_stash(uint64_t size_bytes) const;
   [[nodiscard]] uint64_t spare_resident_bytes() const;
@@ -80,6 +81,7 @@ struct Core {
   std::set<Node*, OlderFirst> nodes;  // the nodes that have a Tensor
   uint64_t tensor_bytes = 0;          // of `nodes`, without spilled activations
   uint64_t weight_bytes = 0;
+  uint64_t borrowed_bytes = 0;  // of the weights
   uint64_t ranked_stash_bytes = 0;
   uint64_t extra_heap_slack_bytes = 0;
   DiskSpace disk_space{*this};

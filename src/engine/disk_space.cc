@@ -24,13 +24,13 @@ void drop_blocks(Node& node) {
 
 }  // namespace
 
-void DiskSpace::expect(Lock& lock, uint64_t new_bytes, Coming coming) {
+void DiskSpace::expect(Lock& lock, uint64_t new_bytes, uint64_t new_borrowed_bytes, Coming coming) {
   uint64_t total_bytes = core_.tensor_bytes + new_bytes;
   if (coming == Coming::kWeights) {
     total_bytes = std::max(total_bytes, core_.weight_bytes + new_bytes + training_bytes_);
   }
   const uint64_t beside_weights_bytes = total_bytes - core_.weight_bytes;
-  const uint64_t disk_bytes = planned_bytes(total_bytes);
+  const uint64_t disk_bytes = planned_bytes(total_bytes, core_.borrowed_bytes + new_borrowed_bytes);
   const uint64_t beside_bytes = stashes_.peak_bytes + core_.versions.disk_bytes();
   if (disk_bytes > expected_disk_bytes_) {
     unlocked(lock, [&] { core_.drives.reserve(disk_bytes + beside_bytes); });
@@ -50,8 +50,9 @@ void DiskSpace::claim(Lock& lock, Node& node) {
     if (node.role == Role::kWeight && training_bytes_ > 0) {
       const uint64_t total_bytes = core_.weight_bytes + node.room_bytes + training_bytes_;
       const uint64_t margin_bytes = round_up(core_.pager.largest_tensor_bytes(), kIoAlignment);
-      ahead_bytes =
-          std::max(ahead_bytes, planned_bytes(total_bytes - std::min(total_bytes, margin_bytes)));
+      ahead_bytes = std::max(
+          ahead_bytes,
+          planned_bytes(total_bytes - std::min(total_bytes, margin_bytes), core_.borrowed_bytes));
     }
     reserve(lock, [&] {
       const uint64_t height_bytes =
@@ -65,8 +66,13 @@ void DiskSpace::claim(Lock& lock, Node& node) {
   if (own_bytes() > 0) node.count_in(&use_of(node.role));
 }
 
+void DiskSpace::claim_for_write(Lock& lock, Node& node) {
+  if (node.role == Role::kGradient || (node.source && node.disk_use == nullptr)) claim(lock, node);
+  core_.expect_writes(node);
+}
+
 void DiskSpace::claim_displaced(Node& node) {
-  if (node.disk_use != nullptr || node.abandoned()) return;
+  if (node.disk_use != nullptr || node.borrowed || node.abandoned()) return;
   grow_to(needed_bytes() + node.room_bytes);
   node.count_in(&use_of(node.role));
 }
@@ -89,8 +95,9 @@ uint64_t DiskSpace::needed_bytes() const {
   return lasting_.bytes + gradients_.bytes + stashes_.bytes + core_.versions.disk_bytes();
 }
 
-uint64_t DiskSpace::planned_bytes(uint64_t total_bytes) const {
-  return disk_bytes_for(total_bytes, core_.frames.layout(), core_.pager.largest_tensor_bytes());
+uint64_t DiskSpace::planned_bytes(uint64_t total_bytes, uint64_t borrowed_bytes) const {
+  return disk_bytes_for(total_bytes, core_.frames.layout(), core_.pager.largest_tensor_bytes(),
+                        borrowed_bytes);
 }
 
 template <typename Total>

@@ -19,11 +19,13 @@ class DiskSpace {
     kTraining,  // gradients and optimizer state, whose space later weights must not take
     kBoth,
   };
-  void expect(Lock& lock, uint64_t new_bytes, Coming coming);
+  void expect(Lock& lock, uint64_t new_bytes, uint64_t new_borrowed_bytes, Coming coming);
 
   // Each of these throws StorageError, and changes no value, if the drives have no room.
   // For a new tensor, or a gradient that is about to be written. A resident one needs no space.
   void claim(Lock& lock, Node& node);
+  // Before any write. A weight that has a source claims its space only now.
+  void claim_for_write(Lock& lock, Node& node);
   // For a tensor that is about to leave resident memory.
   void claim_displaced(Node& node);
   // For the pieces of a spilled activation, before they are made.
@@ -34,7 +36,7 @@ class DiskSpace {
 
  private:
   [[nodiscard]] uint64_t needed_bytes() const;  // at this moment
-  [[nodiscard]] uint64_t planned_bytes(uint64_t total_bytes) const;
+  [[nodiscard]] uint64_t planned_bytes(uint64_t total_bytes, uint64_t borrowed_bytes) const;
   template <typename Total>
   void reserve(Lock& lock, const Total& total_bytes, Node* newcomer = nullptr);
   void grow_to(uint64_t total_bytes);

@@ -80,7 +80,8 @@ Meter& Engine::meter() const {
 
 const QueueFactory& Engine::queues() const { return core_->new_queue; }
 
-void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes) {
+void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t new_state_bytes,
+                    uint64_t new_borrowed_bytes) {
   Lock lock = core_->enter();
   core_->pager.provide_for(lock, {.largest_tensor_bytes = largest_tensor_bytes});
   const uint64_t total_bytes = core_->tensor_bytes + new_bytes;
@@ -90,7 +91,13 @@ void Engine::expect(uint64_t largest_tensor_bytes, uint64_t new_bytes, uint64_t 
                                core_->pager.footprint().wished_window_bytes});
   using enum DiskSpace::Coming;
   const DiskSpace::Coming with_weights = new_state_bytes == 0 ? kWeights : kBoth;
-  core_->disk_space.expect(lock, new_bytes, largest_tensor_bytes == 0 ? kTraining : with_weights);
+  core_->disk_space.expect(lock, new_bytes, new_borrowed_bytes,
+                           largest_tensor_bytes == 0 ? kTraining : with_weights);
+}
+
+void Engine::expect_writes(const TensorRef& tensor) {
+  const Lock lock = core_->enter();
+  core_->expect_writes(*node_of(tensor));
 }
 
 uint64_t Engine::set_aside(uint64_t largest_tensor_bytes, uint64_t cache_bytes) {
@@ -166,7 +173,7 @@ std::vector<std::unique_ptr<Lease>> Engine::acquire(std::span<const Access> acce
   });
   for (const Operand& operand : operands) {
     if (!operand.writes) continue;
-    if (operand.node->role == Role::kGradient) core_->disk_space.claim(lock, *operand.node);
+    core_->disk_space.claim_for_write(lock, *operand.node);
     core_->versions.detach(lock, operand.node);
   }
   watch_heap(*core_, lock, operands);
@@ -198,6 +205,7 @@ void Engine::defer_update(const UpdateRule& rule, const UpdateTensors& tensors) 
   update->chunks_left = update->gradient->chunks.size();
   update->applied.resize(update->chunks_left);
   if (update->chunks_left == 0) return;
+  core_->disk_space.claim_for_write(lock, *update->outputs.front());
 
   const auto entangled = [](const NodeRef& node) {
     return node->pending || !node->readers.empty() || !node->versions.empty();
@@ -221,6 +229,7 @@ void Engine::defer_update(const UpdateRule& rule, const UpdateTensors& tensors) 
 
 void Engine::finish_update(const TensorRef& tensor) {
   Lock lock = core_->enter();
+  core_->disk_space.claim_for_write(lock, *node_of(tensor));
   core_->workers.apply_pending(lock, node_of(tensor));
 }
 
@@ -236,6 +245,15 @@ bool Engine::is_loaded(const TensorRef& tensor) const {
 void Engine::read_ahead() {
   const Lock lock = core_->enter();
   core_->read_ahead.advance();
+}
+
+void Engine::prefetch(const TensorRef& tensor) {
+  const NodeRef& node = node_of(tensor);
+  const Lock lock = core_->enter();
+  if (!node->placed() && !core_->frames.admit_guess(*node)) return;
+  node->prefetched = true;
+  core_->frames.residency().set_wanted(*node, true);
+  core_->workers.request_all(node, Goal::kCurrent, Priority::kReadAhead);
 }
 
 void Engine::end_step() {

@@ -47,26 +47,31 @@ void Mirror::fill() {
 
   lock.unlock();  // a signal handler may run during the wait, and use this mapping
   const auto lease = engine_.lease(tensor_, AccessMode::kRead);
-  copy_in({lease->data(), size_bytes()}, generation);
+  copy_in({lease->data(), size_bytes()}, 0, generation);
 }
 
-void Mirror::fill(std::span<std::byte> values) {
+void Mirror::fill(std::span<std::byte> values, uint64_t offset_bytes) {
   engine_.core_->enter();
-  if (values.size() != size_bytes_) throw Error("The values are not of the mirror's size.");
-  copy_in(values, 0);
+  const uint64_t end_bytes = offset_bytes + values.size();
+  const bool ends_well =
+      end_bytes == size_bytes_ || (end_bytes < size_bytes_ && end_bytes % kPieceBytes == 0);
+  if (!ends_well || offset_bytes % kPieceBytes != 0) {
+    throw Error("The values are not of the mirror's size.");
+  }
+  copy_in(values, offset_bytes, 0);
 }
 
-void Mirror::copy_in(std::span<std::byte> values, uint64_t generation) {
+void Mirror::copy_in(std::span<std::byte> values, uint64_t offset_bytes, uint64_t generation) {
   Core& core = *engine_.core_;
   const std::scoped_lock lock(mutex_);
   generation_.reset();
-  core.mirror_file->write(data_, values);
+  core.mirror_file->write(data_, offset_bytes, values);
   core.traffic.bytes_written += values.size();
-  checksums_.clear();
+  checksums_.resize(offset_bytes / kPieceBytes);
   for (uint64_t at = 0; at < values.size(); at += kPieceBytes) {
     checksums_.push_back(checksum(values.subspan(at, std::min(kPieceBytes, values.size() - at))));
   }
-  generation_ = generation;
+  if (offset_bytes + values.size() == size_bytes_) generation_ = generation;
 }
 
 bool Mirror::changed() const {

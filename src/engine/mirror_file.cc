@@ -64,10 +64,10 @@ void MirrorFile::unmap(std::byte* region) {
   release(region);
 }
 
-void MirrorFile::write(std::byte* region, std::span<std::byte> data) {
+void MirrorFile::write(std::byte* region, uint64_t offset_bytes, std::span<std::byte> data) {
   const std::scoped_lock lock(mutex_);
   const Region& place = regions_.at(region);
-  copy(Direction::kWrite, place.offset_bytes, data);
+  copy(Direction::kWrite, place.offset_bytes + offset_bytes, data);
   // A new mapping has none of the old one's private pages, and makes FUSE drop its cached ones.
   if (!shared_ && map_range(region, place.offset_bytes, place.size_bytes) == MAP_FAILED) {
     fail(file_, place.size_bytes, errno);

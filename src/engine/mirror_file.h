@@ -37,7 +37,7 @@ class MirrorFile {
   void unmap(std::byte* region);
 
   // Neither touches a shared mapping.
-  void write(std::byte* region, std::span<std::byte> data);
+  void write(std::byte* region, uint64_t offset_bytes, std::span<std::byte> data);
   void read(std::byte* region, uint64_t offset_bytes, std::span<std::byte> data);
 
  private:

@@ -50,6 +50,7 @@ Node::Node(Frames& frames, const Format& tensor_format, uint64_t elements, Role 
       source(std::move(tensor_source)),
       frames_(frames) {
   if (!source) return;
+  borrowed = true;
   for (Chunk& chunk : chunks) chunk.sum_of_squares.reset();
 }
 

@@ -83,7 +83,9 @@ struct Node : Extent, std::enable_shared_from_this<Node> {
   size_t writers = 0;               // leases that may be changing the frame
   size_t coming_writers = 0;        // callers that wait for such a lease
   bool orphaned = false;            // the Tensor handle is gone
-  bool requested = false;           // read-ahead has asked for every chunk
+  bool borrowed = false;    // has a source, and no write is expected, so needs no disk space
+  bool prefetched = false;  // by Engine::prefetch, and not used since
+  bool requested = false;   // read-ahead has asked for every chunk
 
  private:
   Frames& frames_;

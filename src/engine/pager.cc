@@ -68,6 +68,7 @@ void Pager::acquire(Lock& lock, std::span<const Operand> operands, bool in_order
   for (const Operand& operand : operands) {
     Node& node = *operand.node;
     core_.frames.residency().touch(node);
+    if (std::exchange(node.prefetched, false)) core_.frames.residency().set_wanted(node, false);
     node.writers += operand.writes ? 1 : 0;
     node.consumed = node.consumed && !operand.writes;
     for (const size_t chunk : operand.chunks) {

@@ -1,6 +1,8 @@
 // Everything that is compiled once for each instruction set.
 #include "optim/kernels.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -44,6 +46,8 @@ using enum Hyperparameter::Kind;
 #include "optim/kernels/adam-inl.h"
 #include "optim/kernels/lion-inl.h"
 #include "optim/kernels/sgd-inl.h"
+// Quantized weights.
+#include "optim/decode-inl.h"
 
 namespace overspill::HWY_NAMESPACE {
 namespace {
@@ -126,6 +130,7 @@ HWY_AFTER_NAMESPACE();
 namespace overspill {
 
 HWY_EXPORT(accumulate_kernel);
+HWY_EXPORT(decode_kernel);
 HWY_EXPORT(sum_kernel);
 HWY_EXPORT(this_target);
 
@@ -140,6 +145,11 @@ void accumulate_blocks(const AccumulationArrays& arrays, float factor) {
 
 double sum_blocks_of_squares(DType type, const void* data, size_t count) {
   return HWY_DYNAMIC_DISPATCH(sum_kernel)(type, data, count);
+}
+
+void decode_rows(const CodedMatrix& matrix, size_t first_row, size_t end_row, DType type,
+                 void* out) {
+  HWY_DYNAMIC_DISPATCH(decode_kernel)(matrix, first_row, end_row, type, out);
 }
 
 int64_t dispatched_target() { return HWY_DYNAMIC_DISPATCH(this_target)(); }

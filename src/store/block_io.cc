@@ -28,7 +28,12 @@ void BlockIo::read_unverified(std::span<const BlockCopy> copies) {
   traffic_.bytes_read += run(Direction::kRead, copies);
   for (const auto& [block, data, source, offset_bytes] : copies) {
     if (block == nullptr && source != nullptr) {
+      const auto busy = traffic_.busy.interval();
+      const auto start = Clock::now();
+      traffic_.throttle.serve(data.size());
       source->read(offset_bytes, data, *queue_);
+      traffic_.bytes_read += data.size();
+      timeline().add(Track::kReads, "read", start, Clock::now(), data.size());
     } else if (block == nullptr) {
       std::memset(data.data(), 0, data.size());
     } else if (block->memory) {

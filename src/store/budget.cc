@@ -117,9 +117,13 @@ Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint) 
   return layout;
 }
 
-uint64_t disk_bytes_for(uint64_t total_bytes, const Layout& layout, uint64_t largest_tensor_bytes) {
+uint64_t disk_bytes_for(uint64_t total_bytes, const Layout& layout, uint64_t largest_tensor_bytes,
+                        uint64_t borrowed_bytes) {
   const uint64_t most_bytes = with_margin(total_bytes, largest_tensor_bytes);
-  return most_bytes - std::min(most_bytes, layout.resident_bytes);
+  const uint64_t disk_bytes = most_bytes - std::min(most_bytes, layout.resident_bytes);
+  // Borrowed weights may fill the resident room.
+  const uint64_t own_bytes = total_bytes - std::min(total_bytes, borrowed_bytes);
+  return borrowed_bytes == 0 ? disk_bytes : std::min(disk_bytes, own_bytes);
 }
 
 uint64_t spare_bytes_beside(uint64_t total_bytes, const Layout& layout,

@@ -57,7 +57,8 @@ uint64_t minimum_budget(Demand demand);
 Layout divide_budget(uint64_t budget_bytes, Demand demand, Footprint footprint = {});
 
 // The disk space to set aside for tensors of `total_bytes`.
-uint64_t disk_bytes_for(uint64_t total_bytes, const Layout& layout, uint64_t largest_tensor_bytes);
+uint64_t disk_bytes_for(uint64_t total_bytes, const Layout& layout, uint64_t largest_tensor_bytes,
+                        uint64_t borrowed_bytes = 0);
 // The resident room that such tensors leave over.
 uint64_t spare_bytes_beside(uint64_t total_bytes, const Layout& layout,
                             uint64_t largest_tensor_bytes);

@@ -130,6 +130,11 @@ class Residency {
   void hold(Tenant& tenant);        // record() calls this; does nothing outside a hold
   std::vector<Tenant*> end_hold();  // returns the tenants that were held
 
+  // Protects a tenant whose use is no part of the order, until the next call or look-ahead.
+  void set_wanted(Tenant& tenant, bool is_wanted) const {
+    tenant.wanted_in_ = is_wanted ? look_ : 0;
+  }
+
   // Call after record(). Chooses the uses to fetch ahead, and protects their tenants.
   void look_ahead();
   [[nodiscard]] const std::vector<Tenant*>& expected_pieces() const { return expected_pieces_; }

@@ -13,6 +13,7 @@ from interleaving_support import plain_loop, text_batches, text_loss
 from support import assert_identical, language_loss, mlp, mlp_loss, roomy, tiny, train
 
 import overspill
+from overspill import _native
 from overspill.config import load_config
 from overspill.core.cache import halves
 from overspill.core.cache.updating_cache import is_updated_on_gpu
@@ -345,7 +346,8 @@ def test_plan_counts_the_bytes_over_the_link(budget, tmp_path):
     subject = Subject(wide(), parsed, torch.float32, recomputes=False, on_gpu=True)
     job = subject.job(batches, 1, 1, parsed.device_memory_bytes, on_disk=False)
     job.memory_bytes = parsed.memory_bytes
-    step = subject.plan_store(job, batches).step
+    subject.choose_order(job, batches)
+    step = _native.plan_store(job).step
     model = overspill.spill(wide(), config)
     optimizer = overspill.AdamW(model.parameters())
     train(model, optimizer)

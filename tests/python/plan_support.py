@@ -6,6 +6,7 @@ import types
 import ranks_support
 import torch
 import transformers
+from base_support import bnb_config
 
 import overspill
 from overspill.finetune.model.base_model import adapted
@@ -60,7 +61,8 @@ def measure(*arguments):
 def _train(arguments, steps=2):
     options = parse_options(arguments)
     config = resolve_shape(options, options.ranks)
-    model = overspill.from_pretrained(options.model, config=config)
+    quantized = {"quantization_config": bnb_config("nf4 twice")} if options.quantize else {}
+    model = overspill.from_pretrained(options.model, config=config, **quantized)
     model = adapted(model, options).train()
     config = overspill.config.load_config(config, overrides={"optimizer": {"params": {"lr": 1e-4}}})
     engine, *_ = overspill.initialize(model=model, config=config)

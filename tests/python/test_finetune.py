@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -322,7 +323,8 @@ def test_an_unknown_model(job):
     job.model = "nobody/nothing"
     result = job.run_program("", env={**os.environ, "HF_HUB_OFFLINE": "1"})
     assert (result.returncode, result.stdout) == (2, "")
-    [error] = result.stderr.splitlines()
+    # torchao, which the benchmarks install, prints as transformers imports it.
+    [error] = [x for x in result.stderr.splitlines() if not re.search("torchao|_pytree", x)]
     assert "nobody/nothing" in error and "Check the name" in error
 
 

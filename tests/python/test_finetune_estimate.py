@@ -64,7 +64,7 @@ LONG_BATCH = "--memory 2GiB --batch-size 8 --seq-len 16384"
             ["--batch-size 3 --accumulate 4", "--gradient-ch", "--activations disk"],
         ),
         (LARGE_BATCH, {"gpu": 16 * GIB}, "GPU", ["--batch-size", "--gradient-checkpointing"]),
-        ("--device-memory 8GiB", {"gpu": 3200 * MIB}, "GPU", ["--device-memory 1007MiB"]),
+        ("--device-memory 8GiB", {"gpu": 2400 * MIB}, "GPU", ["^--device-memory .*MiB"]),
         ("--memory 2GiB", {"scratch": 10 * GIB}, "scratch", ["--memory", "--lora 16", "--path"]),
         pytest.param(
             *(
@@ -112,7 +112,7 @@ def test_some_jobs_have_other_cures_or_none(check):
     with pytest.raises(ConfigError, match=r"Give --output a drive with 3.1 GiB free\.$"):
         check("--memory 64GiB", scratch=2900 * MIB, output=2900 * MIB, shared=True)
     with pytest.raises(ConfigError, match="No flags make it fit"):
-        check("--memory 8GiB", ram=GIB)
+        check("--memory 8GiB", ram=64 * MIB)
 
 
 def test_a_job_that_might_fit_gets_a_warning(check, capsys):

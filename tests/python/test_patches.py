@@ -82,7 +82,8 @@ IMPORTING = """
     print(sorted(changes()))
 """
 HEAVY = "overspill.hf overspill.finetune overspill.tools overspill.core.model.pretrained "
-HEAVY += "overspill.core.monitors.files overspill.utils.zero_to_fp32"
+HEAVY += "overspill.core.monitors.files overspill.utils.zero_to_fp32 "
+HEAVY += "overspill.core.model.bitsandbytes_weights overspill.core.model.block_formats"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import base_support
 import pytest
 from plan_support import MODELS, UNTIMED, measure, plan
 
@@ -52,6 +53,36 @@ def test_disk_and_traffic_are_those_of_a_real_run(name, flags, tmp_path):
     assert planned["disk_bytes"] == pytest.approx(real.disk_bytes, rel=0.05)
     assert planned["read_bytes_per_step"] == pytest.approx(real.read_bytes, rel=0.05)
     assert planned["written_bytes_per_step"] == pytest.approx(real.written_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama", "--memory 16MiB"),
+        ("llama", "--memory 9MiB --lora 2 --lora-targets q_proj --quantize nf4"),
+        ("fp8", "--memory 6MiB --lora 2 --lora-targets o_proj --dtype float32"),
+    ],
+)
+def test_tiles_and_packed_weights_are_planned_from_the_config(name, flags, tmp_path):
+    if name == "fp8":
+        sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_hidden_layers": 6}
+        base_support.save_fp8(base_support.deepseek(**sizes), tmp_path, block=128)
+    else:
+        MODELS[name]().save_pretrained(tmp_path)
+    arguments = [tmp_path, "--path", tmp_path, "--seq-len", 64, *flags.split(), *UNTIMED]
+    with base_support.small_tiles(1 << 20, 1 << 19):
+        planned, real = plan(*arguments), measure(*arguments)
+    moved_bytes = planned["read_bytes_per_step"] + planned["written_bytes_per_step"]
+    assert moved_bytes == pytest.approx(real.read_bytes + real.written_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("flags", ["", "--quantize nf4"])
+def test_lora_on_70b_needs_under_a_gibibyte(flags, large):
+    planned = plan(large, "--lora", 16, "--memory", "1GiB", *flags.split(), *UNTIMED)
+    assert planned["least_memory_bytes"] < 1 << 30
+    own_bytes = planned["weight_bytes"] - planned["in_place_bytes"]
+    assert own_bytes == pytest.approx(36e9 if flags else 0.83e9, rel=0.02)
+    assert planned["disk_bytes"] < own_bytes + 4e9
 
 
 def test_the_least_memory_is_the_least_and_the_other_spills_nothing(tmp_path):

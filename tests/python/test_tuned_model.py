@@ -14,7 +14,7 @@ from test_finetune import WORDS, Job, llama, save_model, text_tokens
 from test_finetune_ranks import run_on_ranks
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from overspill import ConfigError
+from overspill import ConfigError, spill
 from overspill.core.optim import masters
 from overspill.core.paging import PagedTensor
 from overspill.finetune.model import base_files, base_model, lora, merging, rounding, towers
@@ -296,11 +296,12 @@ def test_saving_copies_no_expert_into_memory(job_on, monkeypatch):
     assert {is_paged for name, is_paged in kinds.items() if "experts" in name} == {True}
 
 
-def test_no_adapted_copy_of_the_experts_waits_for_the_backward_pass():
+def test_no_adapted_copy_of_the_experts_waits_for_the_backward_pass(tmp_path):
     def gradients_and_stacks(model):
         shapes = []
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: shapes.append(tensor.untyped_storage().nbytes()) or tensor, lambda x: x
+            lambda x: shapes.append(type(x) is torch.Tensor and x.untyped_storage().nbytes()) or x,
+            lambda x: x,
         ):
             loss = model(text_tokens()[:, :3], labels=text_tokens()[:, :3]).loss
         loss.backward()
@@ -309,7 +310,8 @@ def test_no_adapted_copy_of_the_experts_waits_for_the_backward_pass():
 
     expected, stacks = gradients_and_stacks(lora.add_adapters(build("mixtral"), 2))
     assert stacks > 0
-    gradients, stacks = gradients_and_stacks(adapted(build("mixtral"), options("--lora 2")))
+    paged = spill(build("mixtral"), {"overspill": {"paths": [tmp_path]}})
+    gradients, stacks = gradients_and_stacks(adapted(paged, options("--lora 2")))
     assert stacks == 0
     torch.testing.assert_close(gradients, expected)
 

@@ -4,7 +4,7 @@ import importlib.util
 
 from overspill import _native
 
-_EXTRAS = {"accelerate": "hf", "peft": "lora", "trl": "trl"}
+_EXTRAS = {"accelerate": "hf", "bitsandbytes": "qlora", "peft": "lora", "trl": "trl"}
 
 
 class MissingExtraError(_native.ConfigError, ImportError):

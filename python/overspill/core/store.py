@@ -168,12 +168,18 @@ class Runtime:
         """How many of a tensor's elements this rank stores, at most."""
         return count if self.cache is None else min(count, self.cache.shard_length(count))
 
-    def expect(self, largest_tensor_bytes: int, new_bytes: int, new_state_bytes: int) -> None:
+    def expect(
+        self,
+        largest_tensor_bytes: int,
+        new_bytes: int,
+        new_state_bytes: int,
+        new_borrowed_bytes: int = 0,
+    ) -> None:
         """See `Engine::expect` in engine.h. The new bytes are this rank's alone."""
         self.settings.check_budgets(self.job, self.budget_bytes, largest_tensor_bytes)
         if self.cache is not None:
             self.cache.provide_for(largest_tensor_bytes)
-        self.engine.expect(largest_tensor_bytes, new_bytes, new_state_bytes)
+        self.engine.expect(largest_tensor_bytes, new_bytes, new_state_bytes, new_borrowed_bytes)
 
     def window_bytes(self) -> int:
         """The room for the operands that pass through."""

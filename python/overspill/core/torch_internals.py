@@ -113,6 +113,7 @@ _COMPOSITE = _find("_C.DispatchKey.CompositeImplicitAutograd")
 _VERSION_COUNTING = _find("_C.DispatchKey.ADInplaceOrView")
 
 TO_COPY, UNSAFE_VIEW = _find("ops.aten._to_copy"), _find("ops.aten._unsafe_view")
+grouped_mm = _find("_grouped_mm")
 CUDNN_RNN, GROUPED_MM = _find("ops.aten._cudnn_rnn"), _find("ops.aten._grouped_mm")
 EMBEDDING_BAGS = [_find(f"ops.aten._embedding_bag{form}") for form in ("", "_forward_only")]
 FOREACH_NORM, FOREACH_ZERO = _find("ops.aten._foreach_norm"), _find("ops.aten._foreach_zero_")
@@ -178,6 +179,13 @@ _FORWARD_AD_LEVEL = _attribute("autograd.forward_ad", "_current_level")
 LeafNode = _find("_C._functions.AccumulateGrad")
 CastNode, TransposeNode = _find("_C._functions.ToCopyBackward0"), _find("_C._functions.TBackward0")
 MmNode, AddmmNode = _find("_C._functions.MmBackward0"), _find("_C._functions.AddmmBackward0")
+GroupedMmNode, SwapNode = (
+    _find("_C._functions.GroupedMmBackward0"),
+    _find("_C._functions.TransposeBackward0"),
+)
+swapped_dims = attrgetter(
+    *(_attribute("_C._functions.TransposeBackward0", f"_saved_dim{i}") for i in (0, 1))
+)
 EmbeddingNode = _find("_C._functions.EmbeddingBackward0")
 MulNode, SiluNode = _find("_C._functions.MulBackward0"), _find("_C._functions.SiluBackward0")
 GeluNode = _find("_C._functions.GeluBackward0")

@@ -26,7 +26,7 @@ from overspill.core.monitors import Monitor
 from overspill.core.optim import reserving
 from overspill.core.optim.stepping import DeepSpeedStep, gradients_of
 from overspill.core.paging import rank_gradients
-from overspill.core.paging.execute import map_tensors
+from overspill.core.paging.operands import map_tensors
 from overspill.core.paging.rank_optimizers import parameters_of
 from overspill.core.ranks import job
 from overspill.core.ranks.members import Syncing

@@ -34,13 +34,14 @@ class _Stored:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._fields = storage.stored, storage.factor, storage.carry, storage.parts
+        self._fields = [(x.stored, x.factor, x.carry, x.parts) for x in storage.tiles]
 
     def undo_zeroing(self) -> None:
         storage = self._storage
-        if storage.parts == 0 and storage.stored is not self._fields[0]:
+        if storage.parts == 0 and storage.tiles[0].stored is not self._fields[0][0]:
             storage.before_change()
-            storage.stored, storage.factor, storage.carry, storage.parts = self._fields
+            for tile, fields in zip(storage.tiles, self._fields, strict=True):
+                tile.stored, tile.factor, tile.carry, tile.parts = fields
             storage.addresses = None
             links.give_out(storage)
 

@@ -34,6 +34,8 @@ def main() -> int:
     if not team.is_first_on_host():  # the host's first rank says the same
         warnings.simplefilter("ignore")
         logging.getLogger("overspill").setLevel(logging.ERROR)
+    # On import it may warn that it lacks a kernel for inference, which no job uses.
+    logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
     interrupts.stop_on_signals(announce_stop)
     status = _run(arguments, report)
     interrupts.ignore_signals()

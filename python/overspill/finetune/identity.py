@@ -2,19 +2,23 @@
 
 import zlib
 from array import array
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from overspill import _native
 from overspill._native import ConfigError
 from overspill.config import Config
 from overspill.core.cache.device_cache import whole
-from overspill.core.paging import Storage, storage_of
+from overspill.core.paging import Storage, View, storage_of
 from overspill.finetune import team
 from overspill.finetune.batching.dataset import Dataset
 from overspill.finetune.options import Options
 
 DATA = "checksum of the tokenized data"
 _LAYOUT = "the layout of the trained parameters"
+_CHUNKS_AT_ONCE = 64
 _GLOBAL_BATCH = "the global batch (--batch-size x --accumulate x ranks)"
 
 
@@ -36,6 +40,7 @@ def describe_job(
         if options.lora_alpha == 2 * (options.lora or 0)
         else options.lora_alpha,
         "--lora-targets": options.lora_targets and sorted(set(options.lora_targets)),
+        "--quantize": options.quantize,
         "--dtype": dtype,
         _GLOBAL_BATCH: config.batch_sizes(team.size()).total,
         "--lr": rule.lr,
@@ -94,6 +99,9 @@ def _sample_schedule(config: Config, rate: float) -> str:
 def checksum_of_base(model: Any, has_adapters: bool) -> str:
     """Identifies the base model by its weights: a folder may move, and a hub name may change."""
     weights = [p for p in model.parameters() if not (has_adapters and p.requires_grad)]
+    if any(map(_is_packed, weights)):  # whose bytes may depend on the device
+        marks = " ".join(storage_of(each).fingerprint or "" for each in weights)
+        return f"{zlib.crc32(marks.encode()):08x}"
     rank, size = team.group().rank, team.size()
     parts = team.exchange([_chunk_checksums(storage_of(each)) for each in weights[rank::size]])
     crc = 0
@@ -102,8 +110,27 @@ def checksum_of_base(model: Any, has_adapters: bool) -> str:
     return f"{crc:08x}"
 
 
+def _is_packed(weight: Any) -> bool:
+    storage = storage_of(weight)
+    return storage.holders() != storage.tiles or not weight.is_floating_point()
+
+
+def _checksums_across_tiles(storage: Storage) -> Iterator[int]:
+    """Those that the tensor's chunks would have without tiles."""
+    step = storage.tiles[0].in_engine().chunk_bytes
+    for begin in range(0, storage.size_bytes, _CHUNKS_AT_ONCE * step):
+        part = View.flat(
+            torch.uint8, min(_CHUNKS_AT_ONCE * step, storage.size_bytes - begin), begin
+        )
+        with storage.runtime.group.alone():
+            data = storage.read(part).cpu()
+        yield from map(_native.checksum, data.split(step))
+
+
 def _chunk_checksums(storage: Storage) -> list[int]:
     storage.for_reading()
+    if storage.is_tiled:
+        return list(_checksums_across_tiles(storage))
     runtime, stored = storage.runtime, storage.in_engine()
     if runtime.group.size == 1:
         return _native.chunk_checksums(runtime.engine, stored)

@@ -128,6 +128,7 @@ class StepFlags:
     lora_targets: list[str] | None = _names(
         str, "layers to adapt, such as q_proj (default: all linear ones and experts)"
     )
+    quantize: str | None = _choice("nf4", "keep the frozen weights in 4 bits, with --lora (QLoRA)")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ from overspill.finetune.costs import estimate
 from overspill.finetune.costs.needs import Work
 from overspill.finetune.model.base_model import BaseModel, adapted, find_model
 from overspill.finetune.model.output import Output
+from overspill.finetune.model.packing import Packing
 from overspill.finetune.model.tuned_model import TunedModel
 from overspill.finetune.options import Options
 from overspill.finetune.preparation import Data, prepare_data
@@ -41,6 +42,7 @@ class CheckedJob:
     config: Config  # with the precision and the schedule's length filled in
     dtype_name: str
     base: BaseModel
+    packing: Packing
     data: Data
     length: schedule.Length
     checkpoints: Checkpoints
@@ -52,6 +54,7 @@ class CheckedJob:
             model,
             self.base,
             has_adapters=bool(self.options.lora),
+            merges=self.packing.settings is None,
             stop_tokens=self.data.stop_tokens,
             seed=self.options.seed,
         )
@@ -101,8 +104,9 @@ def check(
         base = find_model(options.model, old_layout=old_layout)
         dtype_name = choose_dtype(config, options, base.config.dtype)
         config = with_dtype(config, dtype_name)
+        packing = Packing.find(base.config, options, getattr(torch, dtype_name))
         skeleton = base.skeleton(getattr(torch, dtype_name))
-        skeleton = adapted(skeleton, options, old_layout=old_layout)
+        skeleton = packing.mark(adapted(skeleton, options, old_layout=old_layout))
     device = choose_device(config.device).torch_device
     note(f"Running on {device.type}, with {counted(team.size(), 'rank')}.")
 
@@ -131,7 +135,9 @@ def check(
     )
     config = schedule.with_auto_filled(config, options, length.steps)
     owner = None if old_layout else description
-    job = CheckedJob(options, config, dtype_name, base, data, length, checkpoints, output, owner)
+    job = CheckedJob(
+        options, config, dtype_name, base, packing, data, length, checkpoints, output, owner
+    )
     checkpoints.expect(description, length.steps)
     with team.agreed():
         if output is not None and checkpoints.first_step is not None:
@@ -169,8 +175,11 @@ def _estimate(job: CheckedJob, skeleton: Any) -> estimate.Estimate:
 
 
 def _check_training(skeleton: Any, config: Config) -> None:
+    """Frozen weights may be packed or read in place, which only the estimate knows."""
+    trained = [each for each in skeleton.parameters() if each.requires_grad]
+    has_adapters = hasattr(skeleton, "peft_config")
     try:
-        check_training(skeleton, config)
+        check_training(torch.nn.ParameterList(trained) if has_adapters else skeleton, config)
     except StorageError as error:
         # Nothing has failed yet: the folder was a bad choice.
         raise ConfigError(str(error)) from error

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from tqdm.contrib.logging import logging_redirect_tqdm
+from transformers import BitsAndBytesConfig
 
 from overspill.core import monitors
 from overspill.core.model.pretrained import from_pretrained
@@ -66,12 +67,10 @@ def tune(job: CheckedJob, report: Report) -> None:
 def _load(job: CheckedJob) -> Any:
     options, config, steps = job.options, job.config, job.length.steps
     torch.manual_seed(options.seed)
-    model = from_pretrained(
-        job.base.name,
-        config=config,
-        dtype=getattr(torch, job.dtype_name),
-        model_class=job.base.auto_class,
-    )
+    keywords: dict[str, Any] = {"dtype": getattr(torch, job.dtype_name)}
+    if job.packing.is_packed_at_load:
+        keywords["quantization_config"] = BitsAndBytesConfig(**job.packing.settings or {})
+    model = from_pretrained(job.base.name, config, model_class=job.base.auto_class, **keywords)
     engine, *_ = initialize(
         model=adapted(model, options, old_layout=job.checkpoints.has_old_layout).train(),
         config=config,
@@ -145,7 +144,8 @@ def _save(
     with job.output.saving(rescue, job.owner) as folder:
         write(folder)
         report.stats = stats(tuned.model)
-    note(f"Saved the model and its tokenizer in {job.options.output.absolute()}.")
+    what = "the model and its tokenizer" if job.packing.settings is None else "the adapters"
+    note(f"Saved {what} in {job.options.output.absolute()}.")
     for sentence in tuned.notes():
         note(sentence)
     measured = [loss for loss in history.eval_losses if loss is not None]
@@ -157,7 +157,8 @@ def _save(
 
 
 def _describe(model: Any, dtype_name: str) -> None:
-    total = sum(p.numel() for p in model.parameters())
+    # A 4-bit weight has the shape of its bytes.
+    total = sum(getattr(p, "quant_state", p).shape.numel() for p in model.parameters())
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     figures = stats(model)
     note(

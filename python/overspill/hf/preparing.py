@@ -19,7 +19,7 @@ from overspill.core.optim import reserving
 from overspill.core.optim.adoption import adopted
 from overspill.core.optim.loss_scale import GradScalerRule, ScaleRule, rule_of
 from overspill.core.optim.stepping import TorchStep, gradients_of
-from overspill.core.paging.execute import map_tensors
+from overspill.core.paging.operands import map_tensors
 from overspill.core.ranks import buffers, job
 from overspill.core.torch_internals import uncompiled
 from overspill.deepspeed.autocast import needs_autocast

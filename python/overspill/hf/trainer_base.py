@@ -21,6 +21,7 @@ from overspill import _native
 from overspill.base.attributes import replaced, wrapped
 from overspill.base.messages import first_line
 from overspill.core.checkpoint import loading
+from overspill.core.checkpoint.model_state import owner_of_scales
 from overspill.core.checkpoint.run import Run
 from overspill.core.checkpoint.saving import save_checkpoint
 from overspill.hf import files, private_names, stored_run, trainer_reference
@@ -216,7 +217,8 @@ def _restore(run: Run, folder: Path, found: stored_run.Opened, **options: Any) -
     reader, state = found
     if transformers.trainer._is_peft_model(run.model):  # DeepSpeed omits frozen weights silently
         frozen = {id(each) for each in run.parameters.values() if not each.requires_grad}
-        names = [name for name, value in run.contents.items() if id(value) in frozen]
+        owners = {name: run.contents.get(owner_of_scales(name)) for name in run.contents}
+        names = [name for name, owner in owners.items() if id(owner) in frozen]
         state = {**state, "model": {**state["model"], "excluded": names}}
     try:
         loading.restore(run, reader, state, **options)

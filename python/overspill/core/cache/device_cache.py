@@ -18,10 +18,12 @@ import torch
 
 from overspill import _native
 from overspill.base.signals import UninterruptedLock, uninterrupted
+from overspill.core.cache import file_runs
 from overspill.core.cache.budget import Budget
 from overspill.core.cache.buffers import Buffer, aligned, tensor_over
 from overspill.core.cache.cached_tensor import Entry, Role, Values
 from overspill.core.cache.copies import Copier
+from overspill.core.cache.file_runs import FileRun
 from overspill.core.cache.memory import Memory
 from overspill.core.cache.stash import Stashes
 from overspill.core.cache.tier import Family
@@ -48,6 +50,7 @@ class CachedTensor(Entry):
     family: Family | None = None  # of a weight, and of its gradients
     is_head = True  # of its family
     writes = 0  # of a gradient
+    _runs: Sequence[FileRun] = ()
 
     def __init__(
         self,
@@ -73,6 +76,15 @@ class CachedTensor(Entry):
 
     def bytes_for(self, count: int) -> int:
         return count * self.dtype.itemsize if self.format is None else self.format.size_bytes(count)
+
+    @property
+    def runs(self) -> Sequence[FileRun]:
+        """The weight's bytes in the model's files, until it is first changed."""
+        return self._runs if self.generation == 1 else ()
+
+    def take_from(self, runs: Sequence[FileRun]) -> None:
+        self._runs = runs
+        self.changed_in_store()
 
     def shard_range(self, rank: int) -> tuple[int, int]:
         """Where that rank's shard begins and ends, in bytes."""
@@ -191,8 +203,10 @@ class DeviceCache:
     def shard_length(self, count: int) -> int:
         return count if self.ranks.size == 1 else _native.shard_length(count, self.ranks.size)
 
-    def create_weight(self, type: _native.DType, count: int) -> CachedTensor:
-        weight = self._create(Role.WEIGHT, next(self._keys), type, count)
+    def create_weight(
+        self, type: _native.DType, count: int, runs: Sequence[FileRun] = ()
+    ) -> CachedTensor:
+        weight = self._create(Role.WEIGHT, next(self._keys), type, count, runs=runs)
         if not self.device.is_host:
             weight.kind, weight.family = _native.Kind.FROZEN, Family()
             with self.lock:
@@ -354,15 +368,18 @@ class DeviceCache:
             if not tensor.slot.is_resident:
                 self.memory.discard(tensor)
 
-    def create_stored(self, tensor: CachedTensor, count: int) -> _native.Tensor:
-        """A place in the engine for the tensor, or for its shard."""
+    def create_stored(self, tensor: CachedTensor, count: int, first: int = 0) -> _native.Tensor:
+        """A place in the engine for the tensor, or for its shard from that element on."""
         weight = self._by_key.get(tensor.key & ~_native.GRADIENT_KEY_BIT)
         if tensor.role is Role.GRADIENT and weight is not None and weight.stored is not None:
             return self.engine.create_gradient(weight.stored, tensor.type, count)
         if tensor.format is not None:
             return self.engine.create_coded(tensor.format, count)
         if tensor.role is Role.WEIGHT:
-            return self.engine.create_weight(tensor.type, count)
+            span = tensor.bytes_for(first), tensor.bytes_for(first + count)
+            return self.engine.create_weight(
+                tensor.type, count, file_runs.part_of(tensor.runs, *span)
+            )
         return self.engine.create_state(tensor.type, count)
 
     def provide_for(self, largest_bytes: int = 0, operand_bytes: int = 0) -> None:
@@ -411,8 +428,11 @@ class DeviceCache:
         type: _native.DType,
         count: int,
         format: _native.Format | None = None,
+        runs: Sequence[FileRun] = (),
     ) -> CachedTensor:
         tensor = CachedTensor(self, role, key, type, count, format)
+        if runs:
+            tensor.take_from(runs)
         if role is not Role.STATE:
             self.provide_for(largest_bytes=tensor.size_bytes)
         self._by_key[key] = tensor

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from overspill import _native
 from overspill.core.cache.device_cache import CacheLease
+from overspill.core.cache.file_runs import FileRun
 from overspill.core.cache.host_side import HostLease
 
 Lease = _native.Lease | CacheLease | HostLease
@@ -28,7 +29,9 @@ class Lender(Protocol[Operand]):
 class Store(Lender[Tensor], Protocol[Tensor]):
     """The engine, or a device cache in front of the engine. engine.h states the contract."""
 
-    def create_weight(self, type: _native.DType, count: int) -> Tensor: ...
+    def create_weight(
+        self, type: _native.DType, count: int, runs: Sequence[FileRun] = ()
+    ) -> Tensor: ...
     def create_state(self, type: _native.DType, count: int) -> Tensor: ...
     def create_coded(self, format: _native.Format, count: int) -> Tensor: ...
     def create_gradient(self, weight: Tensor, type: _native.DType, count: int) -> Tensor: ...

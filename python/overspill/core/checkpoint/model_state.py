@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from overspill.core import torch_internals
 from overspill.core.checkpoint.run import Run
 from overspill.core.checkpoint.tensors import Collector, Reader, is_storable
 from overspill.core.optim import masters
+from overspill.core.paging import PagedTensor, storage_of
 
 Part = _native.Part
 _CONVERTIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -29,16 +31,22 @@ def collect(run: Run, collector: Collector, *, exclude_frozen: bool) -> dict[str
         "excluded": [],
         "aliases": {},
         "values": {},
+        "base": {},
     }
+    frozen = {name for name, each in run.parameters.items() if not each.requires_grad}
     for name, value in run.contents.items():
         if not isinstance(value, torch.Tensor):
             saved["values"][name] = value
         elif run.names[id(value)] != name:
             saved["aliases"][name] = run.names[id(value)]
+        elif exclude_frozen and name not in run.parameters and owner_of_scales(name) in frozen:
+            saved["excluded"].append(name)
         elif name not in run.parameters:
             collector.add(f"model/{name}", value, Part.STATE)
         elif exclude_frozen and not value.requires_grad:
             saved["excluded"].append(name)
+            if fingerprint := _fingerprint_of(value):
+                saved["base"][name] = fingerprint
         else:
             saved["parameters"].append(name)
             if not value.requires_grad:
@@ -48,6 +56,15 @@ def collect(run: Run, collector: Collector, *, exclude_frozen: bool) -> dict[str
             if (remainder := masters.remainder_of(run.master_holder(value))) is not None:
                 collector.add(f"remainder/{name}", remainder, part)
     return saved
+
+
+def owner_of_scales(name: str) -> str:
+    """The weight that an entry of a state dict belongs to, if bitsandbytes has added the entry."""
+    return re.sub(r"(?<![^.])(weight\..*|SCB|weight_format)$", "weight", name)
+
+
+def _fingerprint_of(tensor: Any) -> str | None:
+    return storage_of(tensor).fingerprint if isinstance(tensor, PagedTensor) else None
 
 
 def describe_for_export(model: Any) -> dict[str, Any] | None:
@@ -122,6 +139,12 @@ class Restorer:
                     self._refuse(f"{first} and {name} are tied in the model, and were not")
                 self._check(name, value, source)
 
+        for name, fingerprint in saved.get("base", {}).items():
+            if _fingerprint_of(run.contents.get(name)) not in (None, fingerprint):
+                self._refuse(
+                    f"it was trained on another base model, whose {name} has other values",
+                    "Load the model that it was trained on.",
+                )
         if strict:
             missing = [
                 name

@@ -200,7 +200,7 @@ class Restorer:
         """Memory goes to whichever tensor comes first, and gradients need it more than state."""
         paged = [p for p, _, _ in self._states if isinstance(p, PagedTensor) and p.requires_grad]
         room = [storage_of(p).new_gradient(p.grad_dtype or p.dtype, p.numel()) for p in paged]
-        return [each.runtime.sharding.room_for(each.stored) for each in room]
+        return [each.runtime.sharding.room_for(tile.stored) for each in room for tile in each.tiles]
 
     def restore(self) -> None:
         optimizer = self._optimizer

@@ -49,8 +49,7 @@ def prefix(rank: int) -> str:
 def _is_sharded(tensor: torch.Tensor, edited: set[int]) -> bool:
     if not isinstance(tensor, PagedTensor):
         return False
-    shard_id = storage_of(tensor).shard_id
-    return shard_id is not None and shard_id not in edited
+    return all(x.shard_id and x.shard_id not in edited for x in storage_of(tensor).holders())
 
 
 def digest(tensor: torch.Tensor) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from overspill import _native
 from overspill.core.optim import masters
-from overspill.core.paging import PagedTensor, Storage, View, storage_of
+from overspill.core.paging import PagedTensor, Storage, View, storage_of, tiles
 from overspill.core.store import Runtime
 
 # Older checkpoints hold these as bytes.
@@ -149,11 +149,7 @@ class Collector:
         """Adds this rank's part of a tensor that all ranks have."""
         storage = _whole_storage(tensor)
         if storage is not None and self._is_saved_in_shards(storage):
-            begin, end = storage.stored.shard_range(self._rank)
-            width = tensor.itemsize if tensor.dtype in _NAMES else 1
-            if begin < end:
-                info, span = describe(tensor.dtype, tensor.shape), (begin // width, end // width)
-                self.entries.append(_native.Entry(name, info, storage.in_engine(), part, span))
+            self._add_stored(name, tensor, storage, part)
         elif self._rank == 0:
             self.add_own(name, tensor, part)
 
@@ -165,17 +161,31 @@ class Collector:
             )
         storage = self._storage_for(tensor)
         if storage is not None:
-            info = describe(tensor.dtype, tensor.shape)
-            self.entries.append(_native.Entry(name, info, storage.in_engine(), part))
+            self._add_stored(name, tensor, storage, part)
             return
         if self._outlasts_call:
             tensor = tensor.detach().clone(memory_format=torch.contiguous_format).cpu()
         self.entries.append(produced(name, tensor.dtype, tensor.shape, elements_of(tensor), part))
 
+    def _add_stored(
+        self, name: str, tensor: torch.Tensor, storage: Storage, part: _native.Part
+    ) -> None:
+        """A piece for each tile, or for this rank's shard of it."""
+        info, start = describe(tensor.dtype, tensor.shape), 0
+        width = tensor.itemsize if tensor.dtype in _NAMES else 1
+        for tile in storage.tiles:
+            begin, end = (
+                tile.stored.shard_range(self._rank) if tile.shard_id else (0, tile.size_bytes)
+            )
+            if begin < end:
+                span = (start + begin) // width, (start + end) // width
+                self.entries.append(_native.Entry(name, info, tile.in_engine(), part, span))
+            start += tile.size_bytes
+
     def _is_saved_in_shards(self, storage: Storage) -> bool:
         if self._edited is None or not self._is_in_engine(storage):
             return False
-        return storage.shard_id is not None and storage.shard_id not in self._edited
+        return all(x.shard_id and x.shard_id not in self._edited for x in storage.tiles)
 
     def _is_in_engine(self, storage: Storage) -> bool:
         """Whether the engine can supply the values. If so, brings the engine's copy up to date."""
@@ -183,7 +193,10 @@ class Collector:
             return False
         if storage.shard_id is not None and storage.factor != 1:  # the factor must stay unapplied
             return False
-        if not storage.is_settled:
+        if storage.holders() != storage.tiles:  # it would be stored decoded for good
+            return False
+        storage.check()
+        if not all(tile.is_settled for tile in storage.tiles):
             storage.for_writing()
         return True
 
@@ -191,7 +204,8 @@ class Collector:
         runtime, storage = self._runtime, _whole_storage(tensor)
         if runtime is None or not isinstance(tensor, PagedTensor) or tensor.numel() == 0:
             return None
-        if storage is not None and self._is_in_engine(storage) and storage.shard_id is None:
+        is_in_engine = storage is not None and self._is_in_engine(storage)
+        if storage and is_in_engine and not any(tile.shard_id for tile in storage.tiles):
             return storage
         if not self._outlasts_call:
             return None
@@ -203,7 +217,10 @@ class Collector:
                 "drives in `paths` have no room for them. Save with wait=True."
             )
         view = View.of(tensor).row_major()
-        return Storage.state(runtime, view.dtype, view.numel).fill(view, tensor.to_plain())
+        copy = tiles.joined(
+            [Storage.state(runtime, view.dtype, n) for n in tiles.counts_for(runtime, view)]
+        )
+        return copy.fill(view, tensor if copy.is_tiled else tensor.to_plain())
 
 
 class Reader:
@@ -259,11 +276,16 @@ class Reader:
         runtime = storage.runtime
         storage.for_writing()
         storage.remainder = None
-        offset_bytes = runtime.sharding.shard_to_fill(storage.stored)
-        if (stored := storage.in_engine()).size_bytes > 0:
-            self._native.load(name, runtime.engine, stored, offset_bytes)
-        if runtime.cache is not None:
-            runtime.cache.note_change(storage.stored)
+        start = 0
+        for tile in storage.tiles:
+            offset_bytes = runtime.sharding.shard_to_fill(tile.stored)
+            if storage.is_tiled:
+                offset_bytes = start + (offset_bytes or 0)
+            if (stored := tile.in_engine()).size_bytes > 0:
+                self._native.load(name, runtime.engine, stored, offset_bytes)
+            if runtime.cache is not None:
+                runtime.cache.note_change(tile.stored)
+            start += tile.size_bytes
 
     def copy_into(self, name: str, target: torch.Tensor) -> None:
         """As `load`, but through operators and in pieces, so one rank may do it by itself."""

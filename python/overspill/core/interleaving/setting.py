@@ -59,13 +59,11 @@ class Setting:
         """Returns their number."""
         window_bytes = min(runtime.window_bytes() for runtime in self._runtimes)
         found = units.cut(self.reach.models, _weights_in(self.reach), window_bytes)
-        self.unit_of = {
-            storage_of(weight): number
-            for number, weights in enumerate(found)
-            for weight in weights
-            if isinstance(weight, PagedTensor)
-        }
-        return len(found)
+        self.unit_of = {}
+        groups = [group for weights in found for group in units.by_tiles(weights, window_bytes)]
+        for number, storages in enumerate(groups):
+            self.unit_of.update(dict.fromkeys(storages, number))
+        return len(groups)
 
     def begin_round(self) -> None:
         for runtime in self._runtimes:

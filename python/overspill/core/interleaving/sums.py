@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from overspill.core.paging import PagedTensor, storage_of
+from overspill.core.paging import PagedTensor, storage_of, tiled_gradients
 from overspill.core.paging.accumulation import add_part
 from overspill.core.paging.direct_gradients import Scratch
 from overspill.core.paging.dispatch import whole_gradient
@@ -33,6 +33,12 @@ class Sums:
 
     def has_early_sum(self, weight: torch.Tensor) -> bool:
         return id(weight) in self._early
+
+    def early_sum(self, weight: PagedTensor) -> PagedTensor:
+        """For a tiled weight, whose parts are added as they are made."""
+        if id(weight) not in self._early:
+            self._early[id(weight)] = weight, tiled_gradients.zeros(weight)
+        return self._early[id(weight)][1]
 
     def divert_first(
         self, waiting: list[PagedTensor], position: int, gradients: tuple[Any, ...], _: Any

@@ -137,7 +137,9 @@ class Turns(Sequence):
         if own.index == 0 and own.phase is Phase.FORWARD:
             self._saved_bytes = own.packer.spilled_bytes  # what comes later is never spilled
         for storage in storages:
-            source = getattr(storage.origin, "source", storage)
+            source = storage
+            while (inner := getattr(source.origin, "source", None)) is not None:
+                source = inner
             if (unit := self._setting.unit_of.get(source)) is not None:
                 if unit != own.unit:
                     own.unit = unit

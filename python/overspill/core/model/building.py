@@ -11,9 +11,11 @@ import torch
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.model import placement, sharding, transformers_loading
+from overspill.core.device import choose_device
+from overspill.core.model import in_place, placement, sharding, transformers_loading
 from overspill.core.model.loading_checks import is_loaded
 from overspill.core.model.spilling import configure, place_activations
+from overspill.core.paging import tiling
 from overspill.core.paging.tensor import PagedTensor, swap_contents
 from overspill.core.ranks.job import Job, current_job
 from overspill.core.store import Runtime, Settings
@@ -33,6 +35,9 @@ def building(config: _native.Config, dtype: torch.dtype | None) -> Iterator[None
         stack.callback(job.builders.pop)
         hook = torch.nn.modules.module.register_module_parameter_registration_hook(builder.register)
         stack.callback(hook.remove)
+        stack.enter_context(
+            torch.nn.modules.module.register_module_buffer_registration_hook(in_place.read_buffer)
+        )
         stack.enter_context(
             torch.nn.modules.module.register_module_module_registration_hook(
                 lambda parent, *_: modules.__setitem__(id(parent), parent)
@@ -80,6 +85,7 @@ class _Builder:
         self._budget_bytes = settings.budget_bytes()
         self._largest_bytes = 0
         settings.join_ranks(job)
+        self._on_gpu = not choose_device(settings.device).is_host
         self.runtime = Runtime(settings, job=job) if self._fits() else None
         self._waiting = weakref.WeakValueDictionary[int, torch.Tensor]()
         self.modules = weakref.WeakValueDictionary[int, torch.nn.Module]()
@@ -90,9 +96,13 @@ class _Builder:
     def register(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
         if self._job.builders[-1] is self and isinstance(parameter, PagedTensor):
             self.modules[id(module)] = module
+            if in_place.is_unread(parameter):
+                dtype = placement.stored_dtype(parameter, self._dtype)
+                runtime = self.begin_loading(is_borrowed=in_place.can_borrow(parameter, dtype))
+                in_place.settle(runtime, parameter, dtype)
         if self._job.builders[-1] is not self or not placement.can_page(parameter):
             return
-        size_bytes = placement.stored_bytes(parameter, self._dtype)
+        size_bytes = placement.largest_bytes(parameter, self._on_gpu, self._dtype)
         self._largest_bytes = max(self._largest_bytes, size_bytes)
         if parameter.is_meta:  # transformers lays the whole model out before it loads any of it
             self._laid_out[id(module)] = module
@@ -100,13 +110,28 @@ class _Builder:
                 self._announced_bytes += placement.kept_bytes(self.runtime, parameter, self._dtype)
         elif parameter.is_cpu or parameter.is_cuda:
             if self._announced_bytes:
-                self.check_budget()
-                self._require_runtime().expect(self._largest_bytes, self._announced_bytes, 0)
-                self._announced_bytes = 0
+                self._reserve(is_borrowed=False)
             self._page([p for p in self._unpaged() if p is not parameter and self._is_ready(p)])
             self._waiting[id(parameter)] = parameter
             self.modules[id(module)] = module
             self._page_if_out_of_order(torch_internals.own_parameters(module).get(name), parameter)
+            # A large one must be initialised tile by tile, before its pages have been touched.
+            is_large = parameter.nbytes > tiling.LARGE_BYTES and placement.can_page(parameter)
+            if is_large and self._is_ready(parameter):
+                self._page([parameter])
+
+    def begin_loading(self, *, is_borrowed: bool) -> Runtime:
+        """Before each weight that comes from files. If the first is read in place, all are taken
+        to be. Any that is copied after all asks for its own disk space."""
+        if self._announced_bytes:
+            self._reserve(is_borrowed=is_borrowed)
+        self._has_loaded = True
+        return self._require_runtime()
+
+    def _reserve(self, *, is_borrowed: bool) -> None:
+        self.check_budget()
+        new_bytes, self._announced_bytes = self._announced_bytes, 0
+        self._require_runtime().expect(self._largest_bytes, new_bytes, 0, new_bytes * is_borrowed)
 
     def _is_ready(self, parameter: torch.Tensor) -> bool:
         """The ranks must page in one order, and an alias that transformers' loader leaves behind

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from overspill import _native
+from overspill.core.model import in_place
 
 ASYNC_VARIABLE = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -67,7 +68,7 @@ def watching(safe_open: Callable[..., Any]) -> Callable[..., Any]:
         if (reads := _this_thread.reads) is None:
             return file
         reads.files.add(os.fspath(filename))
-        return _Watched(file, reads)
+        return _Watched(file, reads, in_place.TensorFile(filename))
 
     return open_file
 
@@ -75,8 +76,10 @@ def watching(safe_open: Callable[..., Any]) -> Callable[..., Any]:
 class _Watched:
     """Stands for a safetensors file, or for a slice of one of its tensors."""
 
-    def __init__(self, inner: Any, reads: _Reads) -> None:
-        self._inner, self._reads = inner, reads
+    def __init__(
+        self, inner: Any, reads: _Reads, file: in_place.TensorFile, name: str = ""
+    ) -> None:
+        self._inner, self._reads, self._file, self._name = inner, reads, file, name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -88,14 +91,15 @@ class _Watched:
         self._inner.__exit__(*exception)
 
     def get_slice(self, name: str) -> _Watched:
-        return _Watched(self._inner.get_slice(name), self._reads)
+        return _Watched(self._inner.get_slice(name), self._reads, self._file, name)
 
     def __getitem__(self, index: Any) -> Any:
         if _this_thread.reads is None:
             self._reads.is_threaded = True
             raise unsupported(f"ignores {ASYNC_VARIABLE}")
         self._reads.tensors += 1
-        return self._inner[index]
+        unread = self._file.tensor(self._name) if index is Ellipsis else None
+        return self._inner[index] if unread is None else unread
 
 
 def checking(method: Any) -> Any:

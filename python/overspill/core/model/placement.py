@@ -14,7 +14,7 @@ from overspill import _native
 from overspill.core.cache import codes
 from overspill.core.model import ddp, torch_patches
 from overspill.core.model.kept_in_fp32 import is_kept
-from overspill.core.paging import PagedTensor, Role, Storage, View, links, storage_of
+from overspill.core.paging import PagedTensor, Role, View, links, storage_of, tiles, tiling
 from overspill.core.paging.storage import moment_dtype, remainder_dtype
 from overspill.core.paging.tensor import become_paged
 from overspill.core.ranks import whole
@@ -45,6 +45,15 @@ def stored_dtype(tensor: torch.Tensor, cast: torch.dtype | None) -> torch.dtype:
 
 def stored_bytes(tensor: torch.Tensor, cast: torch.dtype | None = None) -> int:
     return tensor.numel() * stored_dtype(tensor, cast).itemsize
+
+
+def largest_bytes(tensor: torch.Tensor, on_gpu: bool, cast: torch.dtype | None = None) -> int:
+    """The size of the tensor, or of its largest tile. It decides the least budget."""
+    width = stored_dtype(tensor, cast).itemsize
+    if isinstance(tensor, PagedTensor) and storage_of(tensor).origin is None:
+        is_tiled = (storage := storage_of(tensor)).is_tiled
+        return width * (max(x.count for x in storage.tiles) if is_tiled else tensor.numel())
+    return width * max(tiling.tile_counts(tensor.shape, width, on_gpu))
 
 
 def on_disk(size_bytes: int) -> int:
@@ -239,7 +248,7 @@ def _page_group(
     first = group[0]  # at the lowest address
     if len(group) == 1:
         view = View.of(first).packed(dtype)
-        storage = Storage.weight(runtime, dtype, view.numel, device)
+        storage = tiles.new_weight(runtime, view, device)
         become_paged(first, storage.fill(view, first), view)
         return
     if any(tensor.dtype != first.dtype for tensor in group):
@@ -252,7 +261,7 @@ def _page_group(
         for t in group
     ]
     count = max(view.byte_range[1] for view in views) // dtype.itemsize
-    storage = Storage.weight(runtime, dtype, count, device)
+    storage = tiles.new_weight(runtime, View.flat(dtype, count), device)
     storage.fill(storage.whole, first.detach().as_strided((storage.count,), (1,)))
     for tensor, view in zip(group, views, strict=True):
         become_paged(tensor, storage, view)

@@ -12,6 +12,7 @@ import torch
 from overspill import _native
 from overspill.config import ConfigSource, load_config
 from overspill.core import torch_internals
+from overspill.core.device import choose_device
 from overspill.core.model import activations, placement, sharding, torch_patches
 from overspill.core.model.kept_in_fp32 import mark_kept
 from overspill.core.model.placement import DTYPES, kept_bytes, stored_bytes, stored_dtype
@@ -147,11 +148,13 @@ def _reserve(
     """The runtime for these parameters, with its budget checked and its disk space set aside."""
     gradient_dtype = DTYPES.get(config.grad_accum_dtype or "", cast)
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    sizes = [stored_bytes(parameter, cast) for parameter in parameters]
-    largest = max([0, *sizes, *(stored_bytes(parameter, gradient_dtype) for parameter in trained)])
-
     runtime = placement.runtime_of(parameters)
     settings = (runtime.settings if runtime else Settings()).overridden_by(config)
+    on_gpu = not choose_device(settings.device).is_host
+    largest = max([0, *(placement.largest_bytes(each, on_gpu, cast) for each in parameters)])
+    for each in trained:  # a gradient has its weight's tiles
+        count = placement.largest_bytes(each, on_gpu, cast) // stored_dtype(each, cast).itemsize
+        largest = max(largest, count * stored_dtype(each, gradient_dtype).itemsize)
     if runtime is None or runtime.settings != settings:
         runtime = Runtime(settings, largest, job=current_job())
     extra = state = 0
@@ -159,6 +162,8 @@ def _reserve(
         if placement.runtime_of([parameter]) is not runtime:
             extra += kept_bytes(runtime, parameter, cast)
         if parameter.requires_grad and kinds:
+            if isinstance(parameter, PagedTensor):
+                storage_of(parameter).expect_writes()
             extra += kept_bytes(runtime, parameter, gradient_dtype)
             count = runtime.kept_count(parameter.numel())
             state += kinds[id(parameter)].size_bytes(count, stored_dtype(parameter, cast))

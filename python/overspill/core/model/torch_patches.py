@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.model import activations, ddp, saved
+from overspill.core.model import activations, computed, ddp, low_rank, saved
 from overspill.core.paging import (
     PagedTensor,
     backward,
@@ -113,6 +113,9 @@ _PATCHES: list[Patch] = [
     # So that clip_grad_norm_ asks for its norms in one list operator, which answers in fp32.
     Entry(*torch_internals.FOREACH_TYPES, PagedTensor),
     Wrapper(torch.nn.RNNBase, "flatten_parameters", unless_paged),
+    # These keep what is computed from weights out of RAM.
+    *(Wrapper(owner, name, computed.spilling) for owner, name in computed.COMPUTERS),
+    Wrapper(torch, "baddbmm", low_rank.keeping_factors),
     # These two give a script DDP's numbers beside a paged model.
     Wrapper(DistributedDataParallel, "__init__", ddp.taking_paged_models, _find_older_objects),
     Wrapper(

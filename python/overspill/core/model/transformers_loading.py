@@ -16,7 +16,7 @@ import torch
 
 from overspill import _native
 from overspill.base.messages import first_line
-from overspill.core.model import loading_checks
+from overspill.core.model import loading_checks, quantizers
 
 _with_default_kernels: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -52,6 +52,7 @@ def streaming() -> Iterator[list[Callable[[], None]]]:
                 wrap(loader, "safe_open", loading_checks.watching)
                 # On a mount of the hub, transformers avoids mmap by reading each file whole.
                 wrap(loader, "_is_on_hf_mount", lambda _: lambda path: False)
+                wrap(loader, "get_hf_quantizer", quantizers.keeping_packed)
                 wrap(kind, "_load_pretrained_model", loading_checks.checking)
                 wrap(kind, "from_pretrained", _on_the_host)
                 wrap(kind, "set_use_kernels", functools.partial(_later, postponed))

@@ -96,7 +96,8 @@ class _Adafactor(PagedOptimizer):
         for update in updates:
             pieces = update.open()
             if pieces.count:
-                self._step_weight(update, pieces)
+                with pieces.held():
+                    self._step_weight(update, pieces)
             update.record(self)
 
     def _step_weight(self, update: EagerUpdate, pieces: Pieces) -> None:

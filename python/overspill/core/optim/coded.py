@@ -22,6 +22,8 @@ def suits(weight: PagedTensor) -> bool:
     storage = storage_of(weight)
     if storage.is_table or not storage.is_filled_by(View.of(weight)):
         return False
+    if any(tile.count % codes.BLOCK_ELEMENTS for tile in storage.tiles[:-1]):
+        return False
     is_real = weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
     return is_real and weight.numel() > codes.MOST_UNCODED_ELEMENTS and weight.is_contiguous()
 
@@ -53,7 +55,9 @@ def codes_from(weight: PagedTensor, name: str, state: dict[str, Any]) -> PagedTe
     storage = storage_of(old) if isinstance(old, PagedTensor) else None
     is_here = storage is not None and storage.runtime.engine is storage_of(weight).runtime.engine
     if storage and is_here and storage.format is FORMATS[name] and old.is_contiguous():
-        return old
+        sizes = [FORMATS[name].size_bytes(tile.count) for tile in storage_of(weight).tiles]
+        if [tile.count for tile in storage.tiles] == sizes:
+            return old
     new = new_codes(weight, name)
     new.copy_(old.to_plain() if storage else old)
     return new

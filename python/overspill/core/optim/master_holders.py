@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from overspill.core.optim import masters
-from overspill.core.paging import PagedTensor, Storage, View, storage_of
+from overspill.core.paging import PagedTensor, View, storage_of
 from overspill.core.paging.tensor import matches
+from overspill.core.paging.tiles import new_weight
 
 # In a state dict, the two halves of a 16-bit weight's master. After loading they wait in the state
 # for the next step, since the model's weights may be loaded before the optimizer or after it.
@@ -23,7 +24,7 @@ def target_of(optimizer: torch.optim.Optimizer, parameter: PagedTensor) -> Paged
     if not matches(copies.get(parameter), parameter, parameter.dtype):
         view = View.of(parameter).packed()
         runtime = storage_of(parameter).runtime
-        storage = Storage.weight(runtime, view.dtype, view.numel, parameter.device)
+        storage = new_weight(runtime, view, parameter.device)
         copies[parameter] = PagedTensor.over(storage, view)
     return copies[parameter]
 

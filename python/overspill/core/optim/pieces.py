@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -21,22 +22,26 @@ class _Array:
     """The elements of a storage from `first` on, which `store` has as `stored`."""
 
     def __init__(self, storage: Storage, dtype: torch.dtype, first: int) -> None:
-        self._storage, self._dtype, self._first = storage, dtype, first
-        self._store: Any = storage.store
-        self._stored = storage.stored
+        self.storage, self._dtype, self._first = storage, dtype, first
 
     @takes_leases
     def read(self, part: slice) -> torch.Tensor:
         view = self._view(part)
-        (lease,) = self._store.acquire([(self._stored, Mode.READ, [view.byte_range])])
-        return view.over(memory_of(lease)).to(self._storage.device, copy=True)
+        values = view.packed().allocate(self.storage.device)
+        for index, tile, own in self.storage.split(view):
+            values[index] = own.over(memory_of(self._lease(tile, Mode.READ, own)))
+        return values
 
     @takes_leases
     def write(self, part: slice, values: torch.Tensor) -> None:
-        view = self._view(part)
-        (lease,) = self._store.acquire([(self._stored, Mode.OVERWRITE, [view.byte_range])])
-        view.over(memory_of(lease)).copy_(values)
-        lease.commit()
+        for index, tile, own in self.storage.split(self._view(part)):
+            lease = self._lease(tile, Mode.OVERWRITE, own)
+            own.over(memory_of(lease)).copy_(values[index])
+            lease.commit()
+            del lease
+
+    def _lease(self, tile: Storage, mode: Mode, view: View) -> Any:
+        return tile.store.acquire([(tile.stored, mode, [view.byte_range])])[0]
 
     def begin_writes(self) -> None: ...
     def finish(self) -> None: ...
@@ -50,17 +55,21 @@ class _Shard(_Array):
 
     def __init__(self, storage: Storage, dtype: torch.dtype, first: int) -> None:
         super().__init__(storage, dtype, first)
-        self._store, self._stored = storage.runtime.engine, storage.in_engine()
+        self._shard = storage.in_engine()
+
+    def _lease(self, tile: Storage, mode: Mode, view: View) -> Any:
+        return tile.runtime.engine.acquire([(self._shard, mode, [view.byte_range])])[0]
 
     def begin_writes(self) -> None:
         """A rank whose shard is empty writes nothing, but its copy of the whole is stale too."""
-        tensor = self._storage.stored
+        tensor = self.storage.stored
         tensor.cache.forget_shard(tensor.shard_id)
         tensor.cache.note_change(tensor)
 
 
 class _Copy(_Array):
-    """For a weight that is not stored row by row, or not alone. Each rank updates all of it."""
+    """For a weight that is not stored row by row, or not alone, or on ranks has tiles. Each rank
+    updates all of it."""
 
     def __init__(self, storage: Storage, dtype: torch.dtype, layout: View) -> None:
         super().__init__(storage, dtype, 0)
@@ -76,7 +85,13 @@ class _Copy(_Array):
 
     def finish(self) -> None:
         if self._is_written:
-            self._storage.fill(self._layout, self._values.view(self._layout.shape))
+            self.storage.fill(self._layout, self._values.view(self._layout.shape))
+
+
+@takes_leases
+def _place_together(storages: list[Storage]) -> None:
+    """One by one, they could take each other's room in a window that just fits them."""
+    storages[0].store.acquire([(x.stored, Mode.READ, [x.whole.byte_range]) for x in storages])
 
 
 class Pieces:
@@ -89,7 +104,8 @@ class Pieces:
         self.shape, self.count, self.device = weight.shape, weight.numel(), storage.device
         self.dtype, self._weight_dtype = moment_dtype(weight.dtype), weight.dtype
         self._runtime, self._factor = storage.runtime, gradient.factor
-        self.is_sharded = storage.shard_id is not None and weight.is_contiguous()
+        self.is_sharded = bool(storage.shard_id) and weight.is_contiguous() and not storage.is_tiled
+        self._may_hold = self._runtime.cache is None and not storage.is_tiled
         self._begin, self._end = 0, self.count
         array: Any = functools.partial(_Array, first=0)
         if self.is_sharded:
@@ -105,6 +121,20 @@ class Pieces:
         self._outputs = list(filter(None, [self._weight, self._remainder, *self._state.values()]))
         for each in self._outputs:
             each.begin_writes()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For several passes: read-ahead then sees one use of each array, and evicts none."""
+        storages = [each.storage for each in (self._gradient, *self._outputs)]
+        if not self._may_hold or sum(x.size_bytes for x in storages) > self._runtime.window_bytes():
+            yield
+            return
+        self._runtime.engine.begin_hold()
+        try:
+            _place_together(storages)
+            yield
+        finally:
+            self._runtime.engine.end_hold()
 
     def parts(self, row: int = 1) -> Iterator[slice]:
         """Each is whole rows of that length, except where the shard begins or ends in a row."""

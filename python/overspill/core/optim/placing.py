@@ -9,10 +9,10 @@ from typing import Any
 from overspill.core.cache.buffers import aligned
 from overspill.core.cache.device_cache import CachedTensor
 from overspill.core.cache.rules import RULES
-from overspill.core.cache.tier import Family, Wish
+from overspill.core.cache.tier import Wish
 from overspill.core.cache.updating_cache import UpdatingCache, is_updated_on_gpu
 from overspill.core.model import placement
-from overspill.core.paging import PagedTensor, View, storage_of
+from overspill.core.paging import PagedTensor, Storage, View, storage_of
 
 
 def place_updates(optimizer: Any) -> list[UpdatingCache]:
@@ -25,13 +25,18 @@ def place_updates(optimizer: Any) -> list[UpdatingCache]:
             storage = storage_of(weight)
             if not isinstance(cache := storage.runtime.cache, UpdatingCache) or storage.origin:
                 continue
-            own, family = wishes.setdefault(cache, {}), storage.stored.family
-            if family is None or family.is_updated_on_gpu is not None or not weight.requires_grad:
-                continue
-            if weight.is_cuda and storage.is_filled_by(View.of(weight)):
-                own[storage.stored] = _wish_of(
-                    weight, family, moments, optimizer.codes_state_of(weight)
-                )
+            own = wishes.setdefault(cache, {})
+            for tile in (each for each in storage.tiles if each.origin is None):
+                family = tile.stored.family
+                if family is None or family.is_updated_on_gpu is not None:
+                    continue
+                if (
+                    weight.requires_grad
+                    and weight.is_cuda
+                    and storage.is_filled_by(View.of(weight))
+                ):
+                    is_coded = optimizer.codes_state_of(weight)
+                    own[tile.stored] = _wish_of(weight, tile, moments, is_coded)
     for cache, own in wishes.items():
         if own:
             cache.place_updates(own)
@@ -42,16 +47,16 @@ def place_updates(optimizer: Any) -> list[UpdatingCache]:
 def require_room(weights: Iterable[PagedTensor]) -> None:
     """For the temporaries of these weights' updates, as the last thing before a step."""
     counts: Counter[UpdatingCache] = Counter()
-    for storage in map(storage_of, weights):
+    for storage in (tile for weight in weights for tile in storage_of(weight).tiles):
         if isinstance(cache := storage.runtime.cache, UpdatingCache):
             counts[cache] += storage.stored.count * is_updated_on_gpu(storage.stored)
     for cache, count in counts.items():
         cache.require_room_for_updates(count)
 
 
-def _wish_of(weight: PagedTensor, family: Family, moments: int, is_coded: bool) -> Wish:
-    count, dtype = storage_of(weight).runtime.kept_count(weight.numel()), weight.dtype
+def _wish_of(weight: PagedTensor, tile: Storage, moments: int, is_coded: bool) -> Wish:
+    count, dtype = tile.runtime.kept_count(tile.count), weight.dtype
     state_bytes = sum(map(aligned, placement.state_sizes(count, dtype, moments, is_coded)))
     gradient_bytes = aligned(count * (weight.grad_dtype or dtype).itemsize)
     update_bytes = 2 * (count * dtype.itemsize + state_bytes) + gradient_bytes
-    return Wish(family, gradient_bytes, state_bytes, update_bytes)
+    return Wish(tile.stored.family, gradient_bytes, state_bytes, update_bytes)

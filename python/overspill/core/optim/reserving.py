@@ -81,6 +81,7 @@ def _needs_of(optimizer: Any) -> Iterator[_Need]:
         for weight in group["params"]:
             if not (isinstance(weight, PagedTensor) and weight.requires_grad):
                 continue
+            storage_of(weight).expect_writes()
             runtime, dtype = storage_of(weight).runtime, weight.grad_dtype or weight.dtype
             gradient = placement.kept_bytes(runtime, weight, dtype)
             carry = gradient if has_carries and dtype in CARRIED_DTYPES else 0

@@ -33,7 +33,9 @@ def new_moment(
                 f"A parameter has shape {tuple(parameter.shape)}, but its optimizer state has "
                 f"{tuple(values.shape)}. After resizing a parameter, make a new optimizer."
             )
-        moment.copy_(values.to_plain() if isinstance(values, PagedTensor) else values)
+        if isinstance(values, PagedTensor) and not storage_of(moment).is_tiled:
+            values = values.to_plain()
+        moment.copy_(values)
     elif values != 0:
         moment.fill_(complex(values, values) if moment.is_complex() else values)
     return moment

@@ -83,7 +83,9 @@ class Update:
             self.parameter.copy_(self.target)
 
     def _make_room(self) -> None:
-        reserving.make_room_for_update(self._weight, [*self._state, self.gradient])
+        operands = (each.tiles for each in (self._weight, *self._state, self.gradient))
+        for weight, *others in zip(*operands, strict=True):
+            reserving.make_room_for_update(weight, others)
 
     def _follow_edits(self) -> None:
         master_holders.follow_edits(self.target, self.parameter)
@@ -93,13 +95,15 @@ class Update:
         rule, weight = self._rule, self._weight
         rule.step, rule.gradient_scale = self.step, self._gradient_scale
         self._follow_edits()
-        weight.runtime.store.defer_update(
-            rule,
-            weight.stored,
-            weight.remainder.stored if weight.remainder else None,
-            self.gradient.stored,
-            [each.stored for each in self._state],
-        )
+        operands = (each.tiles for each in (weight, self.gradient, *self._state))
+        for tile, gradient, *state in zip(*operands, strict=True):
+            weight.runtime.store.defer_update(
+                rule,
+                tile.stored,
+                tile.remainder.stored if tile.remainder else None,
+                gradient.stored,
+                [each.stored for each in state],
+            )
 
     def _name(self) -> str:
         member = self.gradient.runtime.job.members.paged(self.parameter)

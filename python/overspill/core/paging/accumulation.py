@@ -12,6 +12,7 @@ import torch
 
 from overspill import _native
 from overspill.core.cache import halves
+from overspill.core.paging import links
 from overspill.core.paging.addresses import end_old_device_copies
 from overspill.core.paging.shared_gradients import is_plain
 from overspill.core.paging.storage import Role, Storage, memory_of, native_type, takes_leases
@@ -74,6 +75,8 @@ def _add_with_a_carry(gradient: Any, part: Any) -> Any:
     storage, view = storage_of(gradient), View.of(gradient)
     if storage.role is not Role.GRADIENT and storage.is_filled_by(view) and storage.count:
         return NotImplemented
+    if storage.is_tiled:
+        return _add_by_tiles(gradient, part) if storage.is_filled_by(view) else NotImplemented
     storage.parts += 1
     if storage.parts <= PLAIN_PARTS:
         return NotImplemented
@@ -83,6 +86,18 @@ def _add_with_a_carry(gradient: Any, part: Any) -> Any:
     if isinstance(part, PagedTensor) or not view.same_order(View.of(part)):
         part = view.allocate(gradient.device).copy_(part)
     _add_to_storage(storage, part.detach().resolve_neg().as_strided((storage.count,), (1,)))
+    return gradient
+
+
+def _add_by_tiles(gradient: PagedTensor, part: torch.Tensor) -> PagedTensor:
+    storage, view = storage_of(gradient), View.of(gradient)
+    if not view.same_order(View.of(part)):
+        part = view.allocate(gradient.device).copy_(part)
+    flat, begin = part.detach().as_strided((storage.count,), (1,)), 0
+    storage.before_change()
+    for tile in storage.tiles:
+        add_part(PagedTensor.over(tile, tile.whole), flat[begin : (begin := begin + tile.count)])
+    links.give_out(storage)
     return gradient
 
 

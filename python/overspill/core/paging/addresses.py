@@ -12,12 +12,14 @@ from overspill import _native
 from overspill.core.cache.buffers import tensor_over
 from overspill.core.paging import links
 from overspill.core.paging.storage import Storage, memory_of, takes_leases
+from overspill.core.paging.tiles import TiledStorage
 from overspill.core.paging.view import View
 
 # How many device copies outlast an operator. Ending one holds up the host, to look for writes.
 _SURE_COPIES = 16
 _MOST_COPIES = 512
 _MOST_COPIED_BYTES = 256 << 20
+_PART_BYTES = 32 << 20  # of a tiled tensor, on its way to a mapping
 # The storages that have a device copy, oldest first.
 _copied: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 _unchecked: list[bool] = []  # an item for each device copy made since the last operator
@@ -41,6 +43,7 @@ class Addresses:
 
     def map(self, storage: Storage, *, writable: bool) -> torch.UntypedStorage:
         engine, is_cached = storage.runtime.engine, storage.runtime.cache is not None
+        is_cached |= storage.is_tiled
         if storage.refusal or (storage.factor != 1 and not is_cached):
             storage.for_writing()
         if self._mapping is None or self._device_copy is not None or storage.link is not None:
@@ -50,9 +53,12 @@ class Addresses:
             self._mapping.fill()
         else:  # the factor is not folded in, because it must stay alike on every rank
             self._mapping = self._mapping or _native.Mirror(engine, storage.size_bytes)
-            if self._mapped != (storage.stored.generation, storage.factor):
-                self._mapping.fill(_bits(storage, storage.whole).cpu())
-                self._mapped = (storage.stored.generation, storage.factor)
+            generation = (
+                storage.changes if isinstance(storage, TiledStorage) else storage.stored.generation
+            )
+            if self._mapped != (generation, storage.factor):
+                _fill(self._mapping, storage, storage.whole)
+                self._mapped = (generation, storage.factor)
         self._is_writable |= writable
         # Sharing with another process moves a storage elsewhere.
         if self._memory is None or self._memory.data_ptr() != self._mapping.address:
@@ -137,10 +143,20 @@ def address(storage: Storage, offset_bytes: int = 0) -> int:
 
 def read_to_disk(storage: Storage, view: View) -> torch.Tensor:
     """An ordinary tensor on the host, in memory that the kernel may page out."""
-    values = _bits(storage, view).cpu()
-    mapping = _native.Mirror(storage.runtime.engine, len(values))
-    mapping.fill(values)
+    mapping = _native.Mirror(storage.runtime.engine, view.numel * view.dtype.itemsize)
+    _fill(mapping, storage, view)
     return view.packed().over(memory_of(mapping))
+
+
+def _fill(mapping: _native.Mirror, storage: Storage, view: View) -> None:
+    if not (storage.is_tiled and view.dense):
+        mapping.fill(_bits(storage, view).cpu())
+        return
+    flat = view._replace(shape=(view.numel,), strides=(1,))
+    step = _PART_BYTES // view.dtype.itemsize
+    for begin in range(0, view.numel, step):
+        part = flat.narrow(0, begin, min(step, view.numel - begin))
+        mapping.fill(_bits(storage, part).cpu(), begin * view.dtype.itemsize)
 
 
 def end_old_device_copies() -> None:

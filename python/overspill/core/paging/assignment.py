@@ -11,6 +11,7 @@ from overspill.core import torch_internals
 from overspill.core.paging import links
 from overspill.core.paging.storage import Role, Storage
 from overspill.core.paging.tensor import PagedTensor, become_paged, require_pageable, storage_of
+from overspill.core.paging.tiles import new_weight
 from overspill.core.paging.view import View
 from overspill.core.store import Runtime
 
@@ -33,7 +34,7 @@ def taking_paged_values(descriptor: Any) -> property:
 def _assign(tensor: Any, value: torch.Tensor) -> None:
     if isinstance(value, PagedTensor):
         if isinstance(tensor, torch.nn.Parameter):
-            storage_of(value).for_reading()  # a weight is stored, not a cast made at each use
+            _store_as_weight(storage_of(value))
         become_paged(tensor, storage_of(value), View.of(value), has_its_values=False)
         return
     require_pageable(value, "The value assigned to `.data`")
@@ -47,6 +48,14 @@ def _assign(tensor: Any, value: torch.Tensor) -> None:
         links.link(storage_of(tensor), View.of(tensor), value.untyped_storage(), View.of(value))
 
 
+def _store_as_weight(storage: Storage) -> None:
+    """A weight is stored, and not a cast that is made at each use."""
+    if storage.is_tiled and any(tile.origin for tile in storage.tiles):
+        for each in (storage, *storage.tiles):
+            each.role = Role.WEIGHT
+    storage.for_reading()
+
+
 def _copy_in(tensor: PagedTensor, value: torch.Tensor) -> None:
     """Gives the tensor a new storage, filled with the value."""
     old, view = storage_of(tensor), View.of(value).packed()
@@ -58,7 +67,7 @@ def _copy_in(tensor: PagedTensor, value: torch.Tensor) -> None:
     if old.role is Role.GRADIENT:
         storage = old.new_gradient(view.dtype, view.numel).moved(value.device)
     else:
-        storage = Storage.weight(old.runtime, view.dtype, view.numel, value.device)
+        storage = new_weight(old.runtime, view, value.device)
     tensor.rebind(storage.fill(view, value), view)
 
 

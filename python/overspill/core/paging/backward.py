@@ -13,7 +13,7 @@ import torch
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.paging import held_gradients, patching, rank_gradients
+from overspill.core.paging import held_gradients, patching, rank_gradients, tiled_operators
 from overspill.core.paging.direct_gradients import (
     Destination,
     Scratch,
@@ -24,14 +24,17 @@ from overspill.core.paging.direct_gradients import (
 )
 from overspill.core.paging.shared_gradients import page_first
 from overspill.core.paging.tensor import PagedTensor, storage_of
+from overspill.core.paging.view import View
 from overspill.core.ranks.job import current_job
 from overspill.core.store import Runtime
 from overspill.core.torch_internals import (
     AddmmNode,
     CastNode,
     EmbeddingNode,
+    GroupedMmNode,
     LeafNode,
     MmNode,
+    SwapNode,
     TransposeNode,
 )
 
@@ -40,6 +43,7 @@ Edges = dict[Any, list[Edge]]
 
 # The nodes that make a weight's gradient in one operator, and which result the gradient is.
 _MAKERS = {(MmNode, 1), (AddmmNode, 2), (EmbeddingNode, 0), (CastNode, 0)}
+_TILED_MAKERS = {(MmNode, 1), (AddmmNode, 2), (EmbeddingNode, 0), (GroupedMmNode, 1)}
 
 # For each thread in a backward pass: the wrapper that started the pass, and from inside which pass.
 _started_by: dict[int, tuple[object, int]] = {}
@@ -125,6 +129,11 @@ def _prepare(
             sums.expect(weight)
             for node, _ in _sources(edges, to_relays) if takes_turns else ():
                 stack.enter_context(node.register_prehook(functools.partial(take_turn, weight)))
+        # A gradient that the user is handed, and may keep, must be a tensor of its own.
+        is_ours = accumulates and not torch_internals.gradient_hooks_of(weight)
+        if storage_of(weight).is_tiled:
+            sources = list(_tiled_sources(edges, to_relays))
+            _prepare_tiled(leaf, sources, stack, sums, is_ours=is_ours)
         for junction in (each for each in (edges, *at_casts) if len(each) > 1):
             waiting = [weight]
             is_tied = junction is edges and len(edges) == 2 and not has_users_hooks(weight)
@@ -132,8 +141,7 @@ def _prepare(
             for node, position in junction:
                 hook = functools.partial(take_first, waiting, position)
                 stack.enter_context(node.register_hook(hook))
-        # A gradient that the user is handed, and may keep, must be a tensor of its own.
-        if accumulates and weight.is_contiguous() and not torch_internals.gradient_hooks_of(weight):
+        if is_ours and weight.is_contiguous() and not storage_of(weight).is_tiled:
             sources = list(_sources(edges, to_relays))
             for node, position in sources:
                 if (type(node), position) in _MAKERS:
@@ -150,6 +158,51 @@ def _prepare(
         stack.callback(runtime.flush_timeline)  # the optimizer may not be one of ours
         stack.callback(runtime.meter.end_backward)
         runtime.meter.begin_backward()
+
+
+def _prepare_tiled(
+    leaf: Any, sources: list[Edge], stack: contextlib.ExitStack, sums: Any, *, is_ours: bool
+) -> None:
+    weight = leaf.variable
+    makers = [each for each in sources if (type(each[0]), each[1]) in _TILED_MAKERS]
+    if not (
+        is_ours and weight.is_contiguous() and storage_of(weight).is_filled_by(View.of(weight))
+    ):
+        makers = []
+    for node, _ in (each for each in sources if each not in makers):
+        if not isinstance(node, torch.autograd.function.BackwardCFunction):  # which may use tiles
+            tiled_operators.require_room(storage_of(weight), weight.nbytes, node.name())
+    may_add = sums is not None and not has_users_hooks(weight)
+    is_tied = any(type(node) is EmbeddingNode for node, _ in makers)
+    for node, position in makers:
+        early = sums if is_tied and type(node) is not EmbeddingNode else None
+        where = Destination(weight, Scratch(), len(sources) == 1, may_add, sums=early)
+        stack.enter_context(node.register_prehook(functools.partial(redirect, where)))
+        stack.enter_context(node.register_hook(functools.partial(drop_added, where, position)))
+        if type(node) is AddmmNode:
+            stack.enter_context(node.register_hook(unmark))
+    if may_add:  # no sink runs for a gradient whose parts have all been added
+        stack.enter_context(leaf.register_prehook(functools.partial(_after_added, weight)))
+
+
+def _after_added(weight: PagedTensor, incoming: tuple[Any, ...]) -> None:
+    if incoming[0] is None and (step := current_job().step) is not None:
+        step.after_part(weight)
+
+
+def _tiled_sources(edges: list[Edge], to_relays: Edges) -> Iterator[Edge]:
+    """Goes past casts, and past transpositions of the last two dimensions."""
+    for edge in edges:
+        if edge[0] in to_relays:
+            yield from _tiled_sources(to_relays[edge[0]], to_relays)
+        else:
+            yield edge
+
+
+def _swaps_last_two(node: Any) -> bool:
+    """Of three dimensions. A negative one is saved as unsigned."""
+    signed = {each - (each >> 63 << 64) for each in torch_internals.swapped_dims(node)}
+    return signed in ({1, 2}, {-2, -1}, {1, -1}, {-2, 2})
 
 
 def has_users_hooks(parameter: torch.Tensor) -> bool:
@@ -177,7 +230,8 @@ def _walk(roots: Sequence[Any]) -> tuple[Edges, Edges]:
             if kind is LeafNode:
                 to_leaves[target].append((node, position))
             elif target is not None:
-                if kind is TransposeNode or kind is CastNode:
+                is_swap = kind is SwapNode and _swaps_last_two(target)
+                if kind is TransposeNode or kind is CastNode or is_swap:
                     to_relays[target].append((node, position))
                 if target not in seen:
                     seen.add(target)

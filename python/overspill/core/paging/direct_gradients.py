@@ -17,10 +17,12 @@ from typing import Any
 import torch
 
 from overspill.core import torch_internals
+from overspill.core.paging import tiled_gradients
 from overspill.core.paging.dispatch import dispatch, whole_gradient
-from overspill.core.paging.execute import execute, map_tensors
+from overspill.core.paging.execute import execute
+from overspill.core.paging.operands import map_tensors
 from overspill.core.paging.shared_gradients import is_plain
-from overspill.core.paging.tensor import PagedTensor, storage_of
+from overspill.core.paging.tensor import PagedTensor, matches, storage_of
 from overspill.core.paging.view import View
 from overspill.core.torch_internals import hidden_from_compiler, make_subclass
 
@@ -63,6 +65,7 @@ class Destination:
     only_use: bool
     may_add: bool  # straight to `.grad`, which rounds otherwise than autograd's sum does
     has_added: bool = False
+    sums: Any = None  # the step's, if the gradient of a tiled weight goes to their early sum
 
     def fits(self, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
         return shape == self.weight.shape and dtype == self.weight.dtype and 0 not in shape
@@ -88,6 +91,27 @@ class Destination:
         torch.autograd.graph.increment_version(gradient)
         self.has_added = True
         return args[-1].new_zeros(()).expand(gradient.shape)
+
+    def by_tiles(self, like: torch.Tensor, compute: tiled_gradients.Compute) -> torch.Tensor:
+        """For a tiled weight. Micro-batches that take turns all add to one tile before the next,
+        so the sum must exist before any of them has a whole part."""
+        weight, total = self.weight, self._tiled_total() if self.may_add else None
+        if total is None:
+            return tiled_gradients.make(weight, like.dtype, compute)
+        tiled_gradients.add(weight, total, compute)
+        self.has_added = True
+        return like.new_zeros(()).expand(weight.shape)
+
+    def _tiled_total(self) -> PagedTensor | None:
+        weight = self.weight
+        if self.sums is not None:
+            return self.sums.early_sum(weight)
+        if weight.grad is None:
+            weight.grad = tiled_gradients.zeros(weight)
+        total: Any = weight.grad
+        if not (whole_gradient(total) and matches(total, weight, total.dtype)):
+            return None
+        return None if any(tile.shard_id for tile in storage_of(total).tiles) else total
 
     def make(self, compute: Callable[..., Any]) -> torch.Tensor:
         """`compute(out=tensor)` sets every element."""
@@ -128,12 +152,16 @@ class _Marked(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if op is aten.t.default:
+        if op is aten.t.default or (op is aten.transpose.int and args[0].plain.dim() == 2):
             marked = args[0]
             return _Marked.wrap(marked.plain.t(), marked.destination, not marked.transposed)
+        marked = args[0] if type(args[0]) is _Marked else args[1]
+        if storage_of(marked.destination.weight).is_tiled:
+            result = _tiled_gradient(op, marked, args)
+            return _call_unwrapped(op, args, kwargs) if result is NotImplemented else result
         result = NotImplemented
         if op in _MAKING:  # unpacking a saved tensor may have recomputed other weights' layers
-            take_turn((args[0] if type(args[0]) is _Marked else args[1]).destination.weight)
+            take_turn(marked.destination.weight)
         if op is aten.mm.default:
             result = _product(*args)
         elif op is aten.embedding_dense_backward.default:
@@ -203,6 +231,24 @@ def _product(left: Any, right: Any) -> Any:
     if marked.destination.can_add:
         return marked.destination.add(aten.addmm_.default, left, right)
     return marked.destination.make(functools.partial(torch.mm, left, right))
+
+
+def _tiled_gradient(op: Any, marked: _Marked, args: tuple[Any, ...]) -> Any:
+    destination, plain = marked.destination, map_tensors(_unwrap, args)
+    if op is aten.embedding_dense_backward.default and type(plain[1]) is torch.Tensor:
+        upstream, rows, _, *options = plain
+        return destination.by_tiles(
+            upstream, tiled_gradients.of_embedding(upstream, rows, *options)
+        )
+    is_grouped = op.overloadpacket is torch_internals.GROUPED_MM
+    if not (op is aten.mm.default or is_grouped) or marked.transposed != (marked is args[0]):
+        return NotImplemented
+    left, right, *ends = plain
+    left, right = (x.to_plain() if isinstance(x, PagedTensor) else x for x in (left, right))
+    if (*map(len, ends), len(left), right.shape[1]) != destination.weight.shape:
+        return NotImplemented
+    product = tiled_gradients.of_grouped_product if is_grouped else tiled_gradients.of_product
+    return destination.by_tiles(marked.plain, product(left, right, *ends))
 
 
 def _cast_gradient(marked: _Marked, options: dict[str, Any]) -> Any:

@@ -15,10 +15,11 @@ import torch
 
 from overspill import _native
 from overspill.core import torch_internals
-from overspill.core.paging import links, stock_state
+from overspill.core.paging import file_values, links, stock_state, tiled_products
 from overspill.core.paging.accumulation import accumulate_in_store
 from overspill.core.paging.addresses import read_to_disk
-from overspill.core.paging.execute import declared_writes, execute, execute_reading, map_tensors
+from overspill.core.paging.execute import execute, execute_reading
+from overspill.core.paging.operands import declared_writes, map_tensors
 from overspill.core.paging.products import PRODUCTS, count_product
 from overspill.core.paging.recurrent import run_cudnn_rnn
 from overspill.core.paging.shared_gradients import add_in_store
@@ -191,12 +192,16 @@ def _filled_like(op: Any, args: Args, kwargs: Kwargs) -> Any:
 def _cast(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """A cast that autograd or autocast would keep is redone at each use."""
     tensor = args[0]
+    if (unread := file_values.cast(tensor, kwargs)) is not NotImplemented:
+        return unread
     target = torch.device(kwargs.get("device") or tensor.device)
     if target.type == "cpu" and not tensor.is_cpu:
         return _to_host(tensor, kwargs)
     in_autocast = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()
-    if not (in_autocast or (tensor.requires_grad and torch.is_grad_enabled())):
+    storage = storage_of(tensor)
+    is_large = storage.is_tiled and storage.is_filled_by(View.of(tensor))
+    if not (is_large or in_autocast or (tensor.requires_grad and torch.is_grad_enabled())):
         return NotImplemented
     if (
         target != tensor.device
@@ -207,7 +212,10 @@ def _cast(op: Any, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     view = View.of(tensor)
     layout = view.packed(kwargs.get("dtype"))
-    return PagedTensor.over(storage_of(tensor).lazy_copy(view, layout), layout)
+    if is_large and storage.role is Role.GRADIENT:
+        copy = storage.new_gradient(layout.dtype, layout.numel).fill(layout, tensor)
+        return PagedTensor.over(copy, layout)
+    return PagedTensor.over(storage.lazy_copy(view, layout), layout)
 
 
 def _to_host(tensor: PagedTensor, kwargs: Kwargs) -> Any:
@@ -231,6 +239,8 @@ def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:
         rows = args[2] if args[1] == 0 else None
     elif op.overloadpacket is aten.index:
         rows = rows[0] if rows else None
+    if tiled_products.is_tiled(table) and _picks_rows(op, args, rows):
+        return _lookup_by_tiles(op, table, rows)
     if not (
         isinstance(table, PagedTensor)
         and table.dim() > 0
@@ -246,6 +256,27 @@ def _lookup(op: Any, args: Args, kwargs: Kwargs) -> Any:
     # Negative rows wrap; those out of range are left for the operator to refuse.
     wanted = {row % view.shape[0] for row in set(rows.reshape(-1).tolist())}
     return execute(op, args, kwargs, [(begin + row * step, end + row * step) for row in wanted])
+
+
+def _picks_rows(op: Any, args: Args, rows: Any) -> bool:
+    if op.overloadpacket in torch_internals.EMBEDDING_BAGS or args[0].dim() < 2:
+        return False
+    is_alone = op.overloadpacket is not aten.index or len(args[1]) == 1
+    return is_alone and type(rows) is torch.Tensor and rows.dtype in (torch.int32, torch.int64)
+
+
+def _lookup_by_tiles(op: Any, table: PagedTensor, rows: torch.Tensor) -> torch.Tensor:
+    storage_of(table).check()
+    numbers = torch.arange(len(table), device=table.device)
+    # The operator itself wraps negative rows, or refuses those that are out of range.
+    if op.overloadpacket is aten.index:
+        rows = numbers[rows]
+    else:
+        rows = numbers.index_select(0, rows.reshape(-1)).view(rows.shape)
+    select = aten.index_select.default
+    return tiled_products.rows_of(
+        table, rows, lambda part, own: dispatch(select, (part, 0, own), {})
+    )
 
 
 # A gradient's norm is known and its scaling is recorded, so clipping reads nothing.
@@ -284,9 +315,14 @@ def _norms(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     ((dtype, device),) = kinds
     cache = gradients[0].runtime.gpu_cache
     if cache is not None and all(each.store is cache and each.factor == 1 for each in gradients):
-        stacked = cache.norms_on_gpu([each.for_reading() for each in gradients])
-        if stacked is not None:
+        for each in gradients:
+            each.check()
+        stacked = cache.norms_on_gpu([x.for_reading() for each in gradients for x in each.tiles])
+        if stacked is not None and len(stacked) == len(gradients):
             return list(stacked.to(dtype))
+        if stacked is not None:
+            by_tiles = stacked.to(dtype).split([len(each.tiles) for each in gradients])
+            return [each[0] if len(each) == 1 else each.norm() for each in by_tiles]
     norms = [math.sqrt(each.sum_of_squares()) for each in gradients]
     return list(torch.tensor(norms, dtype=dtype, device="cpu").to(device, non_blocking=True))
 
@@ -374,6 +410,8 @@ _SHORTCUTS: dict[Any, Handler] = {
     torch_internals.TO_COPY: _cast,
     aten.add: add_in_store,
     aten.add_: accumulate_in_store,
+    aten.cat: file_values.join,
+    aten.stack: file_values.join,
     aten.embedding: _lookup,
     **dict.fromkeys(torch_internals.EMBEDDING_BAGS, _lookup),
     aten.index: _lookup,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +11,13 @@ import torch
 from overspill import _native
 from overspill.core.cache.gpu_cache import GpuCache
 from overspill.core.cache.protocols import Lease
-from overspill.core.paging import links
+from overspill.core.paging import links, tiled_operators
 from overspill.core.paging.addresses import end_old_device_copies
+from overspill.core.paging.operands import OVERWRITING, map_tensors, tensors_in, written_tensors
 from overspill.core.paging.storage import Storage, memory_of, takes_leases
 from overspill.core.paging.tensor import PagedTensor, storage_of
+from overspill.core.paging.tiled_products import is_tiled
+from overspill.core.paging.tiles import TiledStorage
 from overspill.core.paging.view import View
 from overspill.core.ranks.job import current_job
 from overspill.core.ranks.watch import run_to_its_end
@@ -24,29 +26,6 @@ from overspill.core.torch_internals import are_aliases, kernel_of, schema_of
 aten = torch.ops.aten
 Mode = _native.AccessMode
 ByteRanges = list[tuple[int, int]]
-
-# These set every element of their first argument, without reading it.
-_OVERWRITING = {
-    aten.bernoulli_,
-    aten.cauchy_,
-    aten.copy_,
-    aten.exponential_,
-    aten.fill_,
-    aten.geometric_,
-    aten.log_normal_,
-    aten.normal_,
-    aten.random_,
-    aten.uniform_,
-    aten.zero_,
-}
-
-
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return value
 
 
 @dataclass
@@ -62,13 +41,14 @@ def execute(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], first_ranges: ByteRanges | None = None
 ) -> Any:
     """`first_ranges` says that the operator reads only those bytes of its first argument."""
+    if TiledStorage.is_any_made and any(map(is_tiled, tensors_in(args, kwargs))):
+        return tiled_operators.run(execute, op, args, kwargs)
     if (step := current_job().step) is not None:
-        operands: list[torch.Tensor] = []
-        map_tensors(operands.append, (*args, *kwargs.values()))
+        operands = tensors_in(args, kwargs)
         step.before_use([storage_of(each) for each in operands if isinstance(each, PagedTensor)])
     end_old_device_copies()
     uses: dict[Storage, _Use] = {}
-    for tensor in _written_tensors(op, args, kwargs):
+    for tensor in written_tensors(op, args, kwargs):
         storage = storage_of(tensor)
         storage.for_writing()
         uses.setdefault(storage, _Use(Mode.MODIFY)).written.append(View.of(tensor))
@@ -90,7 +70,7 @@ def execute(
 
     planned_args = map_tensors(plan, args)
     planned_kwargs = {name: map_tensors(plan, value) for name, value in kwargs.items()}
-    overwrites = op.overloadpacket in _OVERWRITING
+    overwrites = op.overloadpacket in OVERWRITING
     for use in uses.values():
         if overwrites and use.written and len(use.ranges) == 1 and use.written[0].dense:
             use.mode = Mode.OVERWRITE
@@ -128,6 +108,8 @@ def execute_reading(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     take their tensors as plain positional arguments."""
     paged = [(i, arg, View.of(arg)) for i, arg in enumerate(args) if isinstance(arg, PagedTensor)]
     storages = [storage_of(arg) for _, arg, _ in paged]
+    if TiledStorage.is_any_made and any(each.is_tiled for each in storages):
+        return execute(op, args, kwargs)
     if (step := storages[0].runtime.job.step) is not None:
         step.before_use(storages)
     end_old_device_copies()
@@ -190,7 +172,7 @@ class _Call:
         for storage, use in self._uses.items():
             for view in use.written if storage.remainder is not None else ():
                 # A collective may still be running when it returns, so it cannot be watched.
-                all_of_it = self._op.overloadpacket in _OVERWRITING or self._op.namespace == "c10d"
+                all_of_it = self._op.overloadpacket in OVERWRITING or self._op.namespace == "c10d"
                 if all_of_it and view.dtype.itemsize == storage.dtype.itemsize:
                     self.edits.append((storage, view, None))
                 else:
@@ -230,38 +212,3 @@ class _Call:
             if are_aliases(tensor, real):
                 return PagedTensor.over(storage_of(paged), View.of(tensor))
         return tensor
-
-
-def declared_writes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    for position, name in _written_arguments(op):
-        map_tensors(found.append, args[position] if position < len(args) else kwargs.get(name))
-    return found
-
-
-def _written_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[PagedTensor]:
-    found = declared_writes(op, args, kwargs)
-    if places := _running_statistics(op):
-        named = {name: args[i] if i < len(args) else kwargs.get(name) for name, i in places.items()}
-        if named.get("training", named.get("use_input_stats", True)):
-            map_tensors(found.append, [named["running_mean"], named["running_var"]])
-    return [tensor for tensor in found if isinstance(tensor, PagedTensor)]
-
-
-@functools.cache
-def _running_statistics(op: Any) -> dict[str, int]:
-    """Argument positions of a normalisation, whose schema may hide writes to running statistics."""
-    places = {argument.name: i for i, argument in enumerate(schema_of(op).arguments)}
-    only_reads = any(
-        word in op.overloadpacket.__name__ for word in ("backward", "functional", "_no_")
-    )
-    return places if {"running_mean", "running_var"} <= places.keys() and not only_reads else {}
-
-
-@functools.cache
-def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    arguments = list(enumerate(schema_of(op).arguments))
-    declared = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
-    if not declared and op.namespace == "c10d":  # collectives do not declare what they write
-        return [(i, argument.name) for i, argument in arguments]
-    return declared

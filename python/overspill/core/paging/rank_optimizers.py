@@ -107,7 +107,7 @@ def admit(job: Job, barrier: str, named: Sequence[tuple[str, torch.Tensor]]) -> 
             admitted.append(job.members.enrol(parameter, name))
             if isinstance(parameter, PagedTensor):
                 storage_of(parameter).before_change()
-                checks.append(resharding.Check(name, storage_of(parameter).stored))
+                checks.append(resharding.Check(name, storage_of(parameter).for_reading()))
             else:
                 replicas.append(parameter)
         job.sharding.reshard(barrier, checks, winner=0)

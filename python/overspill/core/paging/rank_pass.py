@@ -37,11 +37,11 @@ _HOOK_CURE = (
 
 
 class _Total(NamedTuple):
-    """A sharded gradient that is out of `.grad` during the pass, with the stored tensor and the
+    """A sharded gradient that is out of `.grad` during the pass, with the stored tensors and the
     factor that it had when it was taken out."""
 
     gradient: PagedTensor
-    stored: CachedTensor
+    stored: list[CachedTensor]
     factor: float
 
 
@@ -126,7 +126,7 @@ class Pass:
     def guards(self, tensor: CachedTensor) -> bool:
         return tensor in self._guarded
 
-    def hand_over(self, weight: int, is_disputed: bool) -> Summand:
+    def hand_over(self, weight: int, is_disputed: bool) -> list[Summand]:
         member = self._members.by_number[weight]
         parameter = _live_parameter(member)
         self._ready.pop(weight, None)
@@ -138,7 +138,7 @@ class Pass:
             with torch.no_grad():  # the ranks' totals differ, so each is a part of its rank's
                 parameter.grad = self._release(weight).add_(gradient)
             gradient, parameter.grad = _own_part(parameter), None
-        part = storage_of(gradient).stored
+        parts = _stored_of(storage_of(gradient))
         if weight in self._totals:
             gradient = self._release(weight)
             storage = storage_of(gradient)
@@ -146,11 +146,15 @@ class Pass:
         else:
             storage, factor = storage_of(gradient), 0.0
             storage.zero_gradient()
-            self._ranks.shards.register(storage.stored)
+            for each in _stored_of(storage):
+                self._ranks.shards.register(each)
         storage.parts += 1
         self._hold(weight, gradient)
-        wire_dtype = torch.promote_types(part.dtype, member.wire_dtype or torch.float32)
-        return Summand(part, storage.stored, factor, wire_dtype, _carry_for(self._ranks, storage))
+        wire_dtype = torch.promote_types(parts[0].dtype, member.wire_dtype or torch.float32)
+        return [
+            Summand(part, tile.stored, factor, wire_dtype, _carry_for(self._ranks, tile))
+            for part, tile in zip(parts, storage.tiles, strict=True)
+        ]
 
     def finish(self, strangers: Iterable[torch.Tensor]) -> None:
         """`strangers` have got a gradient in this pass, and are no members."""
@@ -206,10 +210,10 @@ class Pass:
 
     def _restore_totals(self) -> None:
         ranks, reduced = self._ranks, sorted(filter(self._is_ending, self._reduced))
-        totals = [self._totals[number].stored for number in reduced]
+        totals = [each for number in reduced for each in self._totals[number].stored]
         own = [each.cache.shard_sum_of_squares(each) for each in totals]
         carries = (storage_of(self._totals[number].gradient).carry for number in reduced)
-        for each in (*totals, *(carry.stored for carry in carries if carry is not None)):
+        for each in (*totals, *(x for carry in filter(None, carries) for x in _stored_of(carry))):
             each.cache.end_shard_writes(each)
         # No rank gets past this before every shard is stored.
         sums = torch.tensor([*own, 0], dtype=torch.float64, device="cpu")
@@ -231,7 +235,7 @@ class Pass:
         if member.number in self._totals or not _fits(gradient, parameter):
             return
         storage = storage_of(gradient)
-        if storage.shard_id is not None and storage.stored not in self._guarded:
+        if storage.shard_id is not None and storage.tiles[0].stored not in self._guarded:
             storage.before_change()  # a write through a raw pointer makes it local only now
             if storage.shard_id is not None:
                 self._untold[member.number] = _terms_of(storage)
@@ -240,15 +244,15 @@ class Pass:
 
     def _hold(self, number: int, gradient: PagedTensor) -> None:
         storage = storage_of(gradient)
-        self._totals[number] = _Total(gradient, storage.stored, storage.factor)
-        self._guarded.add(storage.stored)
+        self._totals[number] = _Total(gradient, _stored_of(storage), storage.factor)
+        self._guarded.update(_stored_of(storage))
 
     def _release(self, number: int) -> PagedTensor:
         gradient, stored, factor = self._totals.pop(number)
-        self._guarded.discard(stored)
+        self._guarded.difference_update(stored)
         storage = storage_of(gradient)
         # Scaling and zeroing take no lease, and so get past the guard.
-        if storage.stored is not stored or repr(storage.factor) != repr(factor):
+        if _stored_of(storage) != stored or repr(storage.factor) != repr(factor):
             raise _native.Error(IN_FLIGHT)
         return gradient
 
@@ -269,7 +273,8 @@ class Pass:
                 shown.add_(parameter.grad)
                 part.add_(parameter.grad)
         key, generation = _stamp(shown)
-        self._shown[number] = _Shown(shown, part, (key, generation + 1))  # autograd adds once
+        generation += len(storage_of(shown).tiles)  # autograd adds once to each
+        self._shown[number] = _Shown(shown, part, (key, generation))
         parameter.grad = shown
 
     def _take_sum_back(self, number: int, parameter: PagedTensor) -> None:
@@ -306,6 +311,10 @@ class Pass:
         for number in numbers:
             if (parameter := self._members.by_number[number].parameter()) is not None:
                 self._stamps[number] = _stamp(parameter)
+
+
+def _stored_of(storage: Storage) -> list[CachedTensor]:
+    return [tile.stored for tile in storage.tiles]
 
 
 def _terms_of(total: Storage) -> str:
@@ -375,8 +384,8 @@ def _is_in_use(gradient: Any) -> bool:
     its other operands, and the round must not take the gradient away."""
     if not isinstance(gradient, PagedTensor) or storage_of(gradient).origin is not None:
         return False
-    buffer = storage_of(gradient).stored.buffer
-    return buffer is not None and buffer.is_held
+    tiles = (each for each in storage_of(gradient).tiles if each.origin is None)
+    return any(x.stored.buffer is not None and x.stored.buffer.is_held for x in tiles)
 
 
 def _fits(gradient: Any, parameter: PagedTensor) -> bool:
@@ -390,7 +399,7 @@ def _own_part(parameter: PagedTensor) -> PagedTensor:
     dtype = parameter.grad_dtype or parameter.dtype
     if gradient is None:
         return new_gradient(parameter, View.of(parameter).packed(dtype))
-    if not _fits(gradient, parameter) or storage_of(gradient).shard_id is not None:
+    if not _fits(gradient, parameter) or any(x.shard_id for x in storage_of(gradient).tiles):
         return page_gradient(parameter, gradient, dtype)
     storage_of(gradient).for_writing()
     return gradient

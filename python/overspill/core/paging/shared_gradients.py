@@ -15,6 +15,7 @@ from overspill.core.paging.execute import execute
 from overspill.core.paging.leasing import new_gradient
 from overspill.core.paging.storage import Role
 from overspill.core.paging.tensor import PagedTensor, page_gradient, storage_of
+from overspill.core.paging.tiled_products import is_tiled
 from overspill.core.paging.view import View
 from overspill.core.torch_internals import has_storage, is_in_backward
 
@@ -43,13 +44,13 @@ def is_plain(gradient: Any) -> bool:
 
 def add_in_store(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Autograd's sum of a paged gradient and a dense one is paged too."""
-    total, addend = args[:2]
+    total, addend = args[1::-1] if is_tiled(args[1]) else args[:2]
     if not (
         op is torch.ops.aten.add.Tensor
         and is_in_backward()
         and isinstance(total, PagedTensor)
         and storage_of(total).role is Role.GRADIENT
-        and is_plain(addend)
+        and (is_plain(addend) or (is_tiled(total) and is_tiled(addend)))
         and (addend.shape, addend.dtype) == (total.shape, total.dtype)
     ):
         return NotImplemented

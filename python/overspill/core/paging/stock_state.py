@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from overspill.core.paging.execute import execute, map_tensors
+from overspill.core.paging.execute import execute
+from overspill.core.paging.operands import map_tensors
 from overspill.core.paging.storage import Role
 from overspill.core.paging.tensor import PagedTensor, storage_of
 from overspill.core.paging.view import View

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -15,9 +15,10 @@ from overspill.core.cache import codes
 from overspill.core.cache.cached_tensor import Role
 from overspill.core.cache.copies import bytes_of
 from overspill.core.cache.device_cache import TORCH_TYPES, CacheLease
+from overspill.core.cache.file_runs import FileRun
 from overspill.core.cache.host_side import HostLease
 from overspill.core.cache.protocols import Lease, Lender
-from overspill.core.paging.view import View
+from overspill.core.paging.view import Index, View
 from overspill.core.store import Runtime
 
 _NATIVE_TYPES = {dtype: native for native, dtype in TORCH_TYPES.items()}
@@ -72,6 +73,28 @@ class Origin(Protocol):
         """Makes all of the values in memory, and gives this view of them."""
 
 
+class Decoded(NamedTuple):
+    """The origin of a quantized tile, which stays packed until it is written or trained."""
+
+    source: Storage  # of bytes: the scales and the codes
+    decode: Callable[[torch.Tensor], torch.Tensor]  # gives a new, dense tensor
+
+    @takes_leases
+    def evaluate(self, view: View) -> torch.Tensor:
+        source = self.source
+        packed = source.whole.over(memory_of(source.lease(Mode.READ)))
+        with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
+            return view.over(self.decode(packed).untyped_storage())
+
+
+class Block(NamedTuple):
+    """The part of a view that lies in one tile."""
+
+    index: Index  # type: ignore[assignment]
+    tile: Storage
+    view: View  # of the tile
+
+
 class Link(Protocol):
     """Ordinary memory that is kept equal to a storage. See links.py."""
 
@@ -112,6 +135,9 @@ class Storage:
     """
 
     stored: Any  # a tensor of `runtime.store`, which is current only while `is_settled`
+    is_tiled = False  # see tiles.py
+    is_unforeseen = False  # read-ahead is not to learn from its uses
+    fingerprint: str | None = None  # of the values in the model's files, while it has those
 
     def __init__(
         self, runtime: Runtime, dtype: torch.dtype, count: int, device: torch.device | None = None
@@ -145,9 +171,15 @@ class Storage:
 
     @staticmethod
     def weight(
-        runtime: Runtime, dtype: torch.dtype, count: int, device: torch.device | None = None
+        runtime: Runtime,
+        dtype: torch.dtype,
+        count: int,
+        device: torch.device | None = None,
+        runs: Sequence[FileRun] = (),
     ) -> Storage:
-        weight = Storage(runtime, dtype, count, device)._create(runtime.store.create_weight)
+        """Zeros, or else the bytes of the runs, which are read in place until they are written."""
+        create = functools.partial(runtime.store.create_weight, runs=runs)
+        weight = Storage(runtime, dtype, count, device)._create(create)
         weight.role = Role.WEIGHT
         return weight
 
@@ -156,6 +188,33 @@ class Storage:
         runtime: Runtime, dtype: torch.dtype, count: int, device: torch.device | None = None
     ) -> Storage:
         return Storage(runtime, dtype, count, device)._create(runtime.store.create_state)
+
+    @property
+    def tiles(self) -> list[Storage]:
+        return [self]
+
+    def holders(self) -> list[Storage]:
+        """The storages that have the values: its tiles, or the codes of those that are decoded."""
+        return [x.origin.source if isinstance(x.origin, Decoded) else x for x in self.tiles]
+
+    def has_tiles_of(self, other: Storage) -> bool:
+        return [each.count for each in self.tiles] == [each.count for each in other.tiles]
+
+    def split(self, view: View) -> Iterator[Block]:
+        """The parts of the view, in the order of the tiles."""
+        yield Block(tuple(slice(0, size) for size in view.shape), self, view)
+
+    def check(self) -> None:
+        """For a tiled storage."""
+
+    def begin_write(self) -> None:
+        """For a tiled storage."""
+
+    def expect_writes(self) -> None:
+        """Has the disk space that is reserved from now on cover a weight that is read in place."""
+        for tile in (each for each in self.tiles if each.origin is None):
+            if stored := tile.stored if self.runtime.cache is None else tile.stored.stored:
+                self.runtime.engine.expect_writes(stored)
 
     def new_state(self, dtype: torch.dtype, count: int) -> Storage:
         return Storage.state(self.runtime, dtype, count, self.device)
@@ -235,8 +294,17 @@ class Storage:
     def moved(self, device: torch.device) -> Storage:
         """Hands the stored values and the master to a new storage on another device, with no I/O.
         `self` becomes a lazy copy: as in PyTorch, views from before a move keep their values."""
-        self.for_reading()
         moved = Storage(self.runtime, self.dtype, self.count, device)
+        moved.fingerprint = self.fingerprint
+        if isinstance(origin := self.origin, Decoded):
+            moved.origin, moved.role = (
+                origin._replace(source=origin.source.moved(device)),
+                self.role,
+            )
+            self.origin, self.role = None, Role.STATE
+            self._follow(moved, self.whole, self.whole)
+            return moved
+        self.for_reading()
         moved.stored, moved.factor, moved.role = self.stored, self.factor, self.role
         moved.format, moved.is_table, self.format = self.format, self.is_table, None
         moved.remainder = self.remainder and self.remainder.moved(device)
@@ -317,7 +385,9 @@ class Storage:
             raise _native.CheckpointError(self.refusal)
         if self.origin is not None:
             values = self.origin.evaluate(self.whole)
-            self.stored = self.new_state(self.dtype, self.count).fill(self.whole, values).stored
+            create = Storage.weight if self.role is Role.WEIGHT else Storage.state
+            stored = create(self.runtime, self.dtype, self.count, self.device)
+            self.stored = stored.fill(self.whole, values).stored
             self.origin = None
         self.take_back()
         return self.stored
@@ -329,7 +399,7 @@ class Storage:
         self.for_reading()
         for copy in list(self._copies or ()):
             copy.for_reading()
-        self._copies = None
+        self._copies = self.fingerprint = None
         if self.link is not None:
             self.link.may_be_behind = True
 
@@ -406,4 +476,7 @@ class Storage:
         return self.runtime.store.create_gradient(self.stored, native, count)
 
     def _acquire(self, mode: Mode, view: View) -> Lease:
-        return self.store.acquire([(self.stored, mode, [view.byte_range])])[0]
+        accesses = [(self.stored, mode, [view.byte_range])]
+        if self.is_unforeseen:
+            return self.runtime.engine.acquire(accesses, in_order=False)[0]
+        return self.store.acquire(accesses)[0]

@@ -266,7 +266,12 @@ def _paged_class(original: type) -> type[PagedTensor]:
 
 
 def become_paged(
-    tensor: torch.Tensor, storage: Storage, view: View, *, has_its_values: bool = True
+    tensor: torch.Tensor,
+    storage: Storage,
+    view: View,
+    *,
+    has_its_values: bool = True,
+    kind: type | None = None,
 ) -> None:
     """Makes the tensor object itself a view of the storage, so its ties, hooks and references hold.
     `has_its_values` says that the storage was filled from the tensor, whose aliases then hold too.
@@ -286,7 +291,7 @@ def become_paged(
         if has_its_values and _link_aliases(tensor, storage, view) and not tensor.is_inference():
             replacement = _VersionLender.lend(tensor, replacement)
         replacement.requires_grad_(tensor.requires_grad)
-    swap_contents(tensor, replacement, _paged_class(type(tensor)))
+    swap_contents(tensor, replacement, kind or _paged_class(type(tensor)))
     del replacement
     assert isinstance(tensor, PagedTensor)
     tensor._paged_storage = storage
@@ -351,7 +356,10 @@ def page_gradient(
 ) -> PagedTensor:
     """A copy of the gradient in the store, with its elements in the parameter's order."""
     view = View.of(parameter).packed(dtype)
-    values = gradient.to_plain() if isinstance(gradient, PagedTensor) else gradient.to_dense()
+    if not isinstance(values := gradient, PagedTensor):
+        values = gradient.to_dense()
+    elif not parameter._paged_storage.is_tiled:
+        values = values.to_plain()
     storage = parameter._paged_storage.new_gradient(dtype, view.numel)
     return PagedTensor.over(storage.fill(view, values), view)
 
@@ -361,7 +369,7 @@ def take_gradient(parameter: PagedTensor, gradient: torch.Tensor) -> PagedTensor
     weight, view = parameter._paged_storage, View.of(parameter).packed(gradient.dtype)
     memory, cache = gradient.untyped_storage(), weight.runtime.gpu_cache
     is_whole = View.of(gradient) == view and memory.nbytes() == gradient.nbytes > 0
-    if cache is None or weight.store is not cache or not is_whole:
+    if cache is None or weight.store is not cache or not is_whole or weight.is_tiled:
         return page_gradient(parameter, gradient, gradient.dtype)
     storage = weight.new_gradient(view.dtype, view.numel)
     if not cache.adopt(storage.stored, memory):
@@ -378,11 +386,12 @@ def matches(tensor: Any, parameter: PagedTensor, *dtypes: torch.dtype) -> bool:
     """Whether the native update can take the tensor as it is."""
     if not isinstance(tensor, PagedTensor):
         return False
-    storage, view = tensor._paged_storage, View.of(tensor)
+    storage, view, weight = tensor._paged_storage, View.of(tensor), parameter._paged_storage
     return (
         view.dtype in dtypes
-        and storage.runtime.engine is parameter._paged_storage.runtime.engine
+        and storage.runtime.engine is weight.runtime.engine
         and storage.is_filled_by(view)
+        and (storage.has_tiles_of(weight) or not (storage.is_tiled or weight.is_tiled))
         and (
             (view.shape == parameter.shape and view.strides == parameter.stride())
             or view.same_order(View.of(parameter).packed())

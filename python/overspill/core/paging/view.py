@@ -10,6 +10,8 @@ import torch
 
 from overspill.core import torch_internals
 
+Index = tuple[slice, ...]  # one for each dimension, with its start and its stop
+
 
 class View(NamedTuple):
     dtype: torch.dtype
@@ -57,6 +59,15 @@ class View(NamedTuple):
     def row_major(self, dtype: torch.dtype | None = None) -> View:
         strides = tuple(math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
         return View(dtype or self.dtype, self.shape, strides)
+
+    def narrow(self, dim: int, start: int, count: int) -> View:
+        shape = (*self.shape[:dim], count, *self.shape[dim + 1 :])
+        return self._replace(shape=shape, offset=self.offset + start * self.strides[dim])
+
+    def part(self, index: Index) -> View:
+        shift = sum(each.start * stride for each, stride in zip(index, self.strides, strict=True))
+        shape = tuple(each.stop - each.start for each in index)
+        return self._replace(shape=shape, offset=self.offset + shift)
 
     def same_order(self, other: View) -> bool:
         """Whether the two views have each element at the same index in memory."""

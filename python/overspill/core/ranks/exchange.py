@@ -52,7 +52,8 @@ class Gradients(Protocol):
     def guards(self, tensor: CachedTensor) -> bool:
         """Whether the tensor is a sharded gradient whose shards may be changing."""
 
-    def hand_over(self, weight: int, is_disputed: bool) -> Summand: ...
+    def hand_over(self, weight: int, is_disputed: bool) -> list[Summand]:
+        """One for each tile."""
 
 
 class Exchange(Sharding, OtherRanks):
@@ -239,7 +240,9 @@ class Exchange(Sharding, OtherRanks):
                     "the coordinator reduces only what all are ready for"
                 )
                 hand_over, disputed = self.gradients.hand_over, set(decision.disputed)
-                summands = (hand_over(weight, weight in disputed) for weight in decision.reduce)
+                summands = (
+                    x for each in decision.reduce for x in hand_over(each, each in disputed)
+                )
                 self._reductions.start(summands, self._bucket_bytes())
 
     def _gather(self, tensors: list[CachedTensor]) -> None:

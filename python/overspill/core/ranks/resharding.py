@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from overspill import _native
+from overspill.core.cache import file_runs
 from overspill.core.cache.buffers import tensor_over
 from overspill.core.cache.cached_tensor import Role, Values
 from overspill.core.cache.copies import bytes_of
@@ -27,7 +28,7 @@ class Check(NamedTuple):
     """A consistency check: all ranks must have this tensor alike."""
 
     name: str
-    tensor: CachedTensor
+    tensor: Any  # a CachedTensor, or a list of them for tiles
     terms: Any = None  # must be the same on all ranks, as must the name and the size
     may_differ: bool = False  # each rank's own values are as good as any, for its shard
     before_change: Callable[[], None] | None = None  # runs if the winner's values are to be taken
@@ -43,6 +44,7 @@ def reshard(
 ) -> None:
     """Where the ranks' values differ, the winner's are taken, or else all raise RankError."""
     group = shards.group
+    checks = [tile for check in checks for tile in _by_tiles(check)]
     labels = [_label(check) for check in checks]
     states = [_state(check.tensor) for check in checks]
     with shards.lock, group.together(), group.alone():
@@ -66,10 +68,10 @@ def reshard(
             before_change()
         todo = {id(c.tensor): (c.tensor, s) for c, s in zip(checks, states, strict=True)}
         for tensor, state in todo.values():
-            if state == _ZERO:
-                shards.register(tensor)
-            elif state == _WRITTEN:
+            if state == _WRITTEN:
                 keep_shard(shards, tensor, winner if id(tensor) in disputed else None)
+            elif isinstance(state, str):
+                shards.register(tensor)
         group.all_gather(None)
 
 
@@ -104,6 +106,11 @@ def refuse_values(group: Group, barrier: str, name: str, others: list[int], cure
     )
 
 
+def _by_tiles(check: Check) -> list[Check]:
+    tiles = check.tensor if isinstance(check.tensor, list) else [check.tensor]
+    return [check._replace(tensor=each) for each in tiles]
+
+
 def _label(check: Check) -> str:
     terms = "" if check.terms is None else f", {check.terms}"
     return f"{check.name} ({check.tensor.size_bytes} bytes{terms})"
@@ -112,6 +119,8 @@ def _label(check: Check) -> str:
 def _state(tensor: CachedTensor) -> int | str:
     if tensor.shard_id is not None:
         return tensor.shard_id
+    if tensor.runs:
+        return file_runs.place_of(tensor.runs)
     return _ZERO if tensor.values is Values.ZERO else _WRITTEN
 
 

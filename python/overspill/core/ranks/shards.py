@@ -50,10 +50,11 @@ class Shards:
 
     def create(self, tensor: CachedTensor) -> _native.Tensor:
         begin, end = _native.shard_of(tensor.count, self.group.rank, self.group.size)
-        return tensor.cache.create_stored(tensor, end - begin)
+        return tensor.cache.create_stored(tensor, end - begin, begin)
 
     def register(self, tensor: CachedTensor, *, reuse: bool = False) -> _native.Tensor:
-        """Makes the tensor sharded, and returns the shard to fill. A new shard holds zeros.
+        """Makes the tensor sharded, and returns the shard to fill. A new shard holds zeros,
+        or its part of the weight's files.
 
         All ranks must register the same tensors in one order, and pass a barrier before a read.
         """

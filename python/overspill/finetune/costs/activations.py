@@ -79,7 +79,7 @@ class ActivationEstimator:
             kept, layer = inputs, 2 * layer
             least = min(least, inputs / self._stacks)
         return Activations(
-            kept_bytes=int(tokens * kept) + anatomy.merged_bytes,
+            kept_bytes=int(tokens * kept),
             passing_bytes=max(
                 int(tokens * layer), working_bytes(tokens, anatomy.vocabulary, self._on_gpu)
             ),

@@ -13,6 +13,7 @@ from overspill import _native
 from overspill.core.model.placement import StateKind
 from overspill.core.paging.storage import native_type
 from overspill.finetune.model import towers
+from overspill.finetune.model.packing import Stored
 
 _ROUTING_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
 
@@ -40,7 +41,6 @@ class Anatomy:
     layers: int = 1
     width: int = 0
     recomputes: bool = False
-    merged_bytes: int = 0  # of weights that autograd keeps a copy of
 
     def attention_flops(self, length: int) -> float:
         """Attention's FLOPs for one token of a forward pass. A causal mask spares half."""
@@ -68,7 +68,11 @@ def running_modules(model: Any) -> list[Any]:
 
 
 def dissect(
-    model: Any, gradient_dtype: torch.dtype | None, recomputes: bool, kinds: dict[int, StateKind]
+    model: Any,
+    gradient_dtype: torch.dtype | None,
+    recomputes: bool,
+    kinds: dict[int, StateKind],
+    stored: dict[int, Stored],
 ) -> Anatomy:
     text, modules = layer_config(model).get_text_config(), running_modules(model)
     anatomy = Anatomy(recomputes=recomputes, width=_number(text, "hidden_size"))
@@ -76,27 +80,22 @@ def dissect(
     anatomy.heads = _number(text, "num_attention_heads") or 1
     anatomy.head_width = _number(text, "head_dim", "d_kv") or max(1, anatomy.width // anatomy.heads)
 
-    indices: dict[int, int] = {}
+    indices: dict[int, range] = {}
     for _, parameter in sorted(model.named_parameters(), key=_loading_order):
-        if parameter.numel() > 0:
-            indices[id(parameter)] = len(indices)
-            gradient = (
-                native_type(gradient_dtype or parameter.dtype) if parameter.requires_grad else None
+        counts, dtype, is_in_place = stored[id(parameter)]
+        first = len(anatomy.weights)
+        gradient = native_type(gradient_dtype or dtype) if parameter.requires_grad else None
+        anatomy.weights += [
+            _native.PlannedWeight(
+                count, native_type(dtype), gradient, *kinds[id(parameter)], is_in_place
             )
-            anatomy.weights.append(
-                _native.PlannedWeight(
-                    parameter.numel(), native_type(parameter.dtype), gradient, *kinds[id(parameter)]
-                )
-            )
+            for count in filter(None, counts)
+        ]
+        indices[id(parameter)] = range(first, len(anatomy.weights))
 
     layers = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
     anatomy.layers = max(1, len(layers))
     layer_of = {module: i for i, layer in enumerate(layers) for module in layer.modules()}
-    # PEFT adds the adapters of fused experts to their weights, and multiplies by the sum. The
-    # backward pass makes the sum again, so only one layer's is in memory.
-    wrappers = (each for each in modules if type(each).__name__ == "ParamWrapper")
-    merged = {id(weight): weight.nbytes for weight in (each.get_param() for each in wrappers)}
-    anatomy.merged_bytes = sum(merged.values()) // anatomy.layers
     for module in modules:
         anatomy.attentions += _is_attention(module) and not any(
             map(_is_attention, module.children())
@@ -108,8 +107,11 @@ def dissect(
             kind = _kind_of(module, name)
             if kind == _native.UseKind.FACTOR and parameter.dim() > 1:
                 _count_products(anatomy, module, parameter, layer is not None, text)
-            kind = _native.UseKind.TERM if id(parameter) in merged and recomputes else kind
-            anatomy.uses.append(_native.PlannedUse(indices[id(parameter)], kind, layer))
+            tiles = indices[id(parameter)]
+            share = 1 / len(tiles) if kind == _native.UseKind.LOOKUP else 1.0
+            if _holds_experts(module, parameter) and len(tiles) >= len(parameter):
+                share = _expert_share(parameter, text)
+            anatomy.uses += [_native.PlannedUse(index, kind, layer, share) for index in tiles]
     return anatomy
 
 
@@ -134,6 +136,14 @@ def _kind_of(module: torch.nn.Module, name: str) -> _native.UseKind:
     return _native.UseKind.TERM if is_term else _native.UseKind.FACTOR
 
 
+def _holds_experts(module: torch.nn.Module, weight: torch.Tensor) -> bool:
+    return weight.dim() == 3 and "Experts" in type(module).__name__
+
+
+def _expert_share(weight: torch.Tensor, config: Any) -> float:
+    return min(1.0, (_number(config, *_ROUTING_KEYS) or 1) / len(weight))
+
+
 def _count_products(
     anatomy: Anatomy, module: torch.nn.Module, weight: torch.Tensor, recomputed: bool, config: Any
 ) -> None:
@@ -141,8 +151,7 @@ def _count_products(
     outputs, inputs = weight.shape[0], weight.numel() // weight.shape[0]
     if isinstance(module, Conv1D):
         outputs, inputs = inputs, outputs
-    elif weight.dim() == 3 and "Experts" in type(module).__name__:
-        count, outputs, inputs = weight.shape
-        share = min(1.0, (_number(config, *_ROUTING_KEYS) or 1) / count)
+    elif _holds_experts(module, weight):
+        (count, outputs, inputs), share = weight.shape, _expert_share(weight, config)
     product = Product(inputs, outputs, weight.requires_grad, recomputed, weight.dtype, share)
     anatomy.products[product] += count

@@ -81,7 +81,7 @@ def check(options: Options, config: Config, skeleton: Any, work: Work) -> Estima
         step_seconds=step_seconds,
         peak_memory_bytes=max(peak_bytes, kernel_figure("/proc/self/status", "VmHWM")),
         peak_gpu_bytes=plan.needs[GPU].expected_bytes if job.on_gpu else None,
-        scratch_bytes=plan.store.disk_bytes + subject.weight_bytes,
+        scratch_bytes=plan.store.disk_bytes + subject.saved_bytes,
         checkpoint_bytes=min(saves, options.keep_last + 1) * checkpoint_bytes,
         output_bytes=output_bytes,
         written_bytes=_scratch_writes(plan, steps) + saves * checkpoint_bytes + output_bytes,
@@ -149,13 +149,17 @@ def _time(plan: Plan, config: Config, steps: int, eval_tokens: int) -> tuple[flo
 
 def _spilled_weight_bytes(plan: Plan) -> int:
     own_bytes = plan.subject.weight_bytes * plan.job.local_ranks // plan.job.ranks
-    return max(0, own_bytes - plan.resident_bytes) if plan.store.disk_bytes else 0
+    spills = plan.store.disk_bytes or plan.store.step.read_bytes
+    return max(0, own_bytes - plan.resident_bytes) if spills else 0
 
 
 def _scratch_writes(plan: Plan, steps: int) -> int:
     """The bytes written to scratch files: by the load, the steps and the final save's copy."""
     step_bytes = round(plan.store.step.written_bytes * plan.job.local_ranks)
-    return _spilled_weight_bytes(plan) + steps * step_bytes + plan.subject.weight_bytes
+    subject = plan.subject
+    # Merging writes the weights that loading has not.
+    copied_bytes = _spilled_weight_bytes(plan) - subject.is_packed * subject.in_place_bytes
+    return max(0, copied_bytes) + steps * step_bytes + subject.saved_bytes
 
 
 def _count_saves(options: Options, steps: int, seconds: float) -> int:

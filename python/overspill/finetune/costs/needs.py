@@ -19,6 +19,7 @@ from overspill.finetune import team
 from overspill.finetune.costs.capacity import Capacity
 from overspill.finetune.costs.subject import Batches, Subject
 from overspill.finetune.model.base_model import adapted
+from overspill.finetune.model.packing import Packing
 from overspill.finetune.options import Options
 
 RAM, GPU, SCRATCH, OUTPUT = "RAM", "GPU memory", "scratch space", "space for the output"
@@ -78,9 +79,13 @@ class Plan:
     subject: Subject
     batches: Batches  # the sizes of a typical batch
     job: _native.PlannedJob
-    store: _native.StorePlan
     resident_bytes: int
     needs: dict[str, Need]
+
+    @functools.cached_property
+    def store(self) -> _native.StorePlan:
+        """With the traffic, which takes a second for many tiles, and which no cure needs."""
+        return _native.plan_store(self.job)
 
     def fits(self, *resources: str) -> bool:
         """Whether the job fits in each of `resources`, with a margin."""
@@ -124,12 +129,15 @@ class Planner:
             gpu_budget = choice.device_memory_bytes or max(usual, least_bytes)
         job = subject.job(typical, team.size(), len(ranks.local_ranks()), gpu_budget, on_disk)
         job.memory_bytes = choice.memory_bytes
-        store = subject.plan_store(job, typical)
+        subject.choose_order(job, typical)
+        store = _native.plan_store(job, with_traffic=False)
         state_on_disk = store.disk_bytes - store.stash_bytes
         off_host_bytes = max(0, store.gpu_bytes - subject.weight_bytes) * (
             not store.host_update_bytes
         )
         resident_bytes = max(0, store.state_bytes - max(state_on_disk, off_host_bytes))
+        if subject.in_place_bytes:
+            resident_bytes = min(resident_bytes, store.capacity.resident_bytes * job.local_ranks)
 
         # A job of few steps may never meet its largest batch.
         runs = self._work.steps > 0
@@ -144,13 +152,14 @@ class Planner:
             needs.append(self._gpu(subject, job, staying_bytes, least, expected))
         needs += self._disks(choice, subject, state_on_disk, stashed_bytes)
         by_name = {need.resource: need for need in needs}
-        return Plan(subject, typical, job, store, resident_bytes, by_name)
+        return Plan(subject, typical, job, resident_bytes, by_name)
 
     def _dissect(self, recomputes: bool, lora: int | None) -> Subject:
         if lora not in self._models:
             options = dataclasses.replace(self._options, lora=lora)
             with torch.device("meta"), random_state.preserved():
-                self._models[lora] = adapted(copy.deepcopy(self.skeleton), options)
+                model = adapted(copy.deepcopy(self.skeleton), options)
+            self._models[lora] = Packing.of(self.skeleton).mark(model)
         model, on_gpu = self._models[lora], self.capacity.gpu_bytes is not None
         dtype = DTYPES[self._config.precision or "fp32"]
         return Subject(model, self._config, dtype, recomputes=recomputes, on_gpu=on_gpu)
@@ -201,7 +210,10 @@ class Planner:
         is_shared = output is not None and output.device in [drive.device for drive in scratch]
         new_adapter_bytes = (choice.lora != self.given.lora) * subject.trained_bytes
         output_bytes = self._work.output_bytes + new_adapter_bytes
-        saving = (subject.weight_bytes, (is_shared and not choice.moves_output) * output_bytes)
+        if not subject.is_packed:  # merging writes what was read in place
+            spilled_bytes = max(0, subject.weight_bytes - choice.memory_bytes)
+            state_bytes += min(subject.in_place_bytes, spilled_bytes)
+        saving = (subject.saved_bytes, (is_shared and not choice.moves_output) * output_bytes)
         free_bytes = sum(drive.free_bytes for drive in scratch)
         expected = state_bytes + stashed_bytes + sum(saving)
         needs = [Need(SCRATCH, state_bytes + max(saving), expected, free_bytes)]

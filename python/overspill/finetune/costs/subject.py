@@ -8,10 +8,12 @@ import torch
 from overspill import _native
 from overspill.config import Config
 from overspill.core.interleaving.costs import Costs
-from overspill.core.interleaving.units import wished_window_bytes
+from overspill.core.interleaving.units import gradient_bytes, wished_window_bytes
 from overspill.core.model.placement import DTYPES, state_kinds
+from overspill.core.paging import tiling
 from overspill.finetune.costs.activations import ActivationEstimator, Activations
 from overspill.finetune.costs.anatomy import dissect
+from overspill.finetune.model.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -32,24 +34,31 @@ class Subject:
         self.dtype, self.on_gpu = dtype, on_gpu
         gradient_dtype = DTYPES.get(config.grad_accum_dtype or "")
         kinds = state_kinds(model, config.optimizer, config.has_8bit_state)
-        self.anatomy = dissect(model, gradient_dtype, recomputes, kinds)
+        stored = Packing.of(model).stored(model, on_gpu)
+        self.anatomy = dissect(model, gradient_dtype, recomputes, kinds, stored)
         self._estimator = ActivationEstimator(model, self.anatomy, dtype, on_gpu=on_gpu)
         parameters = list(model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        self._interleaves, self._sizes = config.interleaves, Costs.sizes_of(parameters)
-        self._wished_window_bytes = wished_window_bytes([model])
+        self.weight_bytes = sum(each.size_bytes for each in stored.values())
+        self.in_place_bytes = sum(x.size_bytes for x in stored.values() if x.is_in_place)
+        self.largest_bytes = max(max(x.counts) * x.dtype.itemsize for x in stored.values())
+        self._interleaves = config.interleaves
+        self._sizes = self.weight_bytes, sum(map(gradient_bytes, parameters))
+        whole = {k: x.size_bytes for k, x in stored.items() if x.size_bytes <= tiling.LARGE_BYTES}
+        self._wished_window_bytes = wished_window_bytes([model], lambda x: whole.get(id(x)))
         self.parameters = sum(parameter.numel() for parameter in parameters)
         self.trained_parameters = sum(parameter.numel() for parameter in trained)
-        self.weight_bytes = sum(parameter.nbytes for parameter in parameters)
         self.trained_bytes = sum(parameter.nbytes for parameter in trained)
-        self.largest_bytes = max(parameter.nbytes for parameter in parameters)
+        self.is_packed = Packing.of(model).settings is not None
+        self.saved_bytes = self.trained_bytes if self.is_packed else self.weight_bytes  # at the end
         self.optimizer_bytes = sum(kinds[id(p)].size_bytes(p.numel(), p.dtype) for p in trained)
 
-    def plan_store(self, job: _native.PlannedJob, batches: Batches) -> _native.StorePlan:
-        """Also sets the job's order of micro-batches, as `accumulate` would choose it."""
-        plan, count = _native.plan_store(job), min(job.accumulation, _native.MOST_INTERLEAVED)
+    def choose_order(self, job: _native.PlannedJob, batches: Batches) -> None:
+        """Sets the job's order of micro-batches, as `accumulate` would choose it."""
+        count = min(job.accumulation, _native.MOST_INTERLEAVED)
         if count == 1 or self._interleaves is False:
-            return plan
+            return
+        plan = _native.plan_store(job, with_traffic=False)
         saved = self.activations(batches)
         saved_bytes = saved.kept_bytes - (0 if job.stashed_bytes else saved.remade_bytes)
         costs = Costs(
@@ -62,10 +71,9 @@ class Subject:
             plan.host_update_bytes if job.ranks == 1 else 0,
         )
         if not self._interleaves and costs.objection(saved_bytes, count):
-            return plan
+            return
         job.is_interleaved, job.stashed_bytes = True, saved_bytes
         job.wished_window_bytes = 0 if job.on_gpu or job.ranks > 1 else self._wished_window_bytes
-        return _native.plan_store(job)
 
     def activations(self, batches: Batches) -> Activations:
         return self._estimator.activations(batches.tokens, batches.length)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from overspill.core.paging import PagedTensor
+from overspill.core.paging import PagedTensor, View, storage_of
 from overspill.core.paging.leasing import new_gradient, run_leased
 from overspill.core.paging.products import count_flops
+from overspill.core.paging.tiled_products import is_tiled, take_turn
 from overspill.core.ranks.job import current_job
 
 NO_TARGET = -1
@@ -76,6 +77,7 @@ class _TokenLosses(torch.autograd.Function):
         ctx.is_early = needs_backward and not (
             any(each.requires_grad for each in parameters)
             or any(each.dtype is torch.float16 for each in inputs)
+            or any(map(is_tiled, parameters))  # which would be read again for each few tokens
         )
         _count_products(logits.layers, len(targets), is_backward=False)
         if ctx.is_early:
@@ -90,7 +92,7 @@ class _TokenLosses(torch.autograd.Function):
         ctx.tiles = _Tiles(logits, tiling if needs_backward else tiling._replace(kept_bytes=0))
         ctx.layers = logits.layers
         ctx.save_for_backward(targets, *inputs)
-        return run_leased(lambda plain, _: ctx.tiles.forward(inputs, plain, targets), parameters)
+        return _run_paged(lambda plain, _: ctx.tiles.forward(inputs, plain, targets), parameters)
 
     @staticmethod
     @once_differentiable
@@ -110,7 +112,7 @@ class _TokenLosses(torch.autograd.Function):
             return ctx.tiles.backward(inputs, plain, targets, upstream, by_place)
 
         with torch.autocast(targets.device.type, enabled=False):
-            sums = run_leased(run, parameters, list(outputs.values()))
+            sums = _run_paged(run, parameters, list(outputs.values()))
         _count_products(ctx.layers, len(targets), is_backward=True)
         to_inputs = [total.to(each.dtype) for total, each in zip(sums, inputs, strict=True)]
         return (None, None, None, *to_inputs, *trained.values())
@@ -178,7 +180,7 @@ class _Tiles:
                     if (bias := totals.get(self._bias_places.get(i, -1))) is not None:
                         bias.add_(part.sum(0, dtype=bias.dtype))
             for place, total in totals.items():
-                if total.dtype != outputs[place].dtype:
+                if total.dtype != outputs[place].dtype or isinstance(outputs[place], PagedTensor):
                     outputs[place][columns] = total
         for each in outputs.values():
             each[self._logits.vocabulary :].zero_()
@@ -193,9 +195,31 @@ class _Tiles:
         """Each layer's weight and perhaps its bias, cast as autocast would cast the whole."""
         places = [[i, self._bias_places.get(i)] for i in range(len(inputs))]
         return [
-            [parameters[place][columns].to(each.dtype) for place in own if place is not None]
+            [_rows(parameters[place], columns).to(each.dtype) for place in own if place is not None]
             for each, own in zip(inputs, places, strict=True)
         ]
+
+
+def _run_paged(
+    function: Callable[[list[Tensor], list[Tensor]], Any],
+    parameters: Sequence[Tensor],
+    outputs: Sequence[Tensor] = (),
+) -> Any:
+    """As `run_leased`, but a head that has tiles stays paged, and is read some rows at a time."""
+    if any(map(is_tiled, parameters)):
+        return function(list(parameters), list(outputs))
+    return run_leased(function, parameters, outputs)
+
+
+def _rows(parameter: Tensor, rows: slice) -> Tensor:
+    """Micro-batches share each tile of a frozen head. A trained one must be passed in one turn, or
+    each micro-batch would have a gradient of its own in the store."""
+    part = parameter[rows]
+    if not isinstance(part, PagedTensor):
+        return part
+    storage = storage_of(part)
+    take_turn(storage if parameter.requires_grad else next(storage.split(View.of(part))).tile)
+    return part.to_plain()
 
 
 def _with_frozen_head(
@@ -248,6 +272,8 @@ def _gradient_for(parameter: Tensor, layers: Sequence[Layer]) -> Tensor | None:
     if not parameter.requires_grad:
         return None
     layer = next((each for each in layers if each.weight is parameter), None)
+    if isinstance(parameter, PagedTensor) and is_tiled(parameter):
+        return new_gradient(parameter)
     if (
         isinstance(parameter, PagedTensor)
         and layer is not None
@@ -295,7 +321,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def _zeroed_wide(part: Tensor) -> Tensor:
     wide = _wide(part.dtype)
-    return part.zero_() if part.dtype == wide else torch.zeros_like(part, dtype=wide)
+    is_usable = part.dtype == wide and not isinstance(part, PagedTensor)
+    return part.zero_() if is_usable else torch.zeros_like(part, dtype=wide)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

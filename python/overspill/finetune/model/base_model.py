@@ -104,12 +104,9 @@ def adapted(model: Any, options: Shape, *, old_layout: bool = False) -> Any:
         model.loss_type = "ForCausalLM"
     towers.expect_only_text(model)
     if options.lora:
-        model = lora.add_adapters(
+        return lora.add_adapters(
             model, options.lora, options.lora_alpha, options.lora_targets, old_layout=old_layout
         )
-        if not options.gradient_checkpointing:
-            lora.recompute_experts(model)
-        return model
     for name in () if old_layout else towers.tensor_names(model):
         model.get_parameter_or_buffer(name).requires_grad_(False)
     return model
@@ -159,8 +156,6 @@ def _template_of_processor(base: BaseModel) -> str | None:
 
 
 def _auto_class(name: str, config: Any, old_layout: bool) -> Any:
-    if getattr(config, "quantization_config", None):
-        raise ConfigError(f"{name} is quantized. Fine-tune the model that it was made from.")
     if config.is_encoder_decoder:
         auto_class = AutoModelForSeq2SeqLM
         generates = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING

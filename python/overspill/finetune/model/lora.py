@@ -1,6 +1,5 @@
 """LoRA through PEFT: which weights get adapters."""
 
-import functools
 import json
 import re
 import warnings
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from overspill._native import ConfigError
@@ -85,18 +83,6 @@ def add_adapters(
             "merged. Leave them out of --lora-targets."
         )
     return adapted
-
-
-def recompute_experts(model: Any) -> None:
-    """PEFT multiplies by the sum of a layer's experts and their adapters. Kept for the backward
-    pass, those sums would be a copy of nearly the whole model, outside the memory budget."""
-    from peft.tuners.lora import ParamWrapper
-
-    for name, layer in model.named_modules():
-        # The wrappers of one module's parameters are nested, and the outermost runs the others.
-        is_outermost = isinstance(layer, ParamWrapper) and not name.endswith(".base_layer")
-        if is_outermost and layer.get_param().dim() == 3:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def save_adapters(model: Any, folder: Path) -> None:

@@ -26,9 +26,18 @@ _Tensors = dict[str, torch.Tensor]
 
 class TunedModel:
     def __init__(
-        self, model: Any, base: BaseModel, *, has_adapters: bool, stop_tokens: set[int], seed: int
+        self,
+        model: Any,
+        base: BaseModel,
+        *,
+        has_adapters: bool,
+        stop_tokens: set[int],
+        seed: int,
+        merges: bool = True,
     ) -> None:
-        """`model` comes from `adapted`. Only `write` needs its weights to have values."""
+        """`model` comes from `adapted`. Only `write` needs its weights to have values. Unless it
+        `merges`, only the adapters and the tokenizer are written."""
+        self._merges = merges
         self.model = model
         self._base, self._has_adapters, self._seed = base, has_adapters, seed
         self._generation_config = copy.deepcopy(base.generation_config)
@@ -38,6 +47,8 @@ class TunedModel:
 
     def size_bytes(self) -> int:
         """The size of what `write` will write, less the tokenizer."""
+        if not self._merges:
+            return sum(each.nbytes for each in self.model.parameters() if each.requires_grad)
         parameters = self.model.named_parameters(remove_duplicate=not self._unties)
         return sum(each.nbytes for _, each in parameters) + self._base.files.extra_bytes()
 
@@ -46,6 +57,10 @@ class TunedModel:
 
         If the base model's weights have been fetched, `write` no longer needs its folder.
         """
+        if not self._merges:
+            trial.write_weights(folder)
+            trial.write_processor(self._base.tokenizer, folder)
+            return
         skeleton = self._base.skeleton(torch.float32)
         skeleton.generation_config = GenerationConfig()
         trial.write_weights(folder)
@@ -70,6 +85,10 @@ class TunedModel:
 
     def write(self, folder: Path) -> None:
         """May be called again after a failure, for another folder, while the first still exists."""
+        if not self._merges:
+            lora.save_adapters(self.model, folder / "adapter")
+            self._base.tokenizer.save_pretrained(folder / "adapter")
+            return
         if self._adapter_folder is not None:  # merging has taken the adapters out of the model
             shutil.copytree(self._adapter_folder, folder / "adapter")
         elif self._has_adapters:
@@ -88,6 +107,11 @@ class TunedModel:
     def notes(self) -> list[str]:
         """What to tell the user after the save."""
         notes = []
+        if not self._merges:
+            return [
+                "A quantized model cannot take its adapters in. Load the folder `adapter` there "
+                "with PEFT's PeftModel.from_pretrained."
+            ]
         if self._new_stops:
             tokens = ", ".join(
                 map(repr, self._base.tokenizer.convert_ids_to_tokens(self._new_stops))

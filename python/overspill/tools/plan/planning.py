@@ -12,6 +12,7 @@ from overspill.core.device import choose_device
 from overspill.finetune.costs.capacity import scratch_drives
 from overspill.finetune.costs.subject import Batches, Subject
 from overspill.finetune.model.base_model import adapted, sequence_length
+from overspill.finetune.model.packing import Packing
 from overspill.finetune.settings import choose_dtype
 from overspill.tools.plan.options import Options
 from overspill.tools.plan.skeleton import build_skeleton, read_model_config
@@ -27,7 +28,8 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
     model_config = read_model_config(options.model, notes)
     dtype_name = choose_dtype(config, options, model_config.dtype)
     dtype = getattr(torch, dtype_name)
-    model = adapted(build_skeleton(options.model, model_config, dtype), options)
+    packing = Packing.find(model_config, options, dtype)
+    model = packing.mark(adapted(build_skeleton(options.model, model_config, dtype), options))
     on_gpu = config.device == "cuda" or not choose_device(config.device).is_host
     recomputes, on_disk = options.gradient_checkpointing, bool(config.activations_on_disk)
     subject = Subject(model, config, dtype, recomputes=recomputes, on_gpu=on_gpu)
@@ -39,7 +41,8 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
     gpu_budget = _device_budget(config, subject, activation_bytes, notes) if on_gpu else None
     job = subject.job(batches, options.ranks, options.local_ranks, gpu_budget, on_disk)
     job.memory_bytes = _budget(job, config, notes)
-    store = subject.plan_store(job, batches)
+    subject.choose_order(job, batches)
+    store = _native.plan_store(job)
     if job.stashed_bytes:
         notes.append("The size of the activations is an estimate, and so is their traffic.")
     step = store.step
@@ -74,6 +77,7 @@ def make_plan(options: Options, config: Config) -> dict[str, Any]:
         "disk_bytes": store.disk_bytes,
         "checkpoint_bytes": subject.weight_bytes + subject.optimizer_bytes,
         "weight_bytes": subject.weight_bytes,
+        "in_place_bytes": subject.in_place_bytes,
         "read_bytes_per_step": round(step.read_bytes * job.local_ranks),
         "written_bytes_per_step": round(step.written_bytes * job.local_ranks),
         "sent_bytes_per_step": round(step.sent_bytes),

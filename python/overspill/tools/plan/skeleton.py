@@ -83,8 +83,6 @@ def _check_values(name: str, values: Any) -> None:
             f"transformers does not know the model type {kind!r} of {name}. Check its spelling, or "
             "upgrade transformers; a model with code of its own cannot be planned."
         )
-    if values.get("quantization_config"):
-        raise ConfigError(f"{name} is quantized. Plan for the model that it was made from.")
     for block in (values, *(each for each in values.values() if isinstance(each, dict))):
         for key, value in block.items():
             counts_layers = key.endswith(("layers", "n_layer")) and isinstance(value, int)

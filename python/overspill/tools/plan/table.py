@@ -41,6 +41,8 @@ def _rows(plan: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     yield "Whole logits", size("whole_logits"), remark
     remark = f"a checkpoint takes {size('checkpoint')} more, the saved model {size('weight')}"
     yield "Disk space", size("disk"), remark
+    if plan["in_place_bytes"]:
+        yield "Read in place", size("in_place"), "from the model's own files, with no copy"
     yield "Read in a step", format_size(plan["read_bytes_per_step"]), ""
     yield "Written in a step", format_size(plan["written_bytes_per_step"]), ""
     if plan["device"] == "cuda":

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from support import language_loss, tight, tiny
 from torch.nn import functional
 
@@ -95,3 +96,15 @@ def test_less_is_kept_until_the_block_ends():
     scores, hidden_values = 2 * 4 * 16 * 16, 2 * 16 * 256
     assert stock - lean >= model.config.n_layer * (11 * scores + 3 * 4 * hidden_values)
     assert kept_bytes(model) == stock
+
+
+def test_a_change_of_mode_leaves_the_layers_lean(tmp_path):
+    """transformers then picks a loaded model's kernels anew, and a resume would not be exact."""
+    tiny("gpt2").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    inputs, mlp = torch.linspace(-3, 3, 999), model.transformer.h[0].mlp
+    lean = functional.gelu(inputs, approximate="tanh")
+    with lean_layers(model):
+        model.eval().train()
+        assert mlp.act(inputs).equal(lean)
+    assert not mlp.act(inputs).equal(lean)

@@ -26,17 +26,23 @@ _SCORES_AT_ONCE = 1 << 19
 @contextmanager
 def lean_layers(model: torch.nn.Module) -> Iterator[None]:
     """The block must span both passes, since gradient checkpointing runs the layers again."""
-    gelus = [module for module in model.modules() if type(module) in _SPELLED_OUT_GELUS]
+    # Whole modules are replaced: transformers resets a module's `forward` at each change of mode.
+    gelus = [
+        (parent, name, child)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if type(child) in _SPELLED_OUT_GELUS
+    ]
     stock = functional.scaled_dot_product_attention
     try:
-        for module in gelus:
-            vars(module)["forward"] = functools.partial(functional.gelu, approximate="tanh")
+        for parent, name, child in gelus:
+            setattr(parent, name, torch.nn.GELU("tanh").train(child.training))
         functional.scaled_dot_product_attention = functools.partial(_attention, stock)
         yield
     finally:
         functional.scaled_dot_product_attention = stock
-        for module in gelus:
-            vars(module).pop("forward", None)
+        for parent, name, child in gelus:
+            setattr(parent, name, child.train(parent.training))
 
 
 def _attention(

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "overspill/format.h"
@@ -83,7 +85,12 @@ struct Node : Extent, std::enable_shared_from_this<Node> {
   size_t writers = 0;               // leases that may be changing the frame
   size_t coming_writers = 0;        // callers that wait for such a lease
   bool orphaned = false;            // the Tensor handle is gone
-  bool borrowed = false;    // has a source, and no write is expected, so needs no disk space
+  bool borrowed = false;  // has a source, and no write is expected, so needs no disk space
+  // Of a read of a borrowed tensor. That loses nothing, so it fails only the tensor's next user.
+  std::exception_ptr source_failure;
+  void throw_source_failure() {
+    if (source_failure) std::rethrow_exception(std::exchange(source_failure, nullptr));
+  }
   bool prefetched = false;  // by Engine::prefetch, and not used since
   bool requested = false;   // read-ahead has asked for every chunk
 

@@ -279,7 +279,10 @@ void Pager::fill(Lock& lock, std::span<const Operand> operands) {
     }
   }
   core_.read_ahead.advance();
-  for (; !complete; complete = request()) core_.workers.wait(lock);
+  for (; !complete; complete = request()) {
+    core_.workers.wait(lock);
+    for (const Operand& operand : operands) operand.node->throw_source_failure();
+  }
 }
 
 }  // namespace overspill

@@ -20,7 +20,7 @@ void ReadAhead::advance() {
 
 // Returns false if there is no room.
 bool ReadAhead::fetch(Node& node, const Use& use) {
-  if (node.requested && node.placed()) return true;
+  if ((node.requested && node.placed()) || node.source_failure) return true;
   if (node.role == Role::kGradient && node.generation == 0) return true;  // not written yet
 
   // An update reads every chunk anyway, and an unfinished gradient is about to be added to.

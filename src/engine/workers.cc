@@ -119,6 +119,7 @@ void Workers::reach_all(Lock& lock, const NodeRef& node, Goal goal) {
     if (chunks.empty()) return;
     request(node, chunks, goal, Priority::kAwaited);
     wait(lock);
+    node->throw_source_failure();
   }
 }
 
@@ -262,8 +263,12 @@ void Workers::run(const Task& task, BlockIo& io, Lock& lock) {
   });
   if (batch.empty() || node->abandoned()) return;
   if (task.goal == Goal::kStored) ChunkJob(core_, io, lock).store(node, batch);
-  if (task.goal == Goal::kCurrent) {
+  if (task.goal != Goal::kCurrent) return;
+  try {
     ChunkJob(core_, io, lock).load(node, batch, task.priority == Priority::kReadAhead);
+  } catch (const StorageError&) {
+    if (!node->borrowed) throw;
+    node->source_failure = std::current_exception();
   }
 }
 

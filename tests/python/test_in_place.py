@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 
+import peft
 import pytest
 import ranks_support
 import support
@@ -114,6 +115,25 @@ def test_a_file_that_changes_is_named(harm, was_read, tmp_path):
     harm(base / "model.safetensors")
     with pytest.raises(overspill.StorageError, match=r"base0/model\.safetensors has been changed"):
         language_loss(model, 0)
+
+
+def test_adapters_outlive_a_change_of_the_base(tmp_path):
+    base = saved(tmp_path)
+    model = with_adapters(overspill.from_pretrained(base, config(tmp_path)))
+    train(model, overspill.AdamW(model.parameters()))
+    trained = {name: x.clone() for name, x in model.named_parameters() if x.requires_grad}
+    with torch.no_grad():
+        loss = language_loss(model, 0)
+    whole = (base / "model.safetensors").read_bytes()
+    _cut_short(base / "model.safetensors")
+    with pytest.raises(overspill.StorageError, match="has been changed"):
+        language_loss(model, 0)
+    model.save_pretrained(tmp_path / "rescued")
+    overspill.save_checkpoint(tmp_path / "run", model, exclude_frozen_parameters=True)
+    assert_identical({name: model.get_parameter(name).clone() for name in trained}, trained)
+    (base / "model.safetensors").write_bytes(whole)
+    reloaded = peft.PeftModel.from_pretrained(stock(base), tmp_path / "rescued")
+    torch.testing.assert_close(language_loss(reloaded, 0), loss)
 
 
 @pytest.mark.parametrize("action", ["delete", "save over", "touch"])

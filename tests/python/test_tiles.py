@@ -250,7 +250,7 @@ def test_a_row_outside_the_table_is_refused(row, tmp_path):
 def test_an_operator_that_needs_it_whole_names_the_budget(tmp_path):
     with small_tiles(1 << 20, 1 << 19):
         _, paged = matrix(tmp_path, 2048, 1024)
-        for use in (lambda: paged.sum(), lambda: paged[5].sum().backward()):
+        for use in (lambda: paged.sort(), lambda: paged[5].sum().backward()):
             with pytest.raises(overspill.ConfigError, match=r"whole\. .*at least \d+MiB"):
                 use()
         (torch.ones(1, 1024) @ paged.t()).sum().backward()
@@ -300,3 +300,39 @@ def test_an_embedding_of_no_tokens_has_a_gradient_of_zeros(tmp_path):
     for weight in (plain, paged):
         torch.nn.functional.embedding(torch.zeros(0, 3, dtype=torch.long), weight).sum().backward()
     assert_identical(paged.grad.clone(), plain.grad)
+
+
+READS = {
+    "sum": lambda w: w.sum(),
+    "rows": lambda w: w[3:-2].mean(0, keepdim=True),
+    "columns": lambda w: w.t().sum(-2, dtype=torch.float64),
+    "mean": lambda w: w.mean(),
+    "centred": lambda w: w - torch.arange(64),
+    "compared": lambda w: torch.tensor(0.5) < w.t(),
+    "with itself": lambda w: w[1:] * w[:-1],
+    "added to": lambda w: torch.ones(w.shape).add_(w, alpha=2),
+    "out": lambda w: torch.neg(w, out=torch.empty_like(w)),
+    "rows replaced": lambda w: w.index_copy(0, torch.tensor([7]), torch.ones(1, 64, dtype=w.dtype)),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sums_and_element_wise_reads_need_no_room(name, dtype, tmp_path, monkeypatch):
+    plain, paged = (each.detach() for each in matrix(tmp_path, 2000, 64, dtype=dtype))
+    monkeypatch.setattr(type(storage_of(paged).runtime), "expect", None)
+    tolerance = {"rtol": 1e-4, "atol": 1e-5} if dtype is torch.float32 else {}
+    torch.testing.assert_close(READS[name](paged), READS[name](plain), **tolerance)
+    assert_identical(paged.clone(), plain)
+
+
+def test_a_tiled_embedding_is_resized_in_a_budget_that_it_does_not_fit(tmp_path):
+    with small_tiles(1 << 20, 1 << 19):
+        plain = tiny("llama", vocab_size=40_000, tie_word_embeddings=True)
+        paged = overspill.spill(copy.deepcopy(plain), config(tmp_path, memory="12MiB"))
+        for model in (plain, paged):
+            torch.manual_seed(0)
+            model.resize_token_embeddings(40_008)
+            language_loss(model, 0).backward()
+    assert_same_weights(paged, plain, **CLOSE)
+    torch.testing.assert_close(gradients(paged), gradients(plain))

@@ -22,6 +22,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Execute = Callable[..., Any]
 
+_SUMS = {aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim}
 _COMPOSITE = {aten.linear, aten.matmul}  # which inference mode hands over whole
 
 
@@ -133,7 +134,62 @@ def _reading(execute: Execute, op: Any, args: Args, kwargs: Kwargs) -> Any:
             execute(op, (PagedTensor.over(tile, view), part_of(other, index)), {})
             for index, tile, view in storage_of(tiled).split(View.of(tiled))
         )
+    elif op in _SUMS and first.is_floating_point() and set(kwargs) <= {"dtype"}:
+        return _sum(execute, op, *args, **kwargs)
+    elif op is aten.index_copy.default and is_tiled(first):
+        return _call_with(execute, aten.index_copy_.default, (first.to_plain(), *args[1:]), {}, {})
+    elif torch.Tag.pointwise in op.tags and len(torch_internals.schema_of(op).returns) == 1:
+        return _pointwise(execute, op, args, kwargs)
     return NotImplemented
+
+
+def _sum(
+    execute: Execute,
+    op: Any,
+    tensor: PagedTensor,
+    dims: list[int] | None = None,
+    keeps_dims: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    if not all(-tensor.dim() <= each < tensor.dim() for each in dims or ()) or (
+        dtype is not None and not dtype.is_floating_point
+    ):
+        return NotImplemented
+    dims = [each % tensor.dim() for each in dims or range(tensor.dim())]
+    wide = torch.promote_types(
+        torch.promote_types(tensor.dtype, torch.float32), dtype or torch.half
+    )
+    shape = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
+    total = torch.zeros(shape, dtype=wide, device=tensor.device)
+    for index, tile, view in storage_of(tensor).split(View.of(tensor)):
+        tiled_products.take_turn(tile)
+        place = tuple(slice(None) if dim in dims else each for dim, each in enumerate(index))
+        operands = (PagedTensor.over(tile, view), dims, True)
+        total[place] += execute(aten.sum.dim_IntList, operands, {"dtype": wide})
+    if op.overloadpacket is aten.mean:
+        total /= tensor.numel() // total.numel()
+    return (total if keeps_dims else total.squeeze(dims)).to(dtype or tensor.dtype, copy=True)
+
+
+def _pointwise(execute: Execute, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The result is an ordinary tensor, as it is for a weight that has no tiles."""
+    operands = [each for each in tensors_in(args, kwargs) if each.dim() > 0]
+    lead, result = max(filter(is_tiled, operands), key=torch.numel), None
+    try:
+        expanded = [_expanded(each, lead.shape) for each in operands]
+    except RuntimeError:  # the result is larger than the weight, or the shapes do not fit
+        return NotImplemented
+    for index, tile, view in storage_of(lead).split(View.of(lead)):
+        tiled_products.take_turn(tile)
+        parts = {id(x): part_of(wide, index) for x, wide in zip(operands, expanded, strict=True)}
+        parts[id(lead)] = PagedTensor.over(tile, view)
+        values = _call_with(execute, op, args, kwargs, parts)
+        if any(values is each for each in operands):  # written in place
+            result = values
+        else:
+            result = values.new_empty(lead.shape) if result is None else result
+            result[index] = values
+    return result
 
 
 def _on_copies(
@@ -141,7 +197,7 @@ def _on_copies(
 ) -> Any:
     tiled = {id(each): each for each in tensors_in(args, kwargs) if is_tiled(each)}
     for tensor in tiled.values():
-        require_room(storage_of(tensor), tensor.nbytes, str(op))
+        require_room(storage_of(tensor), tensor.nbytes, f"{op}, on a {tuple(tensor.shape)} weight,")
         tiled_products.take_turn(storage_of(tensor))
     copies = {key: tensor.to_plain() for key, tensor in tiled.items()}
     result = _call_with(execute, op, args, kwargs, copies)

@@ -185,3 +185,9 @@ def test_the_command_times_this_machine_and_leaves_no_file(tmp_path):
 
     result = subprocess.run([*command, "--lora", "0", "--json"], capture_output=True, text=True)
     assert result.returncode == 2 and "--lora" in json.loads(result.stdout)["error"]
+
+
+def test_the_files_of_a_quantized_job_hold_only_its_adapters(large):
+    planned = plan(large, "--lora", 16, "--quantize", "nf4", "--memory", "8GiB", *UNTIMED)
+    assert planned["saved_bytes"] <= 4 * planned["trained_parameters"]
+    assert planned["checkpoint_bytes"] <= 12 * planned["trained_parameters"]

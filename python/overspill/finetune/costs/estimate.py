@@ -74,8 +74,7 @@ def check(options: Options, config: Config, skeleton: Any, work: Work) -> Estima
     seconds, step_seconds = times or (None, None)
     saves = _count_saves(options, steps, seconds or 0)
     subject, job = plan.subject, plan.job
-    saved_weights = subject.trained_bytes if options.lora else subject.weight_bytes
-    checkpoint_bytes = saved_weights + subject.optimizer_bytes
+    checkpoint_bytes = subject.checkpoint_bytes(has_adapters=bool(options.lora))
     estimate = Estimate(
         seconds=seconds,
         step_seconds=step_seconds,

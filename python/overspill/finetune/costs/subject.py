@@ -53,6 +53,10 @@ class Subject:
         self.saved_bytes = self.trained_bytes if self.is_packed else self.weight_bytes  # at the end
         self.optimizer_bytes = sum(kinds[id(p)].size_bytes(p.numel(), p.dtype) for p in trained)
 
+    def checkpoint_bytes(self, *, has_adapters: bool) -> int:
+        """A checkpoint of adapters leaves the base out."""
+        return (self.trained_bytes if has_adapters else self.weight_bytes) + self.optimizer_bytes
+
     def choose_order(self, job: _native.PlannedJob, batches: Batches) -> None:
         """Sets the job's order of micro-batches, as `accumulate` would choose it."""
         count = min(job.accumulation, _native.MOST_INTERLEAVED)

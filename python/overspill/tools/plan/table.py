@@ -39,7 +39,7 @@ def _rows(plan: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     yield "Activations", size("activation"), remark
     remark = "more, in a script of your own; finetune does without them"
     yield "Whole logits", size("whole_logits"), remark
-    remark = f"a checkpoint takes {size('checkpoint')} more, the saved model {size('weight')}"
+    remark = f"a checkpoint takes {size('checkpoint')} more, the saved model {size('saved')}"
     yield "Disk space", size("disk"), remark
     if plan["in_place_bytes"]:
         yield "Read in place", size("in_place"), "from the model's own files, with no copy"

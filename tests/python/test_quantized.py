@@ -162,7 +162,10 @@ def _twins(name, folder, dtype):
     else:
         packed = base_support.save_mxfp4(base_support.gpt_oss(), folder / "packed")
         settings = transformers.Mxfp4Config(dequantize=True)
-    return packed, Auto.from_pretrained(packed, quantization_config=settings, dtype=dtype)
+    plain = Auto.from_pretrained(packed, quantization_config=settings, dtype=dtype)
+    for name, each in plain.named_parameters():  # older releases decode MXFP4 only to bf16
+        each.data = each.data.to(dtype) if "experts" in name else each.data
+    return packed, plain
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp4"])
@@ -184,8 +187,11 @@ def test_block_formats_stay_packed_and_give_stock_gradients(name, dtype, tile_by
     assert all(tile.origin is not None for each in storages for tile in each.tiles)
 
 
-def test_fp8_blocks_may_be_cut_short(tmp_path):
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_fp8_blocks_may_be_cut_short(is_in_place, tmp_path, monkeypatch):
     """As in DeepSeek-V3, which stock transformers cannot decode."""
+    if not is_in_place:
+        monkeypatch.setattr("overspill.core.model.in_place.TensorFile.tensor", lambda *_: None)
     build = functools.partial(base_support.deepseek, kv_lora_rank=24, intermediate_size=72)
     packed = base_support.save_fp8(build(), tmp_path / "packed", block=32)
     twin = base_support.save_fp8(build(), tmp_path / "twin", block=32, decoded=True)
@@ -304,3 +310,16 @@ def test_finetune_adapts_the_experts_of_a_packed_model(name, tmp_path):
     for flags, cure in (("", "Add --lora"), ("--lora 2 --quantize nf4", "Leave out --quantize")):
         with pytest.raises(overspill.ConfigError, match=cure):
             job.run(f"--overwrite {flags}")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_checkpoint_of_adapters_fits_its_base_whether_quantized_or_not(order, base, tmp_path):
+    first, second = (
+        with_adapters(overspill.from_pretrained(base, config(tmp_path), **options))
+        for options in [{}, {"quantization_config": bnb_config("nf4 twice")}][::order]
+    )
+    train(first, overspill.AdamW(first.parameters()))
+    overspill.save_checkpoint(tmp_path / "run", first, exclude_frozen_parameters=True)
+    overspill.load_checkpoint(tmp_path / "run", second)
+    trained = [[x.clone() for x in m.parameters() if x.requires_grad] for m in (first, second)]
+    assert_identical(*trained)

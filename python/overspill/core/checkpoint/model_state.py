@@ -152,6 +152,7 @@ class Restorer:
                 if run.names.get(id(value), name) not in self.sources
                 and name not in self._values
                 and aliases.get(name, name) not in excluded
+                and owner_of_scales(name) not in excluded
             ]
             unexpected = sorted((stored - set(self.sources.values())) | values.keys())
             unexpected = [name for name in unexpected if name not in self._values]

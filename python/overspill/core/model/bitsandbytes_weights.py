@@ -13,7 +13,7 @@ from transformers.integrations import bitsandbytes as stock
 from transformers.pytorch_utils import Conv1D
 
 from overspill import _native
-from overspill.core.model import four_bit, in_place
+from overspill.core.model import four_bit, in_place, loading_checks
 from overspill.core.paging import PagedTensor, View, patching, storage_of, tiles
 from overspill.core.paging.tensor import become_paged
 from overspill.core.ranks.job import current_job
@@ -37,7 +37,7 @@ def take_over(quantizer: Any) -> None:
     patching.install(_PATCHES)
     kinds = (_Quantize4, _Load4) if settings.load_in_4bit else (_Quantize8, _Load8)
     quantizer.get_quantize_ops = functools.partial(kinds[0], quantizer)
-    quantizer.get_load_operations = functools.partial(dict, deserialize=kinds[1])
+    loading_checks.load_with(quantizer, "deserialize", kinds[1])
 
 
 class _Quantized(PagedTensor):

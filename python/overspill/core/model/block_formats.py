@@ -13,26 +13,33 @@ from transformers.integrations.mxfp4 import Mxfp4Dequantize
 
 from overspill.core.cache.file_runs import part_of
 from overspill.core.model import decoding
-from overspill.core.model.loading_checks import require
+from overspill.core.model.loading_checks import load_with, require
 from overspill.core.paging import file_values, storage_of, tiling
 from overspill.core.paging.file_values import Segment
 
 Tensor = torch.Tensor
+_E4M3 = torch.float8_e4m3fn
 
 
 def take_over(quantizer: Any) -> None:
     require(Fp8Dequantize, "_dequantize_one")
     kind = _Fp8 if quantizer.quantization_config.quant_method == "fp8" else _Mxfp4
-    quantizer.get_load_operations = functools.partial(dict, dequantize=kind)
+    load_with(quantizer, "dequantize", kind)
 
 
 class _Fp8(Fp8Dequantize):
     def _dequantize_one(
         self, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None
     ) -> Tensor:
+        quantized = file_values.before_cast(quantized, _E4M3)  # as older releases have made it
         block = self._block_of(quantized, scales)
+        if not (block and quantized.dtype in (_E4M3, output_dtype)):
+            return super()._dequantize_one(quantized, scales, output_dtype)
         is_packed = all(file_values.runs_of(each) for each in (quantized, scales))
-        if not (block and is_packed and output_dtype and quantized.dtype is torch.float8_e4m3fn):
+        if not (is_packed and output_dtype and quantized.dtype is _E4M3):
+            # transformers would take the blocks to be even, which is wrong if they are cut short.
+            scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+            scales = scales[..., : quantized.shape[-2], : quantized.shape[-1]].contiguous()
             return super()._dequantize_one(quantized, scales, output_dtype)
         segments = list(_fp8_segments(quantized, scales, block, output_dtype))
         return _unread(quantized, segments, quantized.shape, output_dtype)

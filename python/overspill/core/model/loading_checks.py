@@ -34,6 +34,24 @@ def require(owner: Any, name: str) -> Any:
     return vars(owner)[name]
 
 
+def load_with(quantizer: Any, role: str, kind: type) -> None:
+    """Has a quantizer read its files with `kind`, in the place of that class's base."""
+    if hasattr(quantizer, "get_load_operations"):
+        quantizer.get_load_operations = lambda: {role: kind}
+        return
+
+    def replacing(method: Callable[..., Any], *args: Any) -> Any:
+        converters = method(*args)
+        for operation in (x for each in converters for x in getattr(each, "operations", ())):
+            if type(operation) is kind.__base__:
+                operation.__class__ = kind
+        return converters
+
+    for name in ("get_weight_conversions", "update_weight_conversions"):
+        if hasattr(quantizer, name):
+            setattr(quantizer, name, functools.partial(replacing, getattr(quantizer, name)))
+
+
 def is_loaded(parameter: torch.Tensor) -> bool:
     """Whether transformers has read the parameter from a model's files."""
     return getattr(parameter, "_is_hf_initialized", False)

@@ -12,6 +12,7 @@ from overspill.base import extras
 
 BITSANDBYTES = "bitsandbytes"
 _DECODED = ("fp8", "mxfp4")
+_LEAST_FOR_DECODED = (5, 17)
 
 
 def method_of(settings: Any) -> str | None:
@@ -38,11 +39,20 @@ def require_readable(method: str | None, *, is_saved_so: bool = True) -> None:
             f"Overspill reads models that were saved in {method}, but cannot quantize to it. "
             "Use BitsAndBytesConfig, or no quantization_config."
         )
+    if method in _DECODED and _release_of_transformers() < _LEAST_FOR_DECODED:
+        raise _native.ConfigError(
+            f"A model in {method} needs a newer transformers. Run `pip install "
+            f"'transformers>={'.'.join(map(str, _LEAST_FOR_DECODED))}'`."
+        )
     if method not in (None, BITSANDBYTES, *_DECODED):
         raise _native.ConfigError(
             f"Overspill cannot read weights in the {method} format. It reads NF4 and int8 from "
             "bitsandbytes, block FP8 and MXFP4. Use the model that this one was made from."
         )
+
+
+def _release_of_transformers() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("transformers").__version__.split(".")[:2]))
 
 
 def keeping_packed(get_quantizer: Callable[..., Any]) -> Callable[..., Any]:

@@ -106,6 +106,15 @@ def runs_of(tensor: Any) -> list[FileRun] | None:
     return runs_in(segments)
 
 
+def before_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor as the files have it, if that is in `dtype`. Otherwise the tensor itself."""
+    segments = segments_of(tensor)
+    if segments is None or any(each.decode or each.dtype != dtype for each in segments):
+        return tensor
+    assert isinstance(tensor, PagedTensor)
+    return unread(storage_of(tensor).runtime, segments, tensor.shape, dtype)
+
+
 def runs_in(segments: Iterable[Segment]) -> list[FileRun]:
     return [run for each in segments for run in each.runs]
 

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "cli/flags.h"
+#include "dlio/presets.h"
 #include "dlio/report.h"
 #include "overspill/io_bench.h"
 
@@ -104,15 +105,17 @@ void add_bench_checkpoint(CLI::App& bench) {
   command->footer("For several machines: mpirun -np N overspill bench checkpoint WORKLOAD ...");
   const auto flags = std::make_shared<ReplayFlags>();
   dlio::Options& options = flags->options;
-  command->add_option("workload", flags->workload, "A DLIO workload, in either key layout")
-      ->type_name("FILE")
+  command
+      ->add_option("workload", flags->workload,
+                   "A DLIO workload in either key layout, or MLPerf's " + dlio::preset_names())
+      ->type_name("FILE|NAME")
       ->required();
   command
       ->add_option("overrides", options.overrides,
                    "Such as model.num_layers=4, or ++workload.model.layer_parameters=[1024,4096]")
       ->type_name("KEY=VALUE");
   add_count(*command, "--ranks", options.ranks,
-            "Processes on this machine (default: tensor times pipeline parallelism)");
+            "Processes on this machine (default: MLPerf's, or tensor times pipeline parallelism)");
   command->add_flag("--dry-run", options.dry_run, "Print who writes what, and write nothing");
   command
       ->add_option_function<std::string>(

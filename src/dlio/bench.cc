@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "dlio/folder.h"
+#include "dlio/presets.h"
 #include "dlio/replay.h"
 #include "dlio/report.h"
 #include "overspill/error.h"
@@ -28,9 +29,23 @@ void check_options(const Options& options) {
   if (options.folder && options.folder->empty()) throw ConfigError("--path is empty. Give one.");
 }
 
+// As in MLPerf's own program, fewer ranks than the whole job's replay their part of it.
+void fit_to_preset(Workload& workload, uint64_t ranks, uint64_t whole_ranks) {
+  if (ranks >= whole_ranks || workload.subset_replicas > 0) return;
+  workload.subset_replicas = divide_up(whole_ranks, workload.tensor * workload.pipeline);
+  workload.notes.push_back(
+      fmt::format("This is a subset run: the first {} of {} ranks.", ranks, whole_ranks));
+}
+
 Layout layout_for(const Options& options, std::optional<uint64_t> ranks, bool speaks) {
   check_options(options);
-  Workload workload = read_workload(read_document(options.workload), options.overrides);
+  const std::optional<Preset> preset = find_preset(options.workload);
+  Workload workload =
+      read_workload(preset ? preset->workload : read_document(options.workload), options.overrides);
+  if (preset) {
+    ranks = ranks.value_or(preset->ranks);
+    fit_to_preset(workload, *ranks, preset->ranks);
+  }
   workload.folder = options.folder.value_or(workload.folder);
   workload.fsync = options.fsync.value_or(workload.fsync);
   if (!options.dry_run && workload.writes == 0 && workload.reads == 0) {

@@ -17,9 +17,9 @@ namespace overspill::dlio {
 
 // What the command line adds to a workload.
 struct Options {
-  std::filesystem::path workload;
+  std::filesystem::path workload;  // a file, or a name of presets.h
   std::vector<std::string> overrides;
-  std::optional<uint64_t> ranks;  // by default mpirun's, else one replica's
+  std::optional<uint64_t> ranks;  // by default mpirun's, else a preset's, else one replica's
   std::optional<std::filesystem::path> folder;
   std::optional<bool> fsync;
   bool dry_run = false;

@@ -184,7 +184,7 @@ void read_folder(const WorkloadKeys& keys, Workload& workload) {
     folder.expected("the plain path of a folder, not a URL or an interpolation");
   }
   workload.folder = text;
-  (void)keys["storage.storage_type"].choice({"local_fs", "parallel_fs"});
+  (void)keys["storage.storage_type"].choice({"local_fs", "parallel_fs", "direct_fs"});
 }
 
 // A key is listed only if it asks for something that does not happen.

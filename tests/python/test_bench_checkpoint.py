@@ -361,3 +361,38 @@ def test_without_a_usable_mpi_no_rank_runs_alone(variables, status, message):
 def test_mpi_is_not_loaded_without_mpirun():
     result = run(LD_DEBUG="libs")
     assert result.returncode == 0 and "libc.so" in result.stderr and "libmpi" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "gib"),
+    [
+        ("llama3-8b", 8, 105),
+        ("llama3-70b", 64, 911),
+        ("LLAMA3_405B", 512, 5292),
+        ("llama3-1t", 1024, 15427),
+    ],
+)
+def test_mlperfs_workloads_by_name(name, ranks, gib):
+    whole = report("--dry-run", workload=name)
+    assert (whole["ranks"], whole["subset"], whole["fsync"]) == (ranks, False, True)
+    assert (whole["checkpoints_written"], whole["checkpoints_read"]) == (10, 10)
+    assert whole["metric"]["checkpoint_size_GB"] == pytest.approx(gib, abs=1)
+    part = report("--dry-run", "--ranks", 4, workload=name)
+    assert part["subset"] and part["data_parallelism"] == whole["data_parallelism"]
+    for key in ("model_bytes", "optimizer_bytes"):
+        assert part["groups"][0][key] == whole["groups"][0][key]
+
+
+def test_a_subset_of_a_named_workload_runs_with_direct_fs():
+    sizes = [f"model.transformer.{x}=128" for x in ("vocab_size", "hidden_size", "ffn_hidden_size")]
+    settings = ["checkpoint.time_between_checkpoints=0", "storage.storage_type=direct_fs"]
+    done = report(*sizes, *settings, "model.num_layers=2", "--ranks", 2, workload="llama3-70b")
+    assert done["subset"] and done["metric"]["load_checkpoint_io_mean_GB_per_second"] > 0
+    assert left_behind() == []
+
+
+def test_a_file_wins_over_a_name_and_an_unknown_name_lists_them():
+    Path("w.yaml").rename("llama3-8b")
+    assert report("--dry-run", workload="llama3-8b")["ranks"] == 2
+    refused = run("--dry-run", workload="llama3-13b")
+    assert refused.returncode == 2 and "llama3-405b" in refused.stderr

@@ -24,6 +24,9 @@ __all__ = [
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
+# `overspill run` gives its flags to the command in this, as keys that replace those of any config.
+RUN_CONFIG_VARIABLE = "OVERSPILL_RUN_CONFIG"
+
 # Above the parser's own limit on nesting: this one only stops a dict that contains itself.
 _MAX_DEPTH = 64
 
@@ -74,6 +77,8 @@ def load_config(
             f"The config is of type {type(source).__name__}. "
             "Give a dict, or the path of a JSON or YAML file."
         )
+    if not isinstance(source, Config) and (text := os.environ.get(RUN_CONFIG_VARIABLE)):
+        config = _native.with_overrides(config, text)
     if overrides:
         config = _native.with_overrides(config, _to_json(overrides, "overrides"))
 

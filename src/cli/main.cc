@@ -30,6 +30,7 @@ constexpr std::array kPythonCommands{
     PythonCommand{"finetune", "Fine-tune a Hugging Face model on a text or JSONL file"},
     PythonCommand{"plan", "Work out the RAM, disk, step time and drive wear of a run"},
     PythonCommand{"launch", "Start a script on several GPUs or hosts, with DeepSpeed's flags"},
+    PythonCommand{"run", "Run a program that was written for DeepSpeed, unchanged"},
 };
 
 // Returns only if `name` is built into this program. Any other subcommand gets its arguments

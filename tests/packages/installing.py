@@ -39,6 +39,10 @@ def run(*command, fails=False, **options):
     return result
 
 
+def same_torch():
+    return f"torch=={metadata.version('torch').partition('+')[0]}"
+
+
 def make_job(folder):
     """A Llama with 16 MiB of training state, and a text for it."""
     text = "the cat sat on the mat and the dog sat on the cat"
@@ -93,9 +97,9 @@ class Environment:
         run(*pip, "install", "--no-compile", *arguments, cwd=self.folder)
         return self
 
-    def run(self, *command, **options):
+    def run(self, *command, variables=None, **options):
         hidden = {"PYTHONPATH", "LD_LIBRARY_PATH"}
-        variables = {name: value for name, value in os.environ.items() if name not in hidden}
+        variables = {k: v for k, v in os.environ.items() if k not in hidden} | (variables or {})
         variables |= {"PATH": str(self.bin), "OVERSPILL_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
         return run(*command, cwd=self.folder, env=variables, **options)
 

@@ -5,10 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
-from installing import PROJECT, ROOT, Environment, rehearse, run
+from installing import PROJECT, ROOT, Environment, rehearse, run, same_torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
@@ -57,10 +56,6 @@ def stable_wheel(tmp_path_factory):
     return wheel
 
 
-def same_torch():
-    return f"torch=={metadata.version('torch').partition('+')[0]}"
-
-
 def find_python(version):
     """pyenv's stand-in on PATH fails unless that version is the chosen one."""
     name = f"python{version}"
@@ -73,7 +68,9 @@ def find_python(version):
 def lowest_releases():
     optional = [line for extra in EXTRAS for line in PROJECT["optional-dependencies"][extra]]
     requirements = map(Requirement, [*PROJECT["dependencies"], *optional])
-    return {r.name: s.version for r in requirements for s in r.specifier if s.operator == ">="}
+    lowest = {r.name: s.version for r in requirements for s in r.specifier if s.operator == ">="}
+    # Older trainers of TRL's fail on transformers 5. LLaMA-Factory mends them, and is tested apart.
+    return lowest | {"trl": "0.29.1"}
 
 
 def newest_torch():

@@ -11,11 +11,18 @@ import tokenizers
 import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
+from packaging.version import Version
 
 import overspill.hf
 
 SHARED = Path(__file__).parents[3] / "shared"
 LOGGED = ("loss", "grad_norm", "learning_rate")
+
+
+counts_shifted_labels = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.17"),
+    reason="the expected losses are of a Trainer that leaves a row's first label out of its count",
+)
 
 
 def shared_file(name):

@@ -6,6 +6,7 @@ import runpy
 import shutil
 from pathlib import Path
 
+import hf_support
 import peft
 import pytest
 import support
@@ -59,6 +60,7 @@ def test_it_resumes_from_the_stock_trainers_checkpoint(tmp_path):
     assert_close_weights(ours.model, stock.model)
 
 
+@hf_support.counts_shifted_labels
 def test_it_resumes_from_a_checkpoint_of_the_trainer_on_deepspeed(tmp_path, monkeypatch):
     recorded = Path(__file__).parents[1] / "data/deepspeed-trainer"
     make = runpy.run_path(str(recorded / "make.py"))["trainer"]

@@ -9,6 +9,7 @@ import sys
 import warnings
 
 import accelerate
+import hf_support
 import pytest
 import support
 import torch
@@ -170,6 +171,7 @@ CONSTANT = {
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@hf_support.counts_shifted_labels
 def test_16_bits_mean_weights_over_masters(tmp_path, name, dtype):
     config = {"fp16": {"enabled": "auto", "initial_scale_power": 8}}
     keywords = {"train_dataset": rows(1) * 8}

@@ -131,7 +131,7 @@ def test_trainers_that_generate_interleave(kind, options, order, tmp_path):
     def run(config, trainer, **own):
         hf_support.reset_accelerate()
         own |= {"num_generations": 2, "max_completion_length": 4, "bf16": False, **options}
-        args = config(**hf_support.options(tmp_path / config.__name__, **SMALL_BATCHES, **own))
+        args = config(**hf_support.options(tmp_path / config.__module__, **SMALL_BATCHES, **own))
         made = trainer(
             str(tmp_path / "base"),
             reward_funcs=reward,
@@ -143,8 +143,8 @@ def test_trainers_that_generate_interleave(kind, options, order, tmp_path):
 
     stock, expected = run(config, trainer, use_cpu=True)
     ours, log = run(
-        type("Config", (hf.TrainingArgumentsMixin, config), {}),
-        type("Trainer", (hf.TrainerMixin, trainer), {}),
+        getattr(hf, config.__name__),
+        getattr(hf, trainer.__name__),
         deepspeed=hf_support.on_disk(tmp_path),
     )
     assert_same_log(log, expected, rtol=1e-3)

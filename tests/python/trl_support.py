@@ -8,6 +8,7 @@ import hf_support
 import peft
 import pytest
 import support
+import transformers
 import trl
 
 from overspill import hf
@@ -34,6 +35,7 @@ def trainer(library, kind, folder, model, keywords=None, **changes):
     args = getattr(library, f"{kind}Config")(
         **hf_support.options(folder / library.__name__, **changes)
     )
+    transformers.set_seed(0)  # older releases make the adapters before they seed
     make = getattr(library, f"{kind}Trainer")
     return make(model, args=args, **{**inputs(kind), **(keywords or {})})
 

@@ -7,17 +7,19 @@ Each name is imported on first use, since some need TRL and all are slow to impo
 """
 
 import importlib
+import importlib.util
 from typing import Any
 
 from overspill.base import extras
 
+_TRL_METHODS = ("SFT", "DPO", "GRPO", "KTO", "RLOO", "Reward", "Distillation")
 _HOMES = {
     **dict.fromkeys(("Trainer", "Seq2SeqTrainer", "TrainerMixin"), "overspill.hf.trainer"),
     **dict.fromkeys(
         ("TrainingArguments", "Seq2SeqTrainingArguments", "TrainingArgumentsMixin"),
         "overspill.hf.arguments",
     ),
-    **dict.fromkeys(("SFTTrainer", "SFTConfig", "DPOTrainer", "DPOConfig"), "overspill.hf.trl"),
+    **{x + kind: "overspill.hf.trl" for x in _TRL_METHODS for kind in ("Trainer", "Config")},
     "Accelerator": "overspill.hf.accelerator",
     "HfDeepSpeedConfig": "overspill.hf.loaders",
     # Accelerate's own. They need no DeepSpeed, but without it `accelerate.utils` hides the dummies.
@@ -34,6 +36,8 @@ def __getattr__(name: str) -> Any:
         for package in _NEEDS.get(_HOMES[name], ("accelerate",)):
             extras.require(package, f"{__name__}.{name}")
         return getattr(importlib.import_module(_HOMES[name]), name)
+    if name.endswith(("Trainer", "Config")) and importlib.util.find_spec("trl"):
+        return getattr(importlib.import_module("overspill.hf.trl"), name)
     if name.startswith("AutoModel"):
         return importlib.import_module("overspill.hf.loaders").streaming_auto_class(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,7 +6,8 @@ import datetime
 import json
 import os
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import transformers
 
@@ -16,34 +17,34 @@ from overspill.core.device import choose_device
 from overspill.hf import filling, loaders, settings
 
 
+def post_init(arguments: Any, stock_post_init: Callable[[], None]) -> None:
+    if isinstance(arguments.deepspeed, Config):  # loggers write the arguments out as JSON
+        arguments.deepspeed = json.loads(arguments.deepspeed.to_json())
+    elif isinstance(arguments.deepspeed, os.PathLike):
+        arguments.deepspeed = os.fsdecode(arguments.deepspeed)
+    plugin = settings.launchers_plugin()
+    source = arguments.deepspeed or (plugin.deepspeed_config if plugin else None)
+    config = load_config(source)
+    # Otherwise transformers refuses bf16 on a CPU, and takes each CPU rank for the only one.
+    arguments.use_cpu = arguments.use_cpu or choose_device(config.device).is_host
+    config = settings.on_cpu_if(arguments.use_cpu, config)
+    settings.start_process_group(config, datetime.timedelta(seconds=arguments.ddp_timeout))
+    with replaced(arguments, deepspeed=None):
+        stock_post_init()
+    if source is not None:
+        arguments.overspill_config = config
+        loaders.announce(arguments, filling.with_precision(config, arguments))
+
+
 class TrainingArgumentsMixin:
     """Goes before TrainingArguments, or one of TRL's configs, among a class's bases."""
 
-    if TYPE_CHECKING:  # at run time, HfArgumentParser would take these as the fields' types
-        deepspeed: Any
-        use_cpu: bool
-        ddp_timeout: float
     # `deepspeed`, parsed once. Not a dataclass field, so no argument parser asks for it.
     overspill_config: Config | None = None
     has_overspill_trainer = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.deepspeed, Config):  # loggers write the arguments out as JSON
-            self.deepspeed = json.loads(self.deepspeed.to_json())
-        elif isinstance(self.deepspeed, os.PathLike):
-            self.deepspeed = os.fsdecode(self.deepspeed)
-        plugin = settings.launchers_plugin()
-        source = self.deepspeed or (plugin.deepspeed_config if plugin else None)
-        config = load_config(source)
-        # Otherwise transformers refuses bf16 on a CPU, and takes each CPU rank for the only one.
-        self.use_cpu = self.use_cpu or choose_device(config.device).is_host
-        config = settings.on_cpu_if(self.use_cpu, config)
-        settings.start_process_group(config, datetime.timedelta(seconds=self.ddp_timeout))
-        with replaced(self, deepspeed=None):
-            super().__post_init__()  # type: ignore[misc]
-        if source is not None:
-            self.overspill_config = config
-            loaders.announce(self, filling.with_precision(config, self))
+        post_init(self, super().__post_init__)  # type: ignore[misc]
 
     @property
     def deepspeed_plugin(self) -> None:

@@ -33,20 +33,25 @@ class HfDeepSpeedConfig:
         announce(self, load_config(config_file_or_dict))
 
 
-def _streaming(load: Any) -> Any:
-    @functools.wraps(load)
-    def stream(*args: Any, **kwargs: Any) -> Any:
-        config = _current_config()
-        # Below stage 3 DeepSpeed leaves loading alone, so its scripts may load on one rank only.
-        is_below_stage_3 = config.written("zero_optimization.stage") and config.zero_stage < 3
-        if is_below_stage_3 and world_size() > 1:
-            return load(*args, **kwargs)
-        if config.precision and not (kwargs.get("dtype") or kwargs.get("torch_dtype")):
-            kwargs["dtype"] = DTYPES[config.precision]
-        with building(config, dtype=None):
-            return load(*args, **kwargs)
+def would_stream() -> bool:
+    """Below stage 3 DeepSpeed leaves loading alone, so its scripts may load on one rank only."""
+    config = _current_config()
+    is_below_stage_3 = config.written("zero_optimization.stage") and config.zero_stage < 3
+    return not (is_below_stage_3 and world_size() > 1)
 
-    return staticmethod(stream)
+
+def stream(load: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not would_stream():
+        return load(*args, **kwargs)
+    config = _current_config()
+    if config.precision and not (kwargs.get("dtype") or kwargs.get("torch_dtype")):
+        kwargs["dtype"] = DTYPES[config.precision]
+    with building(config, dtype=None):
+        return load(*args, **kwargs)
+
+
+def _streaming(load: Any) -> Any:
+    return staticmethod(functools.wraps(load)(functools.partial(stream, load)))
 
 
 @functools.cache

@@ -26,7 +26,6 @@ from overspill.core.optim.blocks import from_block
 from overspill.core.optim.schedule import ConfigScheduler
 from overspill.core.ranks import job
 from overspill.hf import filling, settings, trainer_reference
-from overspill.hf.arguments import TrainingArgumentsMixin
 from overspill.hf.monitoring import MonitorCallback
 from overspill.hf.preparing import PagingAccelerator
 from overspill.hf.trainer_checkpoints import CheckpointsMixin
@@ -163,7 +162,7 @@ class TrainerMixin(CheckpointsMixin):
 
 
 def _config_of(arguments: Any) -> Config | None:
-    if isinstance(arguments, TrainingArgumentsMixin):
+    if hasattr(arguments, "overspill_config"):
         return arguments.overspill_config
     if getattr(arguments, "deepspeed_plugin", None) is not None:
         raise _native.ConfigError(

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,8 @@ from overspill._native import Error
 _PR_SET_PDEATHSIG = 1
 
 
-def spawn(words: list[str], orphan_signal: int, **options: Any) -> subprocess.Popen[bytes]:
-    """The child gets `orphan_signal`, unless that is 0, when this process ends. The child has its
-    own session, so a terminal's signals reach only this process, which passes them on once.
-
-    Call this before starting any thread: Python runs between the fork and the exec."""
+def following_parent(orphan_signal: int) -> Callable[[], None]:
+    """A `preexec_fn`. The child gets `orphan_signal`, unless that is 0, when this process ends."""
     parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
 
     def follow_parent() -> None:
@@ -26,6 +24,15 @@ def spawn(words: list[str], orphan_signal: int, **options: Any) -> subprocess.Po
         if os.getppid() != parent:
             os._exit(1)
 
+    return follow_parent
+
+
+def spawn(words: list[str], orphan_signal: int, **options: Any) -> subprocess.Popen[bytes]:
+    """The child has its own session, so a terminal's signals reach only this process, which passes
+    them on once.
+
+    Call this before starting any thread: Python runs between the fork and the exec."""
+    follow_parent = following_parent(orphan_signal)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are lost
     try:
         return subprocess.Popen(words, start_new_session=True, preexec_fn=follow_parent, **options)

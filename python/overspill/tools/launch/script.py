@@ -12,7 +12,7 @@ def rank_command(options: Namespace, is_local: bool) -> list[str]:
     """Returns the words as torchrun's templates. A script for remote hosts need not exist here."""
     script, *arguments = options.script
     if count := _finetune_words(options):
-        program = _installed("overspill-finetune")
+        program = installed("overspill-finetune")
         if program is None:
             raise Error(
                 "overspill-finetune is neither beside this program nor on PATH. Install "
@@ -40,7 +40,7 @@ def templates(words: list[str]) -> list[str]:
     return [word.replace("$", "$$") for word in words]
 
 
-def _installed(name: str) -> str | None:
+def installed(name: str) -> str | None:
     """Looks beside this program first, so that a virtual environment need not be active."""
     beside = os.path.dirname(os.path.realpath(sys.argv[0]))
     found = shutil.which(name, path=os.pathsep.join([beside, *os.get_exec_path()]))
@@ -53,6 +53,6 @@ def _finetune_words(options: Namespace) -> int:
     if options.module:
         return 0
     if os.path.isfile(first):
-        ours = _installed("overspill")
+        ours = installed("overspill")
         return 2 if then == ["finetune"] and ours and os.path.samefile(first, ours) else 0
     return 2 if (first, then) == ("overspill", ["finetune"]) else int(first == "finetune")

@@ -17,7 +17,8 @@ class Source {
 
   // Fills `data` with the tensor's bytes from `offset_bytes` on. `data` is aligned to kIoAlignment,
   // with room for its size rounded up to that. Runs on several threads at once, each with an idle
-  // queue of its own. Throws StorageError, which sticks like any failed read.
+  // queue of its own. Throws StorageError. That fails only the tensor's next user, unless a write
+  // to the tensor is expected: then it sticks like any failed read.
   virtual void read(uint64_t offset_bytes, std::span<std::byte> data, IoQueue& queue) const = 0;
 };
 

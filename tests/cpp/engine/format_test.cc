@@ -129,11 +129,16 @@ TEST_P(Stored, UpdatesAndSnapshotsReadThroughTheSource) {
   EXPECT_EQ(snapshot_values(before), ramp(kOddCount, 0));
 }
 
-TEST(Sources, AFailedReadSticks) {
+TEST(Sources, AFailedReadSticksOnlyIfAnUpdateNeedsIt) {
   Rig rig(kTightBytes);
   const auto source = std::make_shared<RampSource>();
   source->broken = true;
   const TensorRef weight = rig->create_weight(DType::kFloat32, 10, source);
+  EXPECT_TRUE(fails_with<StorageError>([&] { rig.read(weight); }, {"the source is gone"}));
+  EXPECT_EQ(rig.read(rig.weight({1, 2})), (Floats{1, 2}));
+
+  rig->defer_update({.algorithm = "SGD", .lr = 1},
+                    {weight, nullptr, rig.weight(Floats(10, 1)), {}});
   EXPECT_TRUE(fails_with<StorageError>([&] { rig.read(weight); }, {"the source is gone"}));
   EXPECT_THROW(rig->throw_if_failed(), StorageError);
 }

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +18,7 @@ from support import assert_identical, mlp, tiny, train, weights
 
 import overspill
 from overspill.core.ranks import job
+from overspill.core.ranks.shards import Shards
 
 WIDTH = 256  # so that the stage holds only a few layers
 
@@ -140,6 +143,34 @@ def work_on_rank_0_alone(folder, others):
 def test_evaluating_editing_and_saving_on_rank_0_alone(others, tmp_path):
     result = on_ranks(3, work_on_rank_0_alone, tmp_path, others)[0]
     torch.testing.assert_close(result, work_on_rank_0_alone(None, others), rtol=1e-4, atol=1e-6)
+
+
+def serve_late_what_nobody_waits_for(folder):
+    """Rank 1's shard of so small a weight is empty, so rank 0's fetch does not wait for it."""
+    may_serve, served, serve = threading.Event(), threading.Event(), Shards._serve
+
+    def serve_late(shards, request):
+        may_serve.wait()
+        serve(shards, request)
+        served.set()
+
+    Shards._serve = serve_late
+    kept = overspill.spill(mlp(), ranks.config(folder))
+    small = overspill.spill(torch.nn.Linear(1, 1, bias=False), ranks.config(folder))
+    if ranks.rank() == 0:
+        small.weight.detach().clone()
+    dist.barrier()
+    del small
+    gc.collect()
+    for _ in range(2):  # the first tells the coordinator of the drop
+        overspill.spill(torch.nn.Linear(1, 1), ranks.config(folder))
+    may_serve.set()
+    assert served.wait(30)
+    train(kept, overspill.SGD(kept.parameters(), lr=0.1), mlp_loss, steps=1)
+
+
+def test_a_request_may_reach_a_rank_with_an_empty_shard_after_the_weight_has_gone(tmp_path):
+    on_ranks(2, serve_late_what_nobody_waits_for, tmp_path)
 
 
 def part_ways(folder, how):

@@ -79,12 +79,14 @@ class Shards:
         with group.together():
             try:
                 for tensor, target in targets:
-                    request.append([tensor.shard_id, tag := 1 + next(self._tags) % _MOST_TAGS])
+                    tag, holders = 1 + next(self._tags) % _MOST_TAGS, 0
                     for rank in range(group.size):
                         begin, end = tensor.shard_range(rank)
+                        holders += begin < end
                         if rank != group.rank and begin < end:
                             receiving.append(group.gloo.recv([target[begin:end]], rank, tag))
                             self.fetched_bytes += end - begin
+                    request.append([tensor.shard_id, tag, holders])
             except RuntimeError as error:
                 group.lose_transfer(error)
             group.link.send(0, {"fetch": request, "for": group.rank})
@@ -110,8 +112,10 @@ class Shards:
         if request["for"] == group.rank:
             return
         try:
-            for shard_id, tag in request["fetch"]:
-                if self._kept[shard_id][1].size_bytes > 0:
+            for shard_id, tag, holders in request["fetch"]:
+                # The last ranks' shards may be empty. The asker does not wait for those, so by now
+                # they may have been released.
+                if group.rank < holders:
                     self._send(self._read(shard_id), request["for"], tag)
         except Exception as error:
             group.fail_with(error)

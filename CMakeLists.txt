@@ -8,6 +8,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 
 option(OVERSPILL_PYTHON "Build the Python module" OFF)
 option(OVERSPILL_TESTS "Build the C++ tests" OFF)
+option(OVERSPILL_PORTABLE "Need no library of this system but glibc and libgcc" OFF)
 # Most of a file's time goes on the templates that its neighbours also use, so a folder compiles
 # about three times as fast in one piece. Its files' private names must therefore differ.
 option(CMAKE_UNITY_BUILD "Compile the files of a folder together" ON)
@@ -41,21 +42,18 @@ function(overspill_library folder)
   set_property(GLOBAL APPEND PROPERTY overspill_folders overspill_${folder})
 endfunction()
 
-overspill_library(base fmt::fmt PkgConfig::xxhash Threads::Threads ${CMAKE_DL_LIBS})
-overspill_library(io overspill_base ${URING_LIBRARY})
+overspill_library(base deps::fmt deps::rapidjson deps::xxhash Threads::Threads ${CMAKE_DL_LIBS})
+overspill_library(io overspill_base deps::uring)
 overspill_library(handle overspill_io)
 overspill_library(store overspill_io)
-overspill_library(optim overspill_base PkgConfig::hwy)
-overspill_library(config overspill_io overspill_optim nlohmann_json::nlohmann_json PkgConfig::yaml)
-overspill_library(ranks overspill_base)
+overspill_library(optim overspill_base deps::hwy)
+overspill_library(config overspill_io overspill_optim deps::json deps::yaml)
+overspill_library(ranks overspill_base deps::json)
 overspill_library(engine overspill_store overspill_optim)
-overspill_library(checkpoint overspill_engine nlohmann_json::nlohmann_json)
+overspill_library(checkpoint overspill_engine deps::json)
 overspill_library(bench overspill_store)
 overspill_library(advice overspill_bench overspill_config)
 overspill_library(dlio overspill_config overspill_store)
-if(HAVE_XXHASH_DISPATCH)
-  target_compile_definitions(overspill_base PRIVATE OVERSPILL_XXHASH_DISPATCH)
-endif()
 # The kernels say where they fuse a multiply and an add; the compiler must not add more.
 target_compile_options(overspill_optim PRIVATE -ffp-contract=off)
 # Highway includes this file again for each instruction set.
@@ -68,10 +66,15 @@ if(CMAKE_UNITY_BUILD)
 endif()
 
 # For the binaries that a wheel takes to other machines.
-add_library(older_libstdcxx STATIC cmake/older_libstdcxx.cc)
 add_library(portable INTERFACE)
-target_link_libraries(portable INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,older_libstdcxx>)
-target_link_options(portable INTERFACE LINKER:--exclude-libs,libolder_libstdcxx.a)
+# What they hold must not stand in for another module's copy, or be replaced by it.
+target_link_options(portable INTERFACE LINKER:--exclude-libs,ALL)
+if(OVERSPILL_PORTABLE)
+  target_link_options(portable INTERFACE -static-libstdc++)
+else()
+  add_library(older_libstdcxx STATIC cmake/older_libstdcxx.cc)
+  target_link_libraries(portable INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,older_libstdcxx>)
+endif()
 
 add_subdirectory(src/cli)
 

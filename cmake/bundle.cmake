@@ -16,6 +16,9 @@ function(bundle_libraries built binary_folder library_folder relative_path)
   # Only those that THIRD-PARTY-NOTICES covers.
   file(GET_RUNTIME_DEPENDENCIES MODULES "${built}" RESOLVED_DEPENDENCIES_VAR libraries
        PRE_INCLUDE_REGEXES "^lib(fmt|hwy|uring|xxhash|yaml-cpp)\\.so" PRE_EXCLUDE_REGEXES ".*")
+  if(NOT libraries)
+    return()
+  endif()
   file(MAKE_DIRECTORY "${library_folder}")
   foreach(library IN LISTS libraries)
     # A process loads one library of each name, and another module may need another release.

@@ -7,7 +7,8 @@ install(FILES ${PROJECT_BINARY_DIR}/stubs/overspill/_native.pyi DESTINATION over
 install(TARGETS overspill RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}" ${in_wheel})
 
 # An editable install stays on this machine, and uses its libraries.
-if(SKBUILD_STATE STREQUAL "wheel")
+if(SKBUILD_STATE STREQUAL "wheel" AND NOT OVERSPILL_PORTABLE)
+  find_program(PATCHELF patchelf REQUIRED)
   # Each has copies of its own, because the way from bin/ to site-packages/ differs between Pythons.
   install(CODE "
     set(PATCHELF \"${PATCHELF}\")

@@ -1,14 +1,20 @@
 #include "base/process_memory.h"
 
+#include <dlfcn.h>
 #include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <functional>
 #include <limits>
+#include <memory>
+#include <new>
+#include <string>
+#include <string_view>
 
 namespace overspill {
 namespace {
@@ -44,6 +50,39 @@ bool set_trim_threshold([[maybe_unused]] int bytes) {
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
+#ifdef __GLIBC__
+// `struct mallinfo2`, which headers before glibc 2.33 lack.
+struct WideMallinfo {
+  size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
+};
+
+// mallinfo has only the low 32 bits of the count. malloc_info has all 64, but may leave out the
+// free end of each heap, so it supplies only the high ones.
+uint64_t allocated_bytes_before_mallinfo2() {
+  char* text = nullptr;
+  size_t length = 0;
+  FILE* stream = open_memstream(&text, &length);
+  if (stream == nullptr) throw std::bad_alloc();
+  malloc_info(0, stream);
+  const bool failed = fclose(stream) != 0;
+  const std::unique_ptr<char, void (*)(void*)> owner(text, std::free);
+  if (failed) throw std::bad_alloc();
+  const auto total = [report = std::string_view(text, length)](std::string_view tag) {
+    constexpr std::string_view kSize = "size=\"";
+    const size_t start = report.find(kSize, report.rfind(tag)) + kSize.size();
+    return std::stoull(std::string(report.substr(start)));
+  };
+  const uint64_t rough_bytes =
+      total("\"current\"") + total("\"mmap\"") - total("\"fast\"") - total("\"rest\"");
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  const struct mallinfo info = mallinfo();  // NOLINT(concurrency-mt-unsafe): it takes the locks
+#pragma GCC diagnostic pop
+  const auto low_bits = static_cast<uint32_t>(info.uordblks) + static_cast<uint32_t>(info.hblkhd);
+  return rough_bytes + static_cast<int32_t>(low_bits - static_cast<uint32_t>(rough_bytes));
+}
+#endif
+
 }  // namespace
 
 uint64_t page_bytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
@@ -57,8 +96,12 @@ ResidentMemory resident_memory() {
 }
 
 uint64_t allocated_bytes() {
-#if defined(__GLIBC__) && __GLIBC_MINOR__ >= 33
-  const struct mallinfo2 info = mallinfo2();
+#ifdef __GLIBC__
+  // Looked up now, because a wheel that is built for an older glibc mostly runs on a newer one.
+  static const auto kMallinfo2 =
+      reinterpret_cast<WideMallinfo (*)()>(dlsym(RTLD_DEFAULT, "mallinfo2"));
+  if (kMallinfo2 == nullptr) return allocated_bytes_before_mallinfo2();
+  const WideMallinfo info = kMallinfo2();
   return info.uordblks + info.hblkhd;
 #else
   return 0;

@@ -3,4 +3,4 @@ add_executable(overspill ${sources})
 target_compile_definitions(overspill PRIVATE OVERSPILL_VERSION="${OVERSPILL_VERSION}")
 target_compile_options(overspill PRIVATE -Wall -Wextra)
 target_link_libraries(overspill PRIVATE overspill_advice overspill_checkpoint overspill_dlio
-                                        CLI11::CLI11 portable)
+                                        deps::cli11 portable)

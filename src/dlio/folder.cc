@@ -136,7 +136,9 @@ void Folder::evict(uint64_t rank) const {
       }
       // Only the last, partial page is cached. It has to be clean to go, but need not be durable.
       const int descriptor = file.buffered_descriptor();
-      if (sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE_AND_WAIT) != 0) file.flush();
+      constexpr unsigned kWriteAndWait =
+          SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+      if (sync_file_range(descriptor, 0, 0, kWriteAndWait) != 0) file.flush();
       posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
     }
   }

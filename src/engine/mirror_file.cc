@@ -20,6 +20,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr int kPageOut = 21;  // MADV_PAGEOUT, which glibc 2.28's headers lack
 constexpr uint64_t kTrimAfterBytes = 16 * kMiB;
 constexpr uint64_t kLeastSegmentBytes = 2 * kMiB;
 
@@ -195,7 +196,7 @@ void MirrorFile::trim_while_running() {
     if (mapped - baseline < kTrimAfterBytes) continue;
     for (const auto& [address, segment] : segments_) {
       // MADV_DONTNEED would drop what has been written to a private mapping.
-      madvise(address, segment.space.capacity_bytes(), shared_ ? MADV_DONTNEED : MADV_PAGEOUT);
+      madvise(address, segment.space.capacity_bytes(), shared_ ? MADV_DONTNEED : kPageOut);
     }
     baseline = resident_memory().file_bytes;
     last_activity_ = now;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -113,7 +114,7 @@ std::string Timeline::flush() {
 // Perfetto wants a thread's number to be unique over all groups.
 int Timeline::row_of(Track track) {
   const auto next = static_cast<int>(kTrackNames.size() + 1 + rows_.size());
-  const auto [found, added] = rows_.emplace(std::pair(track, gettid()), next);
+  const auto [found, added] = rows_.emplace(std::pair(track, syscall(SYS_gettid)), next);
   if (added) {
     fmt::format_to(std::back_inserter(pending_),
                    ",\n"

@@ -1,8 +1,11 @@
 """The C++ library, installed from build/release and then moved, as a package of it would be."""
 
+import functools
 import os
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 from installing import BUILD, PROJECT, ROOT, run
@@ -52,11 +55,33 @@ def test_the_program_comes_too_and_no_python(prefix):
     assert not list(prefix.rglob("_native*"))
 
 
-def test_missing_packages_are_named_in_one_message(tmp_path):
-    hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("fmt", "nlohmann_json")]
-    variables = os.environ | {"PKG_CONFIG_LIBDIR": str(tmp_path)}
-    command = ["cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", *hidden]
-    message = run(*command, env=variables, fails=True).stderr
-    assert message.count("CMake Error") == 1
-    names = "libfmt-dev libhwy-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev"
-    assert f"apt-get install {names}\n" in message
+def configure_without_fmt(folder, index):
+    hidden = "-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON"
+    variables = {"PIP_INDEX_URL": index, "OVERSPILL_DOWNLOADS": str(folder / "downloads")}
+    command = ["cmake", "-S", ROOT, "-B", folder / "build", "-G", "Ninja", hidden]
+    return " ".join(run(*command, env=os.environ | variables, fails=True).stderr.split())
+
+
+@pytest.fixture
+def index(tmp_path):
+    """The address of a package index that serves tmp_path."""
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_missing_library_comes_from_pips_index_and_is_checked(index, tmp_path):
+    message = configure_without_fmt(tmp_path, f"{index}/simple/")
+    archive = re.search(r"cannot download (helics\S+gz)", message)[1]
+    assert "PIP_INDEX_URL" in message and "OVERSPILL_DOWNLOADS" in message
+
+    (tmp_path / "simple/helics").mkdir(parents=True)
+    (tmp_path / archive).write_text("another file")
+    for folder in (index, "", "../.."):
+        link = f'<a href="{folder}/{archive}#sha256=0">{archive}</a>'
+        (tmp_path / "simple/helics/index.html").write_text(link)
+        assert "is not the file" in configure_without_fmt(tmp_path, f"{index}/simple/")
+        assert (tmp_path / "downloads" / archive).read_text() == "another file"
+        (tmp_path / "downloads" / archive).unlink()

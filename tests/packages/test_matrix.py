@@ -1,5 +1,6 @@
 """What is too slow for every change: builds from nothing, other releases and emulated CPUs."""
 
+import os
 import platform
 import re
 import shutil
@@ -11,6 +12,7 @@ from installing import PROJECT, ROOT, Environment, rehearse, run, same_torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+TOOLCHAIN = ROOT / "build/toolchain"  # GCC 11 for glibc 2.28, which scripts/dist installs
 EXTRAS = ["hf", "lora", "trl"]
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "xxhash"]
 # Where a new release of PyTorch or of Hugging Face's libraries would show first.
@@ -25,6 +27,7 @@ GPU_MACHINE = """
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
+    assert shutil.which("micromamba"), "Install micromamba."
     folder = tmp_path_factory.mktemp("dist")
     run(ROOT / "scripts/dist", folder)
     return folder
@@ -81,16 +84,75 @@ def newest_torch():
     return max(map(Version, admitted.specifier.filter(offered))).public
 
 
-def test_the_wheels_tag_is_the_newest_glibc_that_it_needs(wheel, installed):
-    binaries = [installed.bin / "overspill", *installed.packages.glob("overspill/**/*.so*")]
-    needs = re.findall(r"GLIBC_2\.(\d+)", run("readelf", "--version-info", *binaries).stdout)
-    assert int(re.search(r"manylinux_2_(\d+)", wheel.name)[1]) >= max(map(int, needs))
-    assert (installed.bin / "overspill").read_bytes().startswith(b"\x7fELF")
+def on_glibc_2_28():
+    """The loader of that release, which runs the program that follows."""
+    (libraries,) = TOOLCHAIN.glob("*/sysroot/lib64")
+    return libraries / "ld-2.28.so", "--library-path", f"{libraries}:{TOOLCHAIN}/lib"
 
 
-def test_the_sdist_installs(dist, job, losses, tmp_path):
+def run_cpp_tests(folder, *options):
+    flags = ["-G", "Ninja", "-DOVERSPILL_TESTS=ON", "-DOVERSPILL_PORTABLE=ON", *options]
+    run("cmake", "-S", ROOT, "-B", folder, *flags)
+    run("cmake", "--build", folder, "--parallel", os.cpu_count(), "--target", "tests/cpp/all")
+    run("ctest", "--test-dir", folder, "--output-on-failure", "--no-tests=error")
+
+
+def test_the_wheel_is_tagged_for_glibc_2_28_and_needs_no_more(wheel, installed):
+    assert "manylinux_2_28" in wheel.name
+    for binary in (installed.bin / "overspill", *installed.packages.glob("overspill/**/*.so*")):
+        headers = run("readelf", "--version-info", "--dynamic", binary).stdout
+        assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 28
+        assert "libstdc++" not in headers and str(ROOT) not in headers
+
+
+def test_the_wheel_trains_on_glibc_2_28(wheel, job, losses, tmp_path):
+    version = f"python={sys.version_info.major}.{sys.version_info.minor}"
+    run("micromamba", "create", "-qy", "-p", tmp_path / "conda", "-c", "conda-forge", version)
+    environment = Environment(tmp_path / "env", tmp_path / "conda/bin/python")
+    environment.borrow_dependencies().install("--no-index", "--no-deps", wheel)
+    python = (*on_glibc_2_28(), environment.python)
+    code = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
+    assert environment.run(*python, "-c", code).stdout == "glibc 2.28\n"
+    program = (*python, environment.bin / "overspill-finetune")
+    assert environment.finetune(job, tmp_path, program=program)["losses"] == losses
+    environment.run(*on_glibc_2_28(), environment.bin / "overspill", "--version")
+
+
+@pytest.mark.usefixtures("dist")
+def test_the_cpp_tests_pass_with_gcc_11_on_glibc_2_28(tmp_path):
+    (c,), (cxx,) = (TOOLCHAIN.glob(f"bin/*-conda-linux-gnu-{name}") for name in ("gcc", "g++"))
+    loader, _, libraries = on_glibc_2_28()
+    linking = f"-DCMAKE_EXE_LINKER_FLAGS=-Wl,--dynamic-linker={loader},-rpath={libraries}"
+    run_cpp_tests(tmp_path, f"-DCMAKE_C_COMPILER={c}", f"-DCMAKE_CXX_COMPILER={cxx}", linking)
+
+
+def test_the_cpp_tests_pass_on_an_emulated_arm(tmp_path):
+    assert shutil.which("aarch64-linux-gnu-g++"), "Install g++-aarch64-linux-gnu."
+    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+    settings = {
+        "SYSTEM_NAME": "Linux",
+        "SYSTEM_PROCESSOR": "aarch64",
+        "C_COMPILER": "aarch64-linux-gnu-gcc",
+        "CXX_COMPILER": "aarch64-linux-gnu-g++",
+        "CROSSCOMPILING_EMULATOR": ";".join(emulator),
+    }
+    run_cpp_tests(tmp_path, *(f"-DCMAKE_{name}={value}" for name, value in settings.items()))
+    kernels = run(*emulator, tmp_path / "tests/cpp/optim_test", "--gtest_list_tests").stdout
+    assert '"NEON"' in kernels
+
+
+def test_the_sdist_installs_with_a_compiler_alone(dist, job, losses, tmp_path, monkeypatch):
+    """The compiler is Ubuntu 22.04's release. It sees no header of this system's, and the build
+    finds no other tool than the shell."""
     (sdist,) = dist.glob("*.tar.gz")
+    (tools := tmp_path / "tools").mkdir()
+    for name, alias in (("gcc", "cc"), ("g++", "c++"), ("ar", "ar"), ("ranlib", "ranlib")):
+        (tools / alias).symlink_to(*TOOLCHAIN.glob(f"bin/*-conda-linux-gnu-{name}"))
+    for name in ("sh", "uname"):
+        (tools / name).symlink_to(shutil.which(name))
     environment = Environment(tmp_path / "env").borrow_dependencies()
+    monkeypatch.setenv("PATH", str(tools))
+    monkeypatch.delenv("OVERSPILL_DOWNLOADS", raising=False)
     assert environment.install("--no-cache-dir", sdist).finetune(job, tmp_path)["losses"] == losses
 
 

@@ -12,6 +12,7 @@ import pytest
 from installing import BUILD, PROJECT, Environment, run
 
 SYSTEM_LIBRARIES = {"libc.so.6", "libgcc_s.so.1", "libm.so.6", "libstdc++.so.6"}
+SYSTEM_LIBRARIES |= {"libdl.so.2", "libpthread.so.0"}  # a part of libc from glibc 2.34 on
 
 USERS_CODE = """
 import overspill

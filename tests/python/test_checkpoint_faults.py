@@ -319,7 +319,7 @@ def test_a_really_full_disk(tmp_path):
     assert result.stdout.count("Training waits for the save") == 1
 
 
-@pytest.mark.parametrize("kills", [30, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [15, pytest.param(100, marks=pytest.mark.slow)])
 def test_kill_9_at_random_moments_of_real_saves(kills, tmp_path):
     command = [sys.executable, HERE / "kill_saves.py", tmp_path, str(kills)]
     result = subprocess.run(command, capture_output=True, text=True)

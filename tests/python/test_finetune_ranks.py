@@ -89,7 +89,9 @@ def rank_1_saves_by_its_clock_and_is_signalled():
         before_step(lambda step: os.kill(os.getpid(), signal.SIGTERM) if step == 1 else None)
 
 
-@pytest.mark.parametrize("flags", [FLAGS, f"{FLAGS} --lora 2"])
+@pytest.mark.parametrize(
+    "flags", [FLAGS, pytest.param(f"{FLAGS} --lora 2", marks=pytest.mark.slow)]
+)
 def test_ranks_take_over_from_one_process_and_from_each_other(job, flags):
     flags += " --eval-split 0.3 --eval-every 3"
     expected, weights = job.run(f"{flags} --batch-size 6"), tuned_weights(job)
@@ -182,6 +184,7 @@ def children_of(process):
     return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_ranks_again_and_passes_on_a_signal(job):
     torchrun, program = (
         Path(sys.executable).with_name(x) for x in ("torchrun", "overspill-finetune")

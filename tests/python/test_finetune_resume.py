@@ -64,7 +64,11 @@ def started(job, flags):
 
 
 @pytest.mark.parametrize(
-    ("number", "flags"), [(signal.SIGTERM, "--dtype bf16"), (signal.SIGINT, "--lora 2")]
+    ("number", "flags"),
+    [
+        (signal.SIGTERM, "--dtype bf16"),
+        pytest.param(signal.SIGINT, "--lora 2", marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_saves_and_the_job_resumes(number, flags, jobs):
     with started(jobs[0], f"{FLAGS} {flags}") as process:

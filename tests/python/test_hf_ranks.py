@@ -237,7 +237,8 @@ def own_config_for_case_c():
     }
 
 
-@pytest.mark.parametrize("source", ["own", pytest.param("posted", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["own", "posted"])
 def test_case_c_summarises_on_four_ranks(tmp_path, source):
     config = own_config_for_case_c()
     if source == "posted":

@@ -51,7 +51,9 @@ def test_gives_the_plain_loops_numbers(name, tmp_path):
     assert orders_of(MODELS[name](), tmp_path)[1:] == ALWAYS[1:]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16]
+)
 @pytest.mark.parametrize("name", ["tied", "reentrant", "gpt2"])
 def test_the_budget_changes_no_bit(name, dtype, tmp_path):
     model = MODELS[name]().to(dtype)
@@ -84,7 +86,9 @@ def test_16_bit_gradients_are_summed_in_fp32(tmp_path):
         torch.testing.assert_close(ours.grad.float(), 300 * one.grad.float(), rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["llama", "tied", "recomputed", "lora"])
 def test_eight_micro_batches_move_the_bytes_of_one(name, dtype, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}

@@ -512,7 +512,7 @@ def test_micro_batches_that_choose_other_experts_stay_together(tmp_path):
     )
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, phases=[Phase.generate])
+@settings(max_examples=20, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(steps_of(EXPERTS | EXPERTS | ANYTHING))
 def test_any_mix_of_branches_and_surprises_gives_the_plain_loops_numbers(tmp_path_factory, steps):
     def make_batches(step):

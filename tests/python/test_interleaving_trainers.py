@@ -120,7 +120,7 @@ def reward(completions, **_):
         ("GRPO", {"beta": 0.1}, "interleaved"),
         ("GRPO", {"num_iterations": 2}, "interleaved"),
         ("GRPO", {"steps_per_generation": 2}, "generates between"),
-        ("RLOO", {}, "interleaved"),
+        pytest.param("RLOO", {}, "interleaved", marks=pytest.mark.slow),
     ],
 )
 def test_trainers_that_generate_interleave(kind, options, order, tmp_path):

@@ -146,7 +146,7 @@ MEASURED = """
 """
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.slow), "mixtral"])
 def test_no_way_in_holds_the_model_in_ram(name, tmp_path):
     sizes = {"hidden_size": 256, "num_hidden_layers": 64}
     model = tiny(name, **sizes, intermediate_size=1536 if name == "llama" else 384)

@@ -35,12 +35,20 @@ def large(tmp_path):
     [
         ("llama", "--memory 16MiB --dtype bf16 --seq-len 2"),
         ("llama", "--memory 100MiB --accumulate 4"),
-        ("llama", "--memory 30MiB --accumulate 5 --dtype bf16 --seq-len 2"),
+        pytest.param(
+            "llama",
+            "--memory 30MiB --accumulate 5 --dtype bf16 --seq-len 2",
+            marks=pytest.mark.slow,
+        ),
         ("llama", "--memory 60MiB --lora 8 --gradient-checkpointing"),
         ("llama", "--memory 64MiB --ranks 2"),
         ("llama", "--memory 20MiB --dtype bf16 --optimizer adamw-8bit"),
-        ("llama", "--memory 20MiB --dtype bf16 --optimizer adafactor"),
-        ("llama", "--memory 20MiB --dtype bf16 --optimizer muon"),
+        pytest.param(
+            "llama", "--memory 20MiB --dtype bf16 --optimizer adafactor", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "llama", "--memory 20MiB --dtype bf16 --optimizer muon", marks=pytest.mark.slow
+        ),
         ("gpt2", "--memory 24MiB"),
         ("t5", "--memory 20MiB"),
         ("mixtral", "--memory 20MiB --lora 8"),

@@ -37,7 +37,9 @@ def references():
     }
 
 
-@pytest.mark.parametrize("count", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_ranks_match_one_pytorch_process(count, references, tmp_path):
     results = on_ranks(count, train_each_model, tmp_path, seconds=280)
     for name, expected in references.items():
@@ -132,7 +134,7 @@ def every_byte_comes_back(folder):
     return support.settled_stats(model)["bytes_written"]
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.parametrize("count", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_any_size_on_any_number_of_ranks(count, tmp_path):
     assert min(on_ranks(count, every_byte_comes_back, tmp_path)) > 0
 

@@ -1,14 +1,28 @@
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <set>
 #include <vector>
 
 #include "base/checksum.h"
+#include "base/process_memory.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
 
 namespace overspill {
 namespace {
+
+TEST(ProcessMemory, CountsAllocationsPastFourGiB) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "A sanitizer replaces glibc's allocator.";
+#endif
+  const auto before_bytes = static_cast<double>(allocated_bytes());
+  std::vector<void*> blocks(10);
+  for (void*& block : blocks) block = std::malloc(kGiB / 2);  // never touched, so never resident
+  EXPECT_NEAR(static_cast<double>(allocated_bytes()) - before_bytes, 5 * kGiB, kMiB);
+  for (void* block : blocks) std::free(block);
+  EXPECT_NEAR(static_cast<double>(allocated_bytes()), before_bytes, kMiB);
+}
 
 TEST(Size, RoundsOnEitherSideOfAUnit) {
   EXPECT_EQ(round_up(0, 4096), 0);

@@ -127,8 +127,9 @@ TEST_P(QueueTest, EachRequestHasItsOwnResult) {
 
 TEST_P(QueueTest, ARefusedSubmissionCompletesAndNeverRuns) {
   const Buffer page(kPage);
+  constexpr int kClone3 = 435;  // on every architecture; glibc 2.28's headers lack it
   const std::vector<Refusal> refusals{
-      {SYS_io_uring_enter, EPERM}, {SYS_io_submit, EPERM}, {SYS_clone, EPERM}, {SYS_clone3, EPERM}};
+      {SYS_io_uring_enter, EPERM}, {SYS_io_submit, EPERM}, {SYS_clone, EPERM}, {kClone3, EPERM}};
   with_refusals(refusals, [&] {
     queue_->submit(std::array{write_request(page, 5), write_request(page, 6)});
     EXPECT_EQ(results(*queue_, 2), (std::map<uint64_t, int64_t>{{5, -EPERM}, {6, -EPERM}}));

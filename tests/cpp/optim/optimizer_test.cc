@@ -312,7 +312,7 @@ TEST_P(Kernels, SubnormalsAreFlushedOnlyWhereTheyCannotMatter) {
 #endif
 }
 
-#ifdef __SSE2__
+#if defined(__SSE2__) || defined(__aarch64__)
 TEST_P(Kernels, NeitherUseNorChangeTheCallersFloatMode) {
   Tensor plain(kFloat32, kFloat32, 100);
   randomize(plain.gradient, plain.count, random_);

@@ -210,6 +210,12 @@ int pthread_cond_clockwait(pthread_cond_t* condition, pthread_mutex_t* mutex, cl
   return sim::wait_on(condition, mutex, sim::nanoseconds(*deadline));
 }
 
+// What the C++ library calls instead before glibc 2.30.
+int pthread_cond_timedwait(pthread_cond_t* condition, pthread_mutex_t* mutex,
+                           const timespec* deadline) {
+  return sim::wait_on(condition, mutex, sim::nanoseconds(*deadline));
+}
+
 int pthread_cond_signal(pthread_cond_t* condition) noexcept {
   if (scheduler != nullptr) scheduler->wake_one(condition);
   return 0;

@@ -60,7 +60,7 @@ TEST(Budget, TheMinimumIsExactAndWithinItsBound) {
 TEST(Drives, StripeBlocksReuseThemAndLeaveNoFile) {
   const TempFolder first;
   const TempFolder second;
-  Drives drives(std::array{first.path(), second.path()}, {});
+  Drives drives(std::vector<std::filesystem::path>{first.path(), second.path()}, {});
   drives.reserve(8 * kMiB);
   for (int round = 0; round < 3; ++round) {
     std::vector<std::shared_ptr<Block>> blocks(16);
@@ -73,7 +73,7 @@ TEST(Drives, StripeBlocksReuseThemAndLeaveNoFile) {
 
 TEST(Drives, UseEveryGapBeforeTheyGrow) {
   const TempFolder folder;
-  Drives drives(std::array{folder.path(), folder.path()}, {});
+  Drives drives(std::vector<std::filesystem::path>{folder.path(), folder.path()}, {});
   drives.reserve(32 * kIoAlignment);
   std::vector<std::shared_ptr<Block>> blocks(32);
   for (auto& block : blocks) block = drives.allocate(kIoAlignment);
@@ -96,7 +96,7 @@ TEST(Drives, UseEveryGapBeforeTheyGrow) {
 
 TEST(Drives, RefuseWhatTheDiskCannotHoldWithoutTakingAny) {
   const TempFolder folder;
-  Drives drives(std::array{folder.path(), folder.path()}, {});
+  Drives drives(std::vector<std::filesystem::path>{folder.path(), folder.path()}, {});
   // Each folder alone would have room for its half.
   EXPECT_THROW(drives.reserve(std::filesystem::space(folder.path()).available / 2 * 3),
                StorageError);

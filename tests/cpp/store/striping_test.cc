@@ -58,7 +58,7 @@ TEST(Striping, AFasterDriveHoldsMoreOfEveryStretch) {
   SlowDrives mock;
   mock.limit(slow.path(), 2e6);
   mock.limit(fast.path(), 10e6);
-  Drives drives(std::array{slow.path(), fast.path()},
+  Drives drives(std::vector<std::filesystem::path>{slow.path(), fast.path()},
                 queue_factory(IoBackend::kThreads, 8, mock.wrapper()));
   const auto speed = [&](size_t i) { return drives.stats()[i].bytes_per_second.value_or(0); };
   EXPECT_LE(speed(0), 2e6);

@@ -13,6 +13,10 @@ endfunction()
 function(bundle_libraries built binary_folder library_folder relative_path)
   cmake_path(GET built FILENAME binary)
   cmake_path(ABSOLUTE_PATH binary BASE_DIRECTORY "${binary_folder}")
+  if(PORTABLE)
+    patchelf(--remove-rpath "${binary}") # conda's compiler adds its own folder
+    return()
+  endif()
   # Only those that THIRD-PARTY-NOTICES covers.
   file(GET_RUNTIME_DEPENDENCIES MODULES "${built}" RESOLVED_DEPENDENCIES_VAR libraries
        PRE_INCLUDE_REGEXES "^lib(fmt|hwy|uring|xxhash|yaml-cpp)\\.so" PRE_EXCLUDE_REGEXES ".*")
@@ -32,5 +36,5 @@ function(bundle_libraries built binary_folder library_folder relative_path)
     patchelf(--set-soname ${private_name} "${library_folder}/${private_name}")
     patchelf(--replace-needed ${name} ${private_name} "${binary}")
   endforeach()
-  patchelf(--set-rpath "$ORIGIN/${relative_path}" "${binary}")
+  patchelf(--add-rpath "$ORIGIN/${relative_path}" "${binary}")
 endfunction()

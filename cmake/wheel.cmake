@@ -7,12 +7,13 @@ install(FILES ${PROJECT_BINARY_DIR}/stubs/overspill/_native.pyi DESTINATION over
 install(TARGETS overspill RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}" ${in_wheel})
 
 # An editable install stays on this machine, and uses its libraries.
-if(SKBUILD_STATE STREQUAL "wheel" AND NOT OVERSPILL_PORTABLE)
+if(SKBUILD_STATE STREQUAL "wheel")
   find_program(PATCHELF patchelf REQUIRED)
   # Each has copies of its own, because the way from bin/ to site-packages/ differs between Pythons.
   install(CODE "
     set(PATCHELF \"${PATCHELF}\")
     include(\"${CMAKE_CURRENT_LIST_DIR}/bundle.cmake\")
+    set(PORTABLE ${OVERSPILL_PORTABLE})
     bundle_libraries(\"$<TARGET_FILE:_native>\" \"\${CMAKE_INSTALL_PREFIX}/overspill\"
                      \"\${CMAKE_INSTALL_PREFIX}/overspill/.libs\" .libs)
     bundle_libraries(\"$<TARGET_FILE:overspill>\" \"${SKBUILD_SCRIPTS_DIR}\"

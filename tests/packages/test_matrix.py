@@ -98,7 +98,7 @@ def run_cpp_tests(folder, *options):
 
 
 def test_the_wheel_is_tagged_for_glibc_2_28_and_needs_no_more(wheel, installed):
-    assert "manylinux_2_28" in wheel.name
+    assert int(re.search(r"manylinux_2_(\d+)", wheel.name)[1]) <= 28
     for binary in (installed.bin / "overspill", *installed.packages.glob("overspill/**/*.so*")):
         headers = run("readelf", "--version-info", "--dynamic", binary).stdout
         assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 28

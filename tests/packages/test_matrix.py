@@ -73,7 +73,8 @@ def lowest_releases():
     requirements = map(Requirement, [*PROJECT["dependencies"], *optional])
     lowest = {r.name: s.version for r in requirements for s in r.specifier if s.operator == ">="}
     # Older trainers of TRL's fail on transformers 5. LLaMA-Factory mends them, and is tested apart.
-    return lowest | {"trl": "0.29.1"}
+    # The newest pyarrow needs NumPy 2, and does not tell pip.
+    return lowest | {"trl": "0.29.1", "pyarrow": "21"}
 
 
 def newest_torch():
@@ -146,8 +147,8 @@ def test_the_sdist_installs_with_a_compiler_alone(dist, job, losses, tmp_path, m
     finds no other tool than the shell."""
     (sdist,) = dist.glob("*.tar.gz")
     (tools := tmp_path / "tools").mkdir()
-    for name, alias in (("gcc", "cc"), ("g++", "c++"), ("ar", "ar"), ("ranlib", "ranlib")):
-        (tools / alias).symlink_to(*TOOLCHAIN.glob(f"bin/*-conda-linux-gnu-{name}"))
+    for name in ("gcc", "g++", "ar", "ranlib"):
+        (tools / name).symlink_to(*TOOLCHAIN.glob(f"bin/*-conda-linux-gnu-{name}"))
     for name in ("sh", "uname"):
         (tools / name).symlink_to(shutil.which(name))
     environment = Environment(tmp_path / "env").borrow_dependencies()

@@ -51,7 +51,7 @@ def call(command, status=0):
 
 def trained(*command, **options):
     result = call(under_run(*command, **options))
-    assert NEVER_TRAINED not in result.stderr
+    assert "has trained through Overspill" in result.stderr
     return result.stdout
 
 
@@ -123,6 +123,16 @@ def test_a_stock_accelerate_loop_under_a_launcher(launcher, t5):
         optimizer.zero_grad()
         expected.append(loss.item())
     assert json.loads(printed.splitlines()[-1]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_accelerate_loop_saves_and_loads_through_the_engines_methods(t5):
+    trained("python", PROGRAMS / "accelerated_engine.py", t5, "steps", memory="40MiB")
+
+
+def test_an_accelerate_loop_that_leaves_the_step_to_deepspeed_is_stopped(t5):
+    command = under_run("python", PROGRAMS / "accelerated_engine.py", t5, memory="40MiB")
+    printed = call(command, status=1).stderr
+    assert "optimizer.step() never" in printed and "PYTHONPATH" not in printed
 
 
 def test_the_libraries_classes_keep_their_looks_and_mix_with_overspills():

@@ -163,7 +163,7 @@ def blas_buffer_freer() -> Callable[[], object]:
 
 backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")  # -1 outside a pass
 next_node_number: Callable[[], int] = _find("autograd._get_sequence_nr")
-number_of_node = methodcaller(_attribute("autograd.graph.Node", "_sequence_nr"))
+number_of_node = methodcaller(_attribute("_C._FunctionBase", "_sequence_nr"))
 _top_saved_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _allows_saved_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled")
 _function_mode_count = _find("_C._len_torch_function_stack")

@@ -24,12 +24,12 @@ from accelerate.utils.deepspeed import (
 )
 
 from overspill import _native
-from overspill.config import Argument, Config, ConfigSource
+from overspill.config import RUN_CONFIG_VARIABLE, Argument, Config, ConfigSource
 from overspill.core import monitors
 from overspill.core.device import choose_device
 from overspill.core.optim.blocks import from_block
 from overspill.core.optim.schedule import ConfigScheduler
-from overspill.hf import filling, loaders, settings
+from overspill.hf import engine_calls, filling, loaders, settings
 from overspill.hf.accelerator_state import SavingAccelerator
 from overspill.hf.monitoring import StepCounter
 from overspill.hf.stepping import PreparedOptimizer
@@ -65,6 +65,8 @@ class Accelerator(SavingAccelerator):
         super().__init__(config, **options)
 
         self._overrides = overspill if plugin else None
+        self._expects_engine = bool(plugin) and RUN_CONFIG_VARIABLE in os.environ
+        self._backward_passes = 0
         self._plugin = plugin or _plugin_for(config)
         self._plugin_keys = copy.deepcopy(self._plugin.deepspeed_config)
         if plugin or overspill is not None:
@@ -98,7 +100,18 @@ class Accelerator(SavingAccelerator):
                 self._make_schedule(DummyScheduler(optimizer))
             elif optimizer.schedule is None:
                 _warn_of_unused_block("scheduler", "DummyScheduler")
+        if self._expects_engine:
+            engine_calls.fill_batch_sizes(self, args)
+            self._plugin_keys = copy.deepcopy(self.deepspeed_config)
+            for model in self._models:
+                engine_calls.lend_methods(self, model)
         return tuple(items) if len(items) > 1 else items[0]
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        self._backward_passes += 1
+        if self._expects_engine:
+            engine_calls.require_steps(self, self._backward_passes)
+        super().backward(loss, **kwargs)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> PreparedOptimizer:
         prepared = super().prepare_optimizer(optimizer)

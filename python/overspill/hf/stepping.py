@@ -77,7 +77,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
         super().__init__(optimizer, device_placement=False)
         self.loss_scale: LossScale | None = None
         self.clipping = 0.0  # the norm limit if the loop does not clip; 0 is off
-        self.is_clipped = False
+        self.is_clipped = self.was_stepped = False
         self.schedule: Any = None  # from the config, and so stepped here and not by the loop
         self.after_step: Callable[[PreparedOptimizer], None] | None = None
         self._consumed: dict[int, Any] = {}  # by parameter id: its last stepped gradient's stamp
@@ -107,6 +107,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self._consumed = self._stamps()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.was_stepped = True
         if not self.gradient_state.sync_gradients:
             return None
         loss = self._step(closure)

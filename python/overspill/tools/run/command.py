@@ -25,11 +25,11 @@ _PASSED_ON = {
     *(signal.SIGUSR1, signal.SIGUSR2),
 }
 _FROM_TERMINAL = 0x80  # SI_KERNEL
-_NEVER_TRAINED = (
-    "The command has ended, and no process of it on this host took a training step through "
-    "Overspill. If it should have, check that Overspill is installed in the Python that it uses, "
-    "that it keeps PYTHONPATH, and that it trains with DeepSpeed, transformers' Trainer or "
-    "Accelerate."
+_TRAINED = "The command has trained through Overspill."
+_NEVER_TRAINED = "No process of the command on this host took a training step through Overspill."
+_CHECKS = (
+    " If it should have, check that Overspill is installed in the Python that it uses, that it "
+    "keeps PYTHONPATH, and that it trains with DeepSpeed, transformers' Trainer or Accelerate."
 )
 
 
@@ -129,7 +129,9 @@ def main() -> int:
                 _say(f"error: Cannot start {name}: {error.strerror}. Check its name and PATH.")
                 return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_START
             if not os.path.exists(environment[TRAINED_VARIABLE]):
-                _say(_NEVER_TRAINED)
+                _say(_NEVER_TRAINED + ("" if status else _CHECKS))  # a failure has its own cause
+            elif status == 0:
+                _say(_TRAINED)
     except (Error, OSError) as error:
         _say(f"error: {error}")
         return commands.BAD_INPUT if isinstance(error, ConfigError) else commands.FAILED

@@ -73,10 +73,13 @@ def open_scratch_files(pid, folder):
 
 
 def test_damage_on_disk_is_never_taken_for_a_weight(tmp_path):
-    _, model = twins(mlp(width=512, depth=8), tmp_path)
+    plain, model = twins(mlp(width=512, depth=8), tmp_path)
     support.settled_stats(model)
     with open_scratch_files("self", tmp_path)[0].open("r+b") as scratch:
+        # The writers race for the file's first block, and a bias that stays in RAM may get it.
+        scratch.seek(scratch.read().index(plain[0].weight.detach().numpy().tobytes()[:64]))
         scratch.write(b"damage")
+        scratch.flush()
         os.fsync(scratch.fileno())
     with pytest.raises(overspill.StorageError, match=rf"{tmp_path}.*checksum"):
         mlp_loss(model, 0)

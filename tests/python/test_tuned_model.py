@@ -4,6 +4,7 @@ import json
 import shutil
 import warnings
 
+import architectures
 import peft
 import pytest
 import safetensors.torch
@@ -281,6 +282,17 @@ def test_lora_reaches_experts_and_not_routers(job_on, kind):
     for name, before in model.state_dict().items():
         is_frozen = any(word in name for word in ("embed", "lm_head", "bias", "router", ".gate."))
         assert torch.equal(before, after[name]) == (is_frozen or before.dim() == 1), name
+    assert_adapter_matches_merged(job, type(model))
+
+
+def test_lora_leaves_out_block_diagonal_layers(job_on):
+    model = architectures.shrunk("deepseek_v4", AutoModelForCausalLM)
+    job = job_on(model)
+    job.run("--steps 2 --lr 1e-2 --lora 2")
+    before, after = model.state_dict(), type(model).from_pretrained(job.output).state_dict()
+    for layer, is_frozen in (("o_a_proj", True), ("o_b_proj", False)):
+        name = f"model.layers.0.self_attn.{layer}.weight"
+        assert torch.equal(before[name], after[name]) == is_frozen
     assert_adapter_matches_merged(job, type(model))
 
 

@@ -43,7 +43,7 @@ def add_adapters(
     old_layout: bool = False,
 ) -> Any:
     """Freezes the model, and adapts the layers whose names end in one of `names`. The default is
-    every linear layer and expert that text reaches, but for routers and the output.
+    every linear layer and expert that text reaches, but for routers, grouped layers and the output.
 
     `old_layout` leaves the default to PEFT, as the jobs that wrote older checkpoints did.
     """
@@ -117,7 +117,7 @@ def _targets_in(model: Any) -> Iterator[_Target]:
             continue
         if isinstance(module, torch.nn.Embedding) and module is model.get_input_embeddings():
             yield _Target(name, False, is_default=False)
-        elif isinstance(module, torch.nn.Linear | Conv1D):
+        elif isinstance(module, torch.nn.Linear | Conv1D) and not _is_grouped(module):
             is_default = module is not model.get_output_embeddings() and not _routes(model, name)
             yield _Target(name, False, is_default)
     for name, _ in filter(_is_experts, model.named_parameters()):
@@ -128,6 +128,12 @@ def _targets_in(model: Any) -> Iterator[_Target]:
 def _is_experts(named: tuple[str, torch.Tensor]) -> bool:
     name, parameter = named
     return parameter.dim() == 3 and min(parameter.shape[1:]) > 1 and bool(_EXPERTS.search(name))
+
+
+def _is_grouped(layer: torch.nn.Module) -> bool:
+    """Whether a layer is block-diagonal, as in DeepSeek-V4. PEFT's adapters have the wrong shape
+    for it. transformers, too, knows such a layer only by its class's name."""
+    return "GroupedLinear" in type(layer).__name__
 
 
 def _routes(model: Any, name: str) -> bool:

@@ -26,7 +26,6 @@ from accelerate.utils.deepspeed import (
 from overspill import _native
 from overspill.config import RUN_CONFIG_VARIABLE, Argument, Config, ConfigSource
 from overspill.core import monitors
-from overspill.core.device import choose_device
 from overspill.core.optim.blocks import from_block
 from overspill.core.optim.schedule import ConfigScheduler
 from overspill.hf import engine_calls, filling, loaders, settings
@@ -56,7 +55,7 @@ class Accelerator(SavingAccelerator):
         if self._has_deepspeed_config:
             config = _with_precision(config, options.get("mixed_precision"))
         config = settings.on_cpu_if(options.get("cpu", False), config)
-        options["cpu"] = choose_device(config.device).is_host
+        options["cpu"] = settings.is_on_cpu(config)
         if precision := config.autocast_dtype or config.precision:
             options["mixed_precision"] = precision
         handlers = [InitProcessGroupKwargs(), *(options.get("kwargs_handlers") or ())]

@@ -13,7 +13,6 @@ import transformers
 
 from overspill.base.attributes import replaced
 from overspill.config import Config, load_config
-from overspill.core.device import choose_device
 from overspill.hf import filling, loaders, settings
 
 
@@ -26,7 +25,7 @@ def post_init(arguments: Any, stock_post_init: Callable[[], None]) -> None:
     source = arguments.deepspeed or (plugin.deepspeed_config if plugin else None)
     config = load_config(source)
     # Otherwise transformers refuses bf16 on a CPU, and takes each CPU rank for the only one.
-    arguments.use_cpu = arguments.use_cpu or choose_device(config.device).is_host
+    arguments.use_cpu = arguments.use_cpu or settings.is_on_cpu(config)
     config = settings.on_cpu_if(arguments.use_cpu, config)
     settings.start_process_group(config, datetime.timedelta(seconds=arguments.ddp_timeout))
     with replaced(arguments, deepspeed=None):

@@ -59,8 +59,12 @@ def is_explicit(config: Config, key: str) -> bool:
     return config.written(key) not in (None, '"auto"')
 
 
+def is_on_cpu(config: Config) -> bool:
+    return choose_device(config.device).is_host
+
+
 def on_cpu_if(use_cpu: bool, config: Config) -> Config:
-    if not use_cpu or choose_device(config.device).is_host:
+    if not use_cpu or is_on_cpu(config):
         return config
     return load_config(config, overrides={"overspill": {"device": "cpu"}})
 

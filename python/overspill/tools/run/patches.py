@@ -80,8 +80,22 @@ def _state(module: Any) -> None:
             settings.launchers_plugin()
         stock(*args, **kwargs)
 
-    for kind in (module.PartialState, module.AcceleratorState):
-        _wrap(kind, "__init__", start)
+    def start_on_device(stock: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
+        """The first state settles the device and the ranks, and a program may make it before its
+        trainer. Unless it is told of the CPU, accelerate takes each rank there for the only one."""
+        if not module.PartialState._shared_state:
+            from torch.distributed import default_pg_timeout
+
+            from overspill.hf import settings
+
+            config = settings.on_cpu_if(cpu, settings.layered())
+            cpu = settings.is_on_cpu(config)
+            timeout = kwargs.get("timeout") or default_pg_timeout
+            settings.start_process_group(config, timeout)
+        start(stock, state, cpu, **kwargs)
+
+    _wrap(module.PartialState, "__init__", start_on_device)
+    _wrap(module.AcceleratorState, "__init__", start)
 
 
 def _arguments(module: Any) -> None:

@@ -91,7 +91,10 @@ HEAVY += "overspill.core.model.bitsandbytes_weights overspill.core.model.block_f
     [
         pytest.param("", HEAVY, id="core"),
         pytest.param(
-            "transformers:Trainer peft trl:SFTTrainer", "", marks=pytest.mark.slow, id="all"
+            "transformers:Trainer peft trl:SFTTrainer bitsandbytes",
+            "",
+            marks=pytest.mark.slow,
+            id="all",
         ),
     ],
 )

@@ -57,7 +57,11 @@ def plain_pytorch(arguments):
         [],
     )
     for batch in batches:
-        loss = model(**{name: value.cuda() for name, value in batch.items()}, use_cache=False).loss
+        inputs = {name: value.cuda() for name, value in batch.items()}
+        labels = inputs.pop("labels")[0, 1:]
+        # On a CPU, PyTorch's fp32 softmax over this many logits is off by up to the test's bound.
+        logits = model(**inputs, use_cache=False).logits[0, :-1].double()
+        loss = torch.nn.functional.cross_entropy(logits, labels)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

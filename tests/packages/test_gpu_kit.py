@@ -148,7 +148,7 @@ def test_the_rehearsal(kit, machine, tmp_path):
     assert rates["pinned_link"]["down_bytes_per_second"] > 0
     assert rates["disk"]["write_bytes_per_second"] > 0
     runs = [it for it in records(results / "benchmark.jsonl") if it["system"] != "deepspeed"]
-    assert [run["status"] for run in runs] == ["measured"] * 6 * 3
+    assert [run["status"] for run in runs] == ["measured"] * 7 * 3  # cases and systems
     assert json.loads(gzip.decompress((results / "trace.json.gz").read_bytes()))["traceEvents"]
     assert (files_of(kit), packages_of(machine)) == before
 

@@ -70,7 +70,7 @@ def test_an_orphan_that_ends_goes():
 def test_aborts():
     os.abort()
 def test_sees_only_the_packages_that_work():
-    assert importlib.util.find_spec("liger_kernel") and not importlib.util.find_spec("datasets")
+    assert importlib.util.find_spec("liger_kernel") and not importlib.util.find_spec("with_trl")
 """
 SKIPPED_TESTS = """
 import pytest
@@ -163,7 +163,8 @@ def test_a_part_that_hangs_or_crashes_costs_only_itself(kit, machine, tmp_path):
     }
     kit, results = altered(kit, tmp_path / "kit", faults), tmp_path / "results"
     write_wheel(kit / "carried/liger", "liger", {"liger_kernel/transformers/rms_norm.py": ""})
-    write_wheel(kit / "carried/trl", "trl", {"datasets.py": "raise ImportError('old pyarrow')"})
+    broken = {"datasets.py": "raise ImportError('old pyarrow')", "with_trl.py": ""}
+    write_wheel(kit / "carried/trl", "trl", broken)
     (scratch := tmp_path / "scratch").mkdir()
 
     flags = ["--seconds", 70, "--scratch", scratch]

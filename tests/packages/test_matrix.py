@@ -98,6 +98,14 @@ def run_cpp_tests(folder, *options):
     run("ctest", "--test-dir", folder, "--output-on-failure", "--no-tests=error")
 
 
+def test_the_whole_gpu_kit_with_the_gpu_machines_releases(tmp_path):
+    machine = Environment(tmp_path / "env", find_python("3.12")).install(*GPU_MACHINE.split())
+    run(ROOT / "scripts/gpu-kit", tmp_path / "kit")
+    printed = rehearse(machine, tmp_path / "kit", tmp_path / "results", python=machine.python)
+    for package in ("liger", "trl", "deepspeed"):
+        assert re.search(rf"(?m)^{package} .* passed$", printed)
+
+
 def test_the_wheel_is_tagged_for_glibc_2_28_and_needs_no_more(wheel, installed):
     assert int(re.search(r"manylinux_2_(\d+)", wheel.name)[1]) <= 28
     for binary in (installed.bin / "overspill", *installed.packages.glob("overspill/**/*.so*")):
@@ -187,14 +195,6 @@ def test_one_wheel_trains_from_python_3_12_on(version, stable_wheel, job, losses
     environment.install(stable_wheel, same_torch())
     assert environment.evaluate("import sys; print(sys.version)").startswith(f"{version}.")
     assert environment.finetune(job, tmp_path)["losses"] == losses
-
-
-def test_the_whole_gpu_kit_with_the_gpu_machines_releases(tmp_path):
-    machine = Environment(tmp_path / "env", find_python("3.12")).install(*GPU_MACHINE.split())
-    run(ROOT / "scripts/gpu-kit", tmp_path / "kit")
-    printed = rehearse(machine, tmp_path / "kit", tmp_path / "results", python=machine.python)
-    for package in ("liger", "trl", "deepspeed"):
-        assert re.search(rf"(?m)^{package} .* passed$", printed)
 
 
 @pytest.fixture

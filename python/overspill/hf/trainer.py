@@ -19,7 +19,6 @@ from overspill._native import ConfigError
 from overspill.base.attributes import replaced
 from overspill.config import Config, ConfigSource
 from overspill.core import monitors
-from overspill.core.device import choose_device
 from overspill.core.model.building import building
 from overspill.core.optim.algorithms import AdamW, AdamW8bit
 from overspill.core.optim.blocks import from_block
@@ -180,7 +179,7 @@ def _fit_arguments(arguments: Any, config: Config) -> Config:
         kind = "MULTI_CPU" if state.device.type == "cpu" else "MULTI_GPU"
         state.distributed_type = DistributedType(kind if state.backend else "NO")
     config = settings.on_cpu_if(arguments.use_cpu, config)
-    is_host = choose_device(config.device).is_host
+    is_host = settings.is_on_cpu(config)
     if is_host and (arguments.device.type != "cpu" or arguments.world_size != job.world_size()):
         settings.start_process_group(config, datetime.timedelta(seconds=arguments.ddp_timeout))
         arguments.use_cpu, arguments.dataloader_pin_memory = True, False

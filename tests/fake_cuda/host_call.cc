@@ -72,8 +72,6 @@ void HostCall::launch(int stream, std::string_view name) const {
          at::detail::computeStorageNbytes(host.sizes(), host.strides(), host.itemsize()), writes});
   }
   double flops = 0;
-  constexpr std::array<std::string_view, 4> kProducts{"aten::mm", "aten::addmm", "aten::bmm",
-                                                      "aten::baddbmm"};
   if (const auto* const found = std::ranges::find(kProducts, name); found != kProducts.end()) {
     const size_t left = (found - kProducts.begin()) % 2;  // after the term that is added, if any
     const Tensor& right = pairs_[std::min(left + 1, pairs_.size() - 1)].host;

@@ -4,12 +4,18 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <array>
 #include <functional>
+#include <string_view>
 #include <vector>
 
 #include "machine.h"
 
 namespace fake_cuda {
+
+// The matrix products. Every second one has a term to add, as its first argument.
+inline constexpr std::array<std::string_view, 4> kProducts{"aten::mm", "aten::addmm", "aten::bmm",
+                                                           "aten::baddbmm"};
 
 // Replaces each tensor in the value, however it is nested in lists.
 void map_tensors(c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& function);

@@ -10,7 +10,9 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "device.h"
 #include "host_call.h"
@@ -52,6 +54,21 @@ void call_random_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack,
   call_cpu_kernel(op, stack);
 }
 
+// The CPU's arithmetic counts as the host's time, and most CPUs are many times slower in bf16.
+bool is_timed_bf16_product(const c10::FunctionSchema& schema, const torch::jit::Stack& stack) {
+  return machine().panel.follows_real_time && schema.overload_name().empty() &&
+         std::ranges::find(kProducts, schema.name()) != kProducts.end() &&
+         (stack.end() - schema.arguments().size())->toTensor().scalar_type() == c10::kBFloat16;
+}
+
+void call_in_fp32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  for (c10::IValue& value : std::span(*stack).last(op.schema().arguments().size())) {
+    map_tensors(value, [](const Tensor& tensor) { return tensor.to(c10::kFloat); });
+  }
+  call_cpu_kernel(op, stack);
+  stack->back() = stack->back().toTensor().to(c10::kBFloat16);
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   HostCall call;
@@ -78,6 +95,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (holds_up_host(op, has_mask)) synchronize_stream();
   if (op.hasTag(at::Tag::nondeterministic_seeded)) {
     call_random_kernel(op, stack, draw_seed(generator, device));
+  } else if (is_timed_bf16_product(schema, *stack)) {
+    call_in_fp32(op, stack);
   } else {
     call_cpu_kernel(op, stack);
   }

@@ -17,10 +17,11 @@ from typing import Any
 import measure
 from measure import GIB, MIB
 from results import WARM_UP_STEPS, Findings, Options, Row
-from workloads import LLAMAS
+from workloads import BF16_TOKENS, CPU_HAS_BF16, LLAMAS
 
 _LLAMA_1B = {"model_type": "llama", **LLAMAS["1B"], "use_cache": False}
-_TEXT = "Overspill reads a frozen model where it lies, and trains small adapters beside it."
+_TEXT = "Overspill trains."  # a few tokens, which a CPU without bf16 instructions can afford
+_TIMED_DTYPE = "bfloat16" if CPU_HAS_BF16 else "float32"
 _SOUPS_MEMORY = {32: "460MiB", 512: "620MiB"}  # by tokens: the two processes are then equally large
 _job: dict[str, Any] = {}  # in a worker
 
@@ -46,7 +47,7 @@ def _saved(options: Options, fields: dict[str, Any]) -> Iterator[tuple[Path, int
         yield Path(folder, "base"), _apart(_save, dict(fields), Path(folder, "base"))
 
 
-def _start(system: str, base: Path, memory: str) -> None:
+def _start(system: str, base: Path, memory: str, dtype: str) -> None:
     """`system` is overspill, nf4, stock or soup. The last three have an NF4 base."""
     import peft
     import torch
@@ -59,14 +60,14 @@ def _start(system: str, base: Path, memory: str) -> None:
     _job.update(resident=measure.resident_bytes(), written=measure.written_bytes())
     targets = ["q_proj", "v_proj"]
     adapters = peft.LoraConfig(r=8, target_modules=targets, task_type="CAUSAL_LM")
-    keywords: dict[str, Any] = {"dtype": torch.bfloat16}
+    keywords: dict[str, Any] = {"dtype": getattr(torch, dtype)}
     if system != "overspill":
         keywords["quantization_config"] = transformers.BitsAndBytesConfig(
-            **nf4_settings(torch.bfloat16)
+            **nf4_settings(keywords["dtype"])
         )
     start = time.perf_counter()
     if system == "soup":
-        model = _streamed_by_soup(base, adapters)
+        model = _streamed_by_soup(base, adapters, dtype)
     else:
         load: Any = transformers.AutoModelForCausalLM.from_pretrained
         if system != "stock":
@@ -86,12 +87,13 @@ def _start(system: str, base: Path, memory: str) -> None:
     _job.update(model=model.train(), optimizer=kind(trained.values(), lr=1e-4))
 
 
-def _streamed_by_soup(base: Path, adapters: Any) -> Any:
+def _streamed_by_soup(base: Path, adapters: Any, dtype: str) -> Any:
     """Its disk tier, set up as its trainer does."""
     from soup_cli.utils import layer_shard, layer_stream_runtime
 
-    folder, names = str(base.parent / "soup"), {"quant": "nf4", "double_quant": True}
-    skeleton = layer_stream_runtime.build_meta_skeleton(str(base), dtype="bfloat16", **names)
+    folder = str(base.parent / "soup")
+    names = {"quant": "nf4", "double_quant": True, "dtype": dtype}
+    skeleton = layer_stream_runtime.build_meta_skeleton(str(base), **names)
     suffixes = layer_stream_runtime.quantised_layer_suffixes(skeleton)
     index = layer_shard.shard_checkpoint(
         str(base), folder, arch="llama", quant_suffixes=suffixes, quant_device="cpu", **names
@@ -143,9 +145,9 @@ def _step(tokens: int, count: int = 1) -> dict[str, float]:
     }
 
 
-def _worker(system: str, base: Path, memory: str) -> ProcessPoolExecutor:
+def _worker(system: str, base: Path, memory: str, dtype: str = "bfloat16") -> ProcessPoolExecutor:
     pool = ProcessPoolExecutor(1, get_context("spawn"))
-    pool.submit(_start, system, base, memory).result()
+    pool.submit(_start, system, base, memory, dtype).result()
     return pool
 
 
@@ -154,7 +156,7 @@ def traffic(options: Options) -> Findings:
     found = Findings()
     with _saved(options, _LLAMA_1B) as (base, size_bytes):
         with _worker("overspill", base, "512MiB") as pool:
-            last = [pool.submit(_step, 32).result() for _ in range(3)][-1]
+            last = [pool.submit(_step, BF16_TOKENS).result() for _ in range(3)][-1]
         measured = f"{last['written']:,} bytes in all; loading takes {last['load_seconds']:.1f} s"
         work = "LoRA on 1B: bytes written for each frozen parameter, beyond the adapters' size"
         beyond = max(0, last["written"] - last["adapter_bytes"])
@@ -162,9 +164,10 @@ def traffic(options: Options) -> Findings:
         with _worker("nf4", base, "192MiB") as pool:
             pool.submit(_recompute).result()
             for count in (1, 8):
-                before, last = [pool.submit(_step, 32, count).result() for _ in range(3)][-2:]
+                steps = [pool.submit(_step, BF16_TOKENS, count).result() for _ in range(3)]
+                before, last = steps[-2:]
                 moved = last["read"] + last["written"] - before["written"]
-                work = f"LoRA on NF4, {count} x 32 tokens: disk bytes for each quantized parameter"
+                work = f"LoRA on NF4, {count} x {BF16_TOKENS} tokens: bytes a quantized parameter"
                 measured = f"{moved / MIB:,.0f} MiB, in {last['peak'] / MIB:.0f} MiB"
                 found.rows.append(Row(work, measured, moved / last["quantized"], at_most=1.1))
     return found
@@ -175,7 +178,8 @@ def _take_turns(
 ) -> dict[str, list[dict[str, float]]]:
     steps: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
-        pools = {x: stack.enter_context(_worker(x, base, _SOUPS_MEMORY[tokens])) for x in names}
+        memory = _SOUPS_MEMORY[tokens]
+        pools = {x: stack.enter_context(_worker(x, base, memory, _TIMED_DTYPE)) for x in names}
         if tokens > 32:  # Soup always recomputes, and would now take less memory
             pools["nf4"].submit(_recompute).result()
         for turn in range(turns):
@@ -200,7 +204,7 @@ def beside_soup(options: Options) -> Findings:
             )
             peaks = [f"{timed[name][-1]['peak'] / MIB:,.0f} MiB" for name in names]
             read = [statistics.mean(x["read"] for x in timed[name]) / MIB for name in names]
-            work = f"NF4 LoRA on 1B, {tokens} tokens: speed over"
+            work = f"NF4 LoRA on 1B, {tokens} tokens in {_TIMED_DTYPE}: speed over"
             beside = f"{own:.2f} s in {peaks[0]}, reading {read[0]:,.0f} MiB;"
             measured = f"{beside} {soup:.2f} s in {peaks[1]}, reading {read[1]:,.0f} MiB"
             found.rows += [

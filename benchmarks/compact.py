@@ -3,12 +3,13 @@
 import contextlib
 import shutil
 from dataclasses import replace
+from typing import Any
 
 from measure import MIB
 from results import BUDGETS, WARM_UP_STEPS, Findings, Options, Row, check_losses, take_turns
 from trainer import Trainer
 from training import FEW_TOKENS, traffic_of, warmed_up
-from workloads import Workload
+from workloads import BF16_TOKENS, CPU_HAS_BF16, Workload
 
 _EIGHT_BIT = {"optimizer_state": "8bit"}
 _LEAST_MEMORY = "64MiB"  # for the 0.2B model in bf16, of which nothing then stays in RAM
@@ -20,17 +21,21 @@ def traffic(options: Options) -> Findings:
         Findings(),
         Workload("overspill", "0.2B", options.folder, _LEAST_MEMORY, "bfloat16"),
     )
+    muon: dict[str, Any] = {"optimizer": "Muon"}
+    if not CPU_HAS_BF16:  # its products are 5 TFLOP of bf16 a step, and move no bytes to the drive
+        muon["group_settings"] = {"ns_steps": 0}
     for name, changes, limits in (
         ("AdamW", {}, (None, None)),
         ("8-bit AdamW", {"tuning": _EIGHT_BIT}, (17.5, 8)),
         ("Adafactor", {"optimizer": "Adafactor"}, (None, None)),
-        ("Muon", {"optimizer": "Muon"}, (None, None)),
+        ("Muon" if CPU_HAS_BF16 else "Muon without its products", muon, (None, None)),
     ):
-        with contextlib.ExitStack() as stack:
-            trainer = warmed_up(stack, replace(usual, **changes))
-            seconds = found.median(name, [trainer.step(FEW_TOKENS).seconds for _ in range(3)])
+        with Trainer(replace(usual, **changes)) as trainer:
+            steps = take_turns({name: trainer}, BF16_TOKENS, WARM_UP_STEPS + 3)[name]
+        seconds = found.median(name, steps[WARM_UP_STEPS:])
         read, written = (each / trainer.parameters for each in traffic_of(trainer))
-        measured = f"{seconds:.2f} s, {trainer.steps[-1].peak_bytes / MIB:.0f} MiB"
+        peak_mib = trainer.steps[-1].peak_bytes / MIB
+        measured = f"{seconds:.2f} s at {BF16_TOKENS} tokens, in {peak_mib:.0f} MiB"
         found.rows += [
             Row(f"{name} in bf16: bytes a parameter", measured, read + written, at_most=limits[0]),
             Row(f"{name} in bf16: of those, written", "", written, at_most=limits[1]),
@@ -62,12 +67,13 @@ def seven_billion(options: Options) -> Findings:
         raise RuntimeError(f"This needs {_LARGE_DISK_BYTES / 1e9:.0f} GB free in {options.folder}.")
     workload = Workload("overspill", "7B", options.folder, "1GiB", "bfloat16", True)
     with Trainer(replace(workload, tuning=_EIGHT_BIT)) as trainer:
-        take_turns({"7B": trainer}, FEW_TOKENS, WARM_UP_STEPS + 1)
+        take_turns({"7B": trainer}, BF16_TOKENS, WARM_UP_STEPS + 1)
         check_losses(trainer)
     last = trainer.steps[-1]
     work = f"{trainer.parameters / 1e9:.1f}B in bf16, 8-bit state: GiB above the imports"
     measured = (
         f"{last.peak_bytes / MIB:,.0f} MiB, {last.stats['disk_bytes'] / 1e9:.0f} GB on disk, "
-        f"{last.seconds:.0f} s a step, losses {[round(each.loss, 2) for each in trainer.steps]}"
+        f"{last.seconds:.0f} s a step of {BF16_TOKENS} tokens, "
+        f"losses {[round(each.loss, 2) for each in trainer.steps]}"
     )
     return Findings([Row(work, measured, last.peak_bytes / MIB / 1024, at_most=1.6)])

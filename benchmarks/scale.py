@@ -2,28 +2,21 @@
 
 import dataclasses
 import shutil
-from pathlib import Path
 
 from measure import MIB
 from results import BUDGETS, WARM_UP_STEPS, Findings, Options, Row, check_losses, take_turns
 from trainer import Trainer
 from training import FEW_TOKENS
-from workloads import Workload
+from workloads import BF16_TOKENS, CPU_HAS_BF16, Workload
 
 _LARGE_DISK_BYTES = 56e9
 
 
-def _has_bf16_instructions() -> bool:
-    return "bf16" in Path("/proc/cpuinfo").read_text()
-
-
 def three_billion(options: Options) -> Findings:
-    """Without bf16 instructions PyTorch's products are hundreds of times slower. The time is then
-    taken in fp32, and the memory in bf16 with two tokens a step."""
     if shutil.disk_usage(options.folder).free < _LARGE_DISK_BYTES:
         raise RuntimeError(f"This needs {_LARGE_DISK_BYTES / 1e9:.0f} GB free in {options.folder}.")
     found = Findings()
-    dtype = "bfloat16" if _has_bf16_instructions() else "float32"
+    dtype = "bfloat16" if CPU_HAS_BF16 else "float32"
     large = Workload("overspill", "3B", options.folder, "1GiB", dtype, checkpointing=True)
     budget = BUDGETS["0.2B"] if dtype == "float32" else "292MiB"
     with (
@@ -44,9 +37,9 @@ def three_billion(options: Options) -> Findings:
 
     if dtype != "bfloat16":
         with Trainer(dataclasses.replace(large, dtype="bfloat16")) as big:
-            take_turns({"3B": big}, 2, WARM_UP_STEPS)
+            take_turns({"3B": big}, BF16_TOKENS, WARM_UP_STEPS)
             check_losses(big)
-        found.rows.append(_memory_row(big, 2))
+        found.rows.append(_memory_row(big, BF16_TOKENS))
     return found
 
 

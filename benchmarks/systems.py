@@ -115,6 +115,8 @@ def _overspill(workload: Workload) -> System:
 
         model = add_adapters(model, workload.lora)
     engine, *_ = overspill.initialize(model=model, config=config)
+    for group in engine.optimizer.param_groups:
+        group.update(workload.group_settings or {})
     system = _of_engine(engine, _count(model), workload)
     system.stats, system.accumulate = lambda: overspill.stats(model), engine.accumulate
     if workload.dpo:

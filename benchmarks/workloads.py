@@ -1,6 +1,7 @@
 """The models and settings that the speed benchmarks train."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
@@ -33,6 +34,10 @@ LLAMAS: dict[str, dict[str, int]] = {
 ADAMW: dict[str, Any] = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 CLIP_NORM = 1.0
 LONGEST_SEQUENCE = 512
+# Without these instructions a product in bf16 is up to hundreds of times slower than in fp32. Parts
+# that count bytes then take steps of two tokens, and those that compare times run in fp32.
+CPU_HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
+BF16_TOKENS = 32 if CPU_HAS_BF16 else 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Workload:
     saved: str | None = None  # a folder to load the model from
     lora: int | None = None
     optimizer: str = "AdamW"
+    group_settings: dict[str, Any] | None = None  # for each of the optimizer's groups
     dpo: bool = False  # with a reference model
     tuning: dict[str, Any] | None = None  # more keys for its section
 

@@ -22,7 +22,7 @@ from workloads import BF16_TOKENS, CPU_HAS_BF16, LLAMAS
 _LLAMA_1B = {"model_type": "llama", **LLAMAS["1B"], "use_cache": False}
 _TEXT = "Overspill trains."  # a few tokens, which a CPU without bf16 instructions can afford
 _TIMED_DTYPE = "bfloat16" if CPU_HAS_BF16 else "float32"
-_SOUPS_MEMORY = {32: "460MiB", 512: "620MiB"}  # by tokens: the two processes are then equally large
+_SOUPS_MEMORY = {32: "460MiB", 512: "620MiB"}  # by tokens: in bf16 both are then equally large
 _job: dict[str, Any] = {}  # in a worker
 
 

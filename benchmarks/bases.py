@@ -20,7 +20,8 @@ from results import WARM_UP_STEPS, Findings, Options, Row
 from workloads import BF16_TOKENS, CPU_HAS_BF16, LLAMAS
 
 _LLAMA_1B = {"model_type": "llama", **LLAMAS["1B"], "use_cache": False}
-_TEXT = "Overspill trains."  # a few tokens, which a CPU without bf16 instructions can afford
+_SENTENCE = "Overspill reads a frozen model where it lies, and trains small adapters beside it."
+_TEXT = _SENTENCE if CPU_HAS_BF16 else "Overspill trains."
 _TIMED_DTYPE = "bfloat16" if CPU_HAS_BF16 else "float32"
 _SOUPS_MEMORY = {32: "460MiB", 512: "620MiB"}  # by tokens: in bf16 both are then equally large
 _job: dict[str, Any] = {}  # in a worker

@@ -35,7 +35,7 @@ ADAMW: dict[str, Any] = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight
 CLIP_NORM = 1.0
 LONGEST_SEQUENCE = 512
 # Without these instructions a product in bf16 is up to hundreds of times slower than in fp32. Parts
-# that count bytes then take steps of two tokens, and those that compare times run in fp32.
+# that count bytes then take steps of a few tokens, and those that compare times run in fp32.
 CPU_HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
 BF16_TOKENS = 32 if CPU_HAS_BF16 else 2
 

@@ -79,6 +79,23 @@ def test_gradients_equal_pytorchs_bit_for_bit(name, shape, dtype, tmp_path, copi
         assert tuple(paged.weight.shape) not in copied
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_large_16_bit_gradient_needs_no_whole_copy_in_fp32(dtype, tmp_path):
+    torch.manual_seed(0)
+    plain, paged = twins(torch.nn.Linear(2048, 4100, bias=False, dtype=dtype), tmp_path)
+    # Sums of small integers are exact in any order.
+    x, upstream = (torch.randint(-4, 5, (3, width)).to(dtype) for width in (2048, 4100))
+    for _ in range(2):
+        plain(x).backward(upstream)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            paged(x).backward(upstream)
+        assert_identical([plain.weight.grad], [paged.weight.grad.clone()])
+        calls = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]
+        rows = [shapes[2][0] for shapes in calls if len(shapes) == 3]  # of `out`
+        assert sum(rows) == 4100
+        assert max(rows) <= 4100 // 4
+
+
 @pytest.mark.parametrize("name", ["linear", "conv1d", "twice", "transposed"])
 def test_gradients_under_autocast_equal_pytorchs_bit_for_bit(name, tmp_path, copied):
     torch.manual_seed(0)

@@ -28,6 +28,7 @@ from overspill.core.torch_internals import hidden_from_compiler, make_subclass
 
 aten = torch.ops.aten
 _MAKING = (aten.mm.default, aten.embedding_dense_backward.default, torch_internals.TO_COPY.default)
+_BLOCK_ELEMENTS = 2 << 20
 
 
 class Scratch:
@@ -230,7 +231,18 @@ def _product(left: Any, right: Any) -> Any:
         return NotImplemented
     if marked.destination.can_add:
         return marked.destination.add(aten.addmm_.default, left, right)
-    return marked.destination.make(functools.partial(torch.mm, left, right))
+    return marked.destination.make(functools.partial(_multiply, left, right))
+
+
+def _multiply(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
+    """On a CPU without 16-bit instructions, PyTorch makes the whole product in fp32 first. Blocks
+    of rows keep that copy from outgrowing the budget."""
+    if not out.is_cpu or out.itemsize >= 4:
+        torch.mm(left, right, out=out)
+        return
+    rows = max(1, _BLOCK_ELEMENTS // out.shape[1])
+    for factor, block in zip(left.split(rows), out.split(rows), strict=True):
+        torch.mm(factor, right, out=block)
 
 
 def _tiled_gradient(op: Any, marked: _Marked, args: tuple[Any, ...]) -> Any:

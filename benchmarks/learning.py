@@ -5,6 +5,7 @@ are bf16 under Overspill. bitsandbytes has no masters, so it gets fp32 weights u
 """
 
 import argparse
+import functools
 import itertools
 import json
 import statistics
@@ -17,6 +18,7 @@ from typing import Any
 import on_cpu  # noqa: F401
 import torch
 import transformers
+from workloads import CPU_HAS_BF16
 
 import overspill
 
@@ -25,6 +27,23 @@ RATES, SEEDS = (5e-6, 5e-5), (0, 1, 2)
 STATES = {"fp32 state": "#777777", "8-bit state": "#0072b2", "bitsandbytes": "#d55e00"}
 STEPS, EVERY, WARMUP, TOKENS, HELD_OUT_ROWS = 200, 50, 10, 64, 32
 Curves = dict[tuple[str, float, str], list[list[float]]]  # for each seed
+
+
+def widen_products(library: torch.library.Library) -> None:
+    """Has all three systems multiply bf16 matrices in fp32 and round the result, as a CPU with bf16
+    instructions does. PyTorch's own loops for other CPUs would take half a day."""
+
+    def product(kernel: Any, keys: Any, *factors: torch.Tensor, **options: Any) -> torch.Tensor:
+        if factors[0].dtype != torch.bfloat16:
+            return kernel.call_boxed(keys, *factors, **options)
+        out = options.pop("out", None)
+        wide = torch.mm if len(factors) == 2 else torch.addmm
+        result = wide(*(each.float() for each in factors), **options)
+        return result.bfloat16() if out is None else out.copy_(result)
+
+    for name in ("mm", "mm.out", "addmm"):
+        kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+        library.impl(name, functools.partial(product, kernel), "CPU", with_keyset=True)
 
 
 def rows_of(name: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -105,6 +124,9 @@ def main() -> int:
     parser.add_argument("output", type=Path, help="a folder; the runs that it has are not repeated")
     output = parser.parse_args().output
     output.mkdir(parents=True, exist_ok=True)
+    library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
+    if not CPU_HAS_BF16:
+        widen_products(library)
     curves: Curves = {}
     for seed, name, rate, state in itertools.product(SEEDS, MODELS, RATES, STATES):
         file = output / f"{name.split('/')[1]} {rate:g} {state} {seed}.json"

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import sys
 
 MODULES = (
     "ranks_support",
@@ -15,6 +16,8 @@ MODULES = (
     "transformers.models.llama.modeling_llama",
 )
 
+# The benchmarks install torchao, whose import touches the GPU. No fork could use one after that.
+sys.modules["torchao"] = None
 gc.disable()
 for module in MODULES:
     importlib.import_module(module)

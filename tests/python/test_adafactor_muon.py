@@ -150,11 +150,12 @@ def test_a_stock_optimizers_checkpoint_goes_on(case, tmp_path):
 @pytest.mark.parametrize("kind", [overspill.Adafactor, overspill.Muon])
 def test_the_budget_changes_no_bit(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "_HOST_ELEMENTS", 100_000)
+    settings = {"ns_steps": 1} if kind is overspill.Muon else {}  # bf16 is slow on most CPUs
     found = []
     for is_tight in (True, False):
         model = mlp(600, 6).bfloat16()
         model = overspill.spill(model, tight(model, tmp_path) if is_tight else roomy(tmp_path))
-        losses = train(model, kind(model.parameters()), mlp_loss)
+        losses = train(model, kind(model.parameters(), **settings), mlp_loss)
         assert (overspill.stats(model)["bytes_written"] > 0) == is_tight
         found.append((losses, masters_of(model)))
     assert_identical(*found)

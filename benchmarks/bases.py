@@ -17,12 +17,11 @@ from typing import Any
 import measure
 from measure import GIB, MIB
 from results import WARM_UP_STEPS, Findings, Options, Row
-from workloads import BF16_TOKENS, CPU_HAS_BF16, LLAMAS
+from workloads import BF16_TOKENS, CPU_HAS_BF16, LLAMAS, TIMED_DTYPE
 
 _LLAMA_1B = {"model_type": "llama", **LLAMAS["1B"], "use_cache": False}
 _SENTENCE = "Overspill reads a frozen model where it lies, and trains small adapters beside it."
 _TEXT = _SENTENCE if CPU_HAS_BF16 else "Overspill trains."
-_TIMED_DTYPE = "bfloat16" if CPU_HAS_BF16 else "float32"
 _SOUPS_MEMORY = {32: "460MiB", 512: "620MiB"}  # by tokens: in bf16 both are then equally large
 _job: dict[str, Any] = {}  # in a worker
 
@@ -180,7 +179,7 @@ def _take_turns(
     steps: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
         memory = _SOUPS_MEMORY[tokens]
-        pools = {x: stack.enter_context(_worker(x, base, memory, _TIMED_DTYPE)) for x in names}
+        pools = {x: stack.enter_context(_worker(x, base, memory, TIMED_DTYPE)) for x in names}
         if tokens > 32:  # Soup always recomputes, and would now take less memory
             pools["nf4"].submit(_recompute).result()
         for turn in range(turns):
@@ -205,7 +204,7 @@ def beside_soup(options: Options) -> Findings:
             )
             peaks = [f"{timed[name][-1]['peak'] / MIB:,.0f} MiB" for name in names]
             read = [statistics.mean(x["read"] for x in timed[name]) / MIB for name in names]
-            work = f"NF4 LoRA on 1B, {tokens} tokens in {_TIMED_DTYPE}: speed over"
+            work = f"NF4 LoRA on 1B, {tokens} tokens in {TIMED_DTYPE}: speed over"
             beside = f"{own:.2f} s in {peaks[0]}, reading {read[0]:,.0f} MiB;"
             measured = f"{beside} {soup:.2f} s in {peaks[1]}, reading {read[1]:,.0f} MiB"
             found.rows += [

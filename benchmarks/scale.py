@@ -7,7 +7,7 @@ from measure import MIB
 from results import BUDGETS, WARM_UP_STEPS, Findings, Options, Row, check_losses, take_turns
 from trainer import Trainer
 from training import FEW_TOKENS
-from workloads import BF16_TOKENS, CPU_HAS_BF16, Workload
+from workloads import BF16_TOKENS, TIMED_DTYPE, Workload
 
 _LARGE_DISK_BYTES = 56e9
 
@@ -16,9 +16,8 @@ def three_billion(options: Options) -> Findings:
     if shutil.disk_usage(options.folder).free < _LARGE_DISK_BYTES:
         raise RuntimeError(f"This needs {_LARGE_DISK_BYTES / 1e9:.0f} GB free in {options.folder}.")
     found = Findings()
-    dtype = "bfloat16" if CPU_HAS_BF16 else "float32"
-    large = Workload("overspill", "3B", options.folder, "1GiB", dtype, checkpointing=True)
-    budget = BUDGETS["0.2B"] if dtype == "float32" else "292MiB"
+    large = Workload("overspill", "3B", options.folder, "1GiB", TIMED_DTYPE, checkpointing=True)
+    budget = BUDGETS["0.2B"] if TIMED_DTYPE == "float32" else "292MiB"
     with (
         Trainer(large) as big,
         Trainer(dataclasses.replace(large, model="0.2B", memory=budget)) as small,
@@ -32,10 +31,10 @@ def three_billion(options: Options) -> Findings:
         for name, trainer in trainers.items()
     )
     measured = f"{big_ns:.1f} ns; 0.2B {small_ns:.1f} ns"
-    work = f"3B in {dtype}: time a parameter over the 0.2B model's"
+    work = f"3B in {TIMED_DTYPE}: time a parameter over the 0.2B model's"
     found.rows = [Row(work, measured, big_ns / small_ns, at_most=1.2), _memory_row(big, FEW_TOKENS)]
 
-    if dtype != "bfloat16":
+    if TIMED_DTYPE != "bfloat16":
         with Trainer(dataclasses.replace(large, dtype="bfloat16")) as big:
             take_turns({"3B": big}, BF16_TOKENS, WARM_UP_STEPS)
             check_losses(big)

@@ -38,6 +38,7 @@ LONGEST_SEQUENCE = 512
 # that count bytes then take steps of a few tokens, and those that compare times run in fp32.
 CPU_HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
 BF16_TOKENS = 32 if CPU_HAS_BF16 else 2
+TIMED_DTYPE = "bfloat16" if CPU_HAS_BF16 else "float32"
 
 
 @dataclass(frozen=True)
